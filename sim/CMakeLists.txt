@@ -1,0 +1,68 @@
+add_library(sim_headers INTERFACE)
+target_include_directories(sim_headers INTERFACE include)
+
+file(GLOB sources CONFIGURE_DEPENDS aclnn/*.cpp core/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/vector_unit.cpp$")
+add_library(mindspeed_sim SHARED ${sources})
+target_link_libraries(mindspeed_sim PUBLIC sim_headers PRIVATE pytorch)
+target_link_options(mindspeed_sim PRIVATE "LINKER:-z,defs")
+hide_internal_symbols(mindspeed_sim)
+
+function(add_vector_unit capability)
+    add_library(vector_unit_${capability} OBJECT core/vector_unit.cpp)
+    target_link_libraries(vector_unit_${capability} PRIVATE sim_headers pytorch)
+    target_compile_definitions(vector_unit_${capability} PRIVATE CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
+    target_compile_options(vector_unit_${capability} PRIVATE -ffp-contract=off -fno-strict-aliasing ${ARGN})
+    # GCC 12 warns about its own AVX-512 headers.
+    target_compile_options(vector_unit_${capability}
+                           PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized;-Wno-psabi>")
+    target_sources(mindspeed_sim PRIVATE $<TARGET_OBJECTS:vector_unit_${capability}>)
+endfunction()
+
+# The plainest build links first, so that the linker keeps its copy of any inline function that they share.
+add_vector_unit(DEFAULT)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    add_vector_unit(AVX2 -mavx2 -mfma -mf16c -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
+    add_vector_unit(AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()
+
+# Builds root/op_host and root/op_kernel into a library of aclnn entry points, as CANN's op compiler does for a chip.
+function(add_host_op_package name root)
+    set(opbuild "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/opbuild")
+    set(generated "${PROJECT_BINARY_DIR}/${name}")
+    file(GLOB host_sources CONFIGURE_DEPENDS "${root}/op_host/*.cpp")
+    file(GLOB kernels CONFIGURE_DEPENDS "${root}/op_kernel/*.cpp")
+    file(MAKE_DIRECTORY "${generated}")
+
+    add_library(${name}_op_host OBJECT ${host_sources})
+    target_link_libraries(${name}_op_host PUBLIC sim_headers)
+    add_executable(${name}_describe "${opbuild}/describe_ops.cpp")
+    target_link_libraries(${name}_describe PRIVATE ${name}_op_host)
+
+    foreach(kernel IN LISTS kernels)
+        get_filename_component(stem "${kernel}" NAME_WE)
+        list(APPEND entry_points "${generated}/aclnn_${stem}.cpp" "${generated}/aclnn_${stem}.h")
+    endforeach()
+    add_custom_command(
+        OUTPUT "${generated}/ops.json"
+        BYPRODUCTS ${entry_points}
+        COMMAND ${name}_describe "${generated}/ops.json"
+        COMMAND "${PYTHON_EXECUTABLE}" "${opbuild}/generate.py" "${generated}/ops.json" "${root}/op_kernel" "${generated}"
+        DEPENDS ${name}_describe "${opbuild}/generate.py" ${kernels}
+        COMMENT "Generating the aclnn entry points of ${name}"
+        VERBATIM)
+    add_custom_target(${name}_generate DEPENDS "${generated}/ops.json")
+
+    add_library(${name}_headers INTERFACE)
+    add_dependencies(${name}_headers ${name}_generate)
+    target_include_directories(${name}_headers INTERFACE "${generated}")
+    target_link_libraries(${name}_headers INTERFACE sim_headers)
+
+    add_library(${name} SHARED ${entry_points})
+    target_include_directories(${name} PRIVATE "${root}/op_kernel")
+    # A kernel's parameters are fixed by its OpDef, whether it uses them or not.
+    target_compile_options(${name} PRIVATE -Wno-unused-parameter)
+    target_link_libraries(${name} PRIVATE ${name}_op_host ${name}_headers mindspeed_sim)
+    hide_internal_symbols(${name})
+    hide_from_bare_name_loads(${name})
+endfunction()

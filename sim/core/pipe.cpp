@@ -1,0 +1,107 @@
+#include "ascendc/pipe.h"
+
+#include <exception>
+#include <string>
+
+#include "sim/chip.h"
+
+namespace mindspeed_sim {
+
+using AscendC::HardEvent;
+using State = QueueBuffer::State;
+
+PipeState::PipeState() = default;
+
+PipeState::~PipeState() {
+    if (std::uncaught_exceptions() > 0) return;
+    for (uint32_t i = 0; i < bufferCount_; ++i) {
+        if (buffers_[i].state == State::kFree) Await(buffers_[i], Site::Here());
+    }
+}
+
+QueueBuffer* PipeState::Reserve(uint32_t count, uint32_t bytes, Site site) {
+    const uint64_t aligned = (uint64_t{bytes} + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
+    const uint64_t needed = reservedBytes_ + count * aligned;
+    if (count == 0 || bytes == 0) Fault("InitBuffer needs a count and a length above zero", site);
+    if (bufferCount_ + count > kMaxBuffers) Fault("a kernel has at most 64 buffers", site);
+    if (needed > kUnifiedBufferBytes) {
+        const std::string sizes = std::to_string(needed) + " of " + std::to_string(kUnifiedBufferBytes);
+        Fault(("buffer overflow: InitBuffer brings the unified buffer to " + sizes + " bytes").c_str(), site);
+    }
+    QueueBuffer* first = &buffers_[bufferCount_];
+    for (uint32_t i = 0; i < count; ++i, reservedBytes_ += aligned) {
+        uint8_t* at = CurrentCore().unifiedBuffer + reservedBytes_;
+        buffers_[bufferCount_++].address = {at, at + aligned};
+    }
+    return first;
+}
+
+AscendC::TEventID PipeState::SpareEventId(HardEvent event, Site site) const {
+    const uint32_t id = __builtin_ctz(~uint32_t{busyEventIds_[static_cast<int>(event)]});
+    if (id >= kEventIds) Fault("queue misuse: all 8 event ids between two pipes are in use", site);
+    return static_cast<AscendC::TEventID>(id);
+}
+
+void PipeState::Signal(QueueBuffer& buffer, HardEvent event, Site site) {
+    buffer.eventId = SpareEventId(event, site);
+    buffer.event = event;
+    busyEventIds_[static_cast<int>(event)] |= 1 << buffer.eventId;
+    IssueFlag(SyncInstruction::Kind::kSetFlag, event, buffer.eventId, site);
+}
+
+void PipeState::Await(QueueBuffer& buffer, Site site) {
+    if (buffer.event == HardEvent::MAX) return;
+    IssueFlag(SyncInstruction::Kind::kWaitFlag, buffer.event, buffer.eventId, site);
+    busyEventIds_[static_cast<int>(buffer.event)] &= ~(1 << buffer.eventId);
+    buffer.event = HardEvent::MAX;
+}
+
+void QueueState::Attach(PipeState& pipe, uint32_t count, uint32_t bytes, Site site) {
+    pipe_ = &pipe;
+    buffers_ = pipe.Reserve(count, bytes, site);
+    count_ = count;
+}
+
+LocalAddress QueueState::Allocate(Site site) {
+    if (pipe_ == nullptr) Fault("queue misuse: AllocTensor before InitBuffer", site);
+    for (uint32_t tried = 0; tried < count_; ++tried) {
+        QueueBuffer& buffer = buffers_[nextToAllocate_];
+        nextToAllocate_ = nextToAllocate_ + 1 == count_ ? 0 : nextToAllocate_ + 1;
+        if (buffer.state != State::kFree) continue;
+        pipe_->Await(buffer, site);
+        buffer.state = State::kHeld;
+        return buffer.address;
+    }
+    Fault("deadlock: AllocTensor waits for a buffer, and none has been freed", site);
+}
+
+void QueueState::Push(LocalAddress address, Site site) {
+    QueueBuffer& buffer = Held(address, site);
+    if (pushed_ - popped_ == depth_) Fault("queue misuse: EnQue past the queue's depth", site);
+    pipe_->Signal(buffer, inbound_ ? HardEvent::MTE2_V : HardEvent::V_MTE3, site);
+    buffer.state = State::kQueued;
+    queued_[pushed_++ % kEventIds] = &buffer;
+}
+
+LocalAddress QueueState::Pop(Site site) {
+    if (pushed_ == popped_) Fault("queue misuse: DeQue from an empty queue", site);
+    QueueBuffer& buffer = *queued_[popped_++ % kEventIds];
+    pipe_->Await(buffer, site);
+    buffer.state = State::kHeld;
+    return buffer.address;
+}
+
+void QueueState::Free(LocalAddress address, Site site) {
+    QueueBuffer& buffer = Held(address, site);
+    pipe_->Signal(buffer, inbound_ ? HardEvent::V_MTE2 : HardEvent::MTE3_V, site);
+    buffer.state = State::kFree;
+}
+
+QueueBuffer& QueueState::Held(LocalAddress address, Site site) {
+    for (uint32_t i = 0; i < count_; ++i) {
+        if (buffers_[i].address.end == address.end && buffers_[i].state == State::kHeld) return buffers_[i];
+    }
+    Fault("queue misuse: the tensor did not come from this queue's AllocTensor or DeQue", site);
+}
+
+}  // namespace mindspeed_sim

@@ -1,0 +1,154 @@
+// TPipe hands out the unified buffer and event ids. TQue passes buffers between two pipes, with a flag each way.
+#pragma once
+
+#include <cstdint>
+
+#include "ascendc/sync.h"
+#include "ascendc/tensor.h"
+#include "sim/launch.h"
+
+namespace mindspeed_sim {
+
+struct QueueBuffer {
+    enum class State : uint8_t { kFree, kHeld, kQueued };
+
+    LocalAddress address;
+    State state = State::kFree;
+    // The flag that was set when the buffer was last queued or freed, and that its next user waits for.
+    AscendC::HardEvent event = AscendC::HardEvent::MAX;
+    AscendC::TEventID eventId = 0;
+};
+
+class MINDSPEED_SIM_API PipeState {
+public:
+    PipeState();
+    ~PipeState();
+    PipeState(const PipeState&) = delete;
+    PipeState& operator=(const PipeState&) = delete;
+
+    QueueBuffer* Reserve(uint32_t count, uint32_t bytes, Site site);
+    AscendC::TEventID SpareEventId(AscendC::HardEvent event, Site site) const;
+    void Signal(QueueBuffer& buffer, AscendC::HardEvent event, Site site);
+    void Await(QueueBuffer& buffer, Site site);
+
+private:
+    static constexpr uint32_t kMaxBuffers = 64;
+
+    QueueBuffer buffers_[kMaxBuffers];
+    uint32_t bufferCount_ = 0;
+    uint32_t reservedBytes_ = 0;
+    uint8_t busyEventIds_[static_cast<int>(AscendC::HardEvent::MAX)] = {};
+};
+
+class MINDSPEED_SIM_API QueueState {
+public:
+    QueueState(bool inbound, uint32_t depth) : inbound_(inbound), depth_(depth) {}
+
+    void Attach(PipeState& pipe, uint32_t count, uint32_t bytes, Site site);
+    LocalAddress Allocate(Site site);
+    void Push(LocalAddress address, Site site);
+    LocalAddress Pop(Site site);
+    void Free(LocalAddress address, Site site);
+
+private:
+    QueueBuffer& Held(LocalAddress address, Site site);
+
+    bool inbound_;
+    uint32_t depth_;
+    PipeState* pipe_ = nullptr;
+    QueueBuffer* buffers_ = nullptr;
+    uint32_t count_ = 0;
+    uint32_t nextToAllocate_ = 0;
+    QueueBuffer* queued_[kEventIds] = {};
+    uint32_t pushed_ = 0;
+    uint32_t popped_ = 0;
+};
+
+}  // namespace mindspeed_sim
+
+namespace AscendC {
+
+enum class TPosition : int32_t { VECIN, VECOUT, VECCALC };
+
+template <TPosition position, int32_t depth>
+class TQue {
+    static_assert(position != TPosition::VECCALC, "a queue lies at VECIN or VECOUT");
+    static_assert(depth >= 1 && depth <= int32_t{mindspeed_sim::kEventIds}, "a queue's depth is 1 to 8");
+    using Access = mindspeed_sim::TensorAccess;
+    using Site = mindspeed_sim::Site;
+
+public:
+    template <typename T>
+    LocalTensor<T> AllocTensor(Site site = Site::Here()) {
+        return Access::View<T>(state_.Allocate(site));
+    }
+
+    template <typename T>
+    bool EnQue(const LocalTensor<T>& tensor, Site site = Site::Here()) {
+        state_.Push(Access::Address(tensor), site);
+        return true;
+    }
+
+    template <typename T>
+    LocalTensor<T> DeQue(Site site = Site::Here()) {
+        return Access::View<T>(state_.Pop(site));
+    }
+
+    template <typename T>
+    void FreeTensor(LocalTensor<T>& tensor, Site site = Site::Here()) {
+        state_.Free(Access::Address(tensor), site);
+    }
+
+private:
+    friend class TPipe;
+    mindspeed_sim::QueueState state_{position == TPosition::VECIN, depth};
+};
+
+template <TPosition position = TPosition::VECCALC>
+class TBuf {
+public:
+    template <typename T>
+    LocalTensor<T> Get() {
+        return mindspeed_sim::TensorAccess::View<T>(address_);
+    }
+
+private:
+    friend class TPipe;
+    mindspeed_sim::LocalAddress address_;
+};
+
+class TPipe {
+    using Site = mindspeed_sim::Site;
+
+public:
+    TPipe(Site site = Site::Here()) {
+        TPipe*& current = mindspeed_sim::CurrentCore().pipe;
+        if (current != nullptr) Fault("a core has one TPipe at a time", site);
+        current = this;
+    }
+
+    ~TPipe() { mindspeed_sim::CurrentCore().pipe = nullptr; }
+
+    template <TPosition position, int32_t depth>
+    bool InitBuffer(TQue<position, depth>& queue, uint8_t num, uint32_t len, Site site = Site::Here()) {
+        queue.state_.Attach(state_, num, len, site);
+        return true;
+    }
+
+    template <TPosition position>
+    bool InitBuffer(TBuf<position>& buffer, uint32_t len, Site site = Site::Here()) {
+        buffer.address_ = state_.Reserve(1, len, site)->address;
+        return true;
+    }
+
+    TEventID FetchEventID(HardEvent event, Site site = Site::Here()) { return state_.SpareEventId(event, site); }
+
+private:
+    mindspeed_sim::PipeState state_;
+};
+
+}  // namespace AscendC
+
+inline AscendC::TPipe* GetTPipePtr() {
+    return mindspeed_sim::CurrentCore().pipe;
+}

@@ -1,0 +1,9 @@
+// The part of AscendC that our kernels use, for the host. A call that is missing here does not compile.
+#pragma once
+
+#include "ascendc/copy.h"
+#include "ascendc/kernel.h"
+#include "ascendc/pipe.h"
+#include "ascendc/sync.h"
+#include "ascendc/tensor.h"
+#include "ascendc/vector.h"

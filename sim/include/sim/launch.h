@@ -1,0 +1,53 @@
+// Running a kernel on the simulated cores, and what a running kernel can ask of its core.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "sim/api.h"
+
+namespace AscendC {
+class TPipe;
+}
+
+namespace mindspeed_sim {
+
+using KernelEntry = void (*)(uint8_t* const* arguments);
+
+struct Argument {
+    const char* name;
+    uint8_t* data;
+    uint64_t bytes;
+    bool writable;
+};
+
+struct Launch {
+    const char* kernel;
+    KernelEntry entry;
+    std::vector<Argument> arguments;
+    uint32_t blocks;
+    uint64_t tilingKey;
+};
+
+// Runs every block and returns when all are done. Throws std::runtime_error if a core faults.
+MINDSPEED_SIM_API void Run(const Launch& launch);
+
+// What a non-null aclrtStream points at. With a null stream, a launch runs before its call returns.
+class Stream {
+public:
+    virtual ~Stream() = default;
+    virtual void Enqueue(std::function<void()> work) = 0;
+};
+
+// All of a core's state lies here and none in its thread, so that cores can take turns on one thread.
+struct Core {
+    const Launch* launch;
+    uint32_t block;
+    uint8_t* unifiedBuffer;
+    AscendC::TPipe* pipe;
+};
+
+MINDSPEED_SIM_API Core& CurrentCore();
+
+}  // namespace mindspeed_sim
