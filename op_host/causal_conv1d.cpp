@@ -1,0 +1,177 @@
+// MindspeedCausalConv1d and MindspeedCausalConv1dGrad: definitions, shape inference and tiling.
+#include "../op_kernel/conv/tiling.h"
+#include "common/op_def.h"
+#include "common/slices.h"
+#include "common/tiling.h"
+
+namespace mindspeed_ops {
+namespace {
+
+struct ConvTypes {
+    ge::DataType x;
+    ge::DataType weight;
+    ge::DataType index;
+    ge::DataType partial = ge::DT_FLOAT;
+};
+
+std::vector<ConvTypes> Combinations() {
+    std::vector<ConvTypes> all;
+    for (ge::DataType index : {ge::DT_INT32, ge::DT_INT64}) {
+        for (ge::DataType x : {ge::DT_BF16, ge::DT_FLOAT16, ge::DT_FLOAT}) {
+            all.push_back({x, x, index});
+            if (x != ge::DT_FLOAT) all.push_back({x, ge::DT_FLOAT, index});
+        }
+    }
+    return all;
+}
+
+// Both operators start with these.
+enum SharedInput : size_t { kX, kWeight, kBias, kInitialState, kCuSeqlens, kSharedInputs };
+enum SharedAttribute : size_t { kSilu, kSharedAttributes };
+
+// The shape of a state, or none if the shared inputs do not fit each other.
+gert::Shape StateShape(const gert::InferShapeContext* context) {
+    const gert::Shape& x = *context->GetRequiredInputShape(kX);
+    const gert::Shape& weight = *context->GetRequiredInputShape(kWeight);
+    const gert::Shape* offsets = context->GetOptionalInputShape(kCuSeqlens);
+    if (x.GetDimNum() != 3 || weight.GetDimNum() != 2 || weight.GetDim(1) != x.GetDim(2)) return {};
+    const gert::Shape state({offsets ? offsets->GetShapeSize() - 1 : x.GetDim(0), x.GetDim(2), weight.GetDim(0)});
+    const bool fits = AbsentOr(context, kBias, gert::Shape({x.GetDim(2)})) && AbsentOr(context, kInitialState, state);
+    return fits ? state : gert::Shape();
+}
+
+ConvTiling& ReadCall(gert::TilingContext* context) {
+    const gert::Shape& x = InputShape(context, kX);
+    ConvTiling& tiling = *context->GetTilingData<ConvTiling>();
+    tiling = ConvTiling{};
+    tiling.sequences = {x.GetDim(0), x.GetDim(0) * x.GetDim(1), x.GetDim(1), 0};
+    if (context->GetOptionalInputShape(kCuSeqlens) != nullptr) {
+        tiling.sequences.count = InputShape(context, kCuSeqlens).GetShapeSize() - 1;
+        tiling.sequences.offsetBytes = context->GetOptionalInputDesc(kCuSeqlens)->GetDataType() == ge::DT_INT32 ? 4 : 8;
+    }
+    tiling.channels = x.GetDim(2);
+    tiling.taps = static_cast<uint32_t>(std::min<int64_t>(InputShape(context, kWeight).GetDim(0), kMaxTaps + 1));
+    tiling.silu = *context->GetAttrs()->GetBool(kSilu);
+    tiling.xType = InputType(context, kX);
+    tiling.weightType = InputType(context, kWeight);
+    tiling.biasType = InputType(context, kBias);
+    tiling.initialType = InputType(context, kInitialState);
+    return tiling;
+}
+
+// Adds what ConvBase allocates to `buffers`, and settles the tile and the cores.
+ge::graphStatus Finish(gert::TilingContext* context, ConvTiling& tiling, BufferPlan& buffers) {
+    const bool sequencesCover = tiling.sequences.count > 0 || tiling.sequences.tokens == 0;
+    const bool slicesFit = tiling.slices >= 1 && tiling.slices <= std::max<int64_t>(1, tiling.sequences.tokens);
+    if (tiling.taps < kMinTaps || tiling.taps > kMaxTaps || tiling.channels > kMaxMatrixCols || !sequencesCover ||
+        !slicesFit) {
+        return ge::GRAPH_FAILED;
+    }
+    buffers.Read(tiling.xType).Write(tiling.xType).Tiles(3).Rows(2 * tiling.taps + 1);
+    if (tiling.initialType != kAbsent || tiling.finalType != kAbsent) buffers.Rows(3 * tiling.taps + 1);
+    // At least `taps` rows, since the weights and the states pass through a tile.
+    const int64_t rowsRead = CeilDiv(tiling.sequences.tokens, tiling.slices) + 2 * tiling.taps;
+    tiling.tile = buffers.Tallest(std::min(tiling.channels, kConvStripChannels), rowsRead);
+    const int64_t units = tiling.slices * CeilDiv(tiling.channels, tiling.tile.cols);
+    return SetLaunch(context, std::min(units, Platform(context).vectorCores));
+}
+
+namespace forward {
+
+enum Input : size_t { kResidual = kSharedInputs };
+enum Attribute : size_t { kKeepFinalState = kSharedAttributes };
+enum Output : size_t { kY, kFinalState };
+
+ge::graphStatus InferShape(gert::InferShapeContext* context) {
+    const gert::Shape& x = *context->GetRequiredInputShape(kX);
+    const gert::Shape state = StateShape(context);
+    if (state.GetDimNum() == 0 || !AbsentOr(context, kResidual, x)) return ge::GRAPH_FAILED;
+    *context->GetOutputShape(kY) = x;
+    *context->GetOutputShape(kFinalState) = ShapeIf(*context->GetAttrs()->GetBool(kKeepFinalState), state);
+    return ge::GRAPH_SUCCESS;
+}
+
+ge::graphStatus Tiling(gert::TilingContext* context) {
+    const Platform platform(context);
+    ConvTiling& tiling = ReadCall(context);
+    tiling.slices = ConvSlices(tiling.sequences.tokens, tiling.channels, platform.vectorCores);
+    tiling.residualType = InputType(context, kResidual);
+    tiling.finalType = OutputType(context, kFinalState, *context->GetAttrs()->GetBool(kKeepFinalState));
+    return Finish(context, tiling, BufferPlan(platform).Read(tiling.residualType));
+}
+
+}  // namespace forward
+
+namespace backward {
+
+enum Input : size_t { kDy = kSharedInputs, kDfinal };
+enum Attribute : size_t { kSlices = kSharedAttributes };
+enum Output : size_t { kDx, kDweight, kDbias, kDinitial };
+
+ge::graphStatus InferShape(gert::InferShapeContext* context) {
+    const gert::Shape& x = *context->GetRequiredInputShape(kX);
+    const gert::Shape state = StateShape(context);
+    if (state.GetDimNum() == 0 || !AbsentOr(context, kDy, x) || !AbsentOr(context, kDfinal, state)) {
+        return ge::GRAPH_FAILED;
+    }
+    const auto has = [context](size_t input) { return context->GetOptionalInputShape(input) != nullptr; };
+    const int64_t slices = *context->GetAttrs()->GetInt(kSlices);
+    *context->GetOutputShape(kDx) = x;
+    *context->GetOutputShape(kDweight) = gert::Shape({slices, state.GetDim(2), x.GetDim(2)});
+    *context->GetOutputShape(kDbias) = ShapeIf(has(kBias), gert::Shape({slices, x.GetDim(2)}));
+    *context->GetOutputShape(kDinitial) = ShapeIf(has(kInitialState), state);
+    return ge::GRAPH_SUCCESS;
+}
+
+ge::graphStatus Tiling(gert::TilingContext* context) {
+    ConvTiling& tiling = ReadCall(context);
+    tiling.slices = *context->GetAttrs()->GetInt(kSlices);
+    tiling.finalType = InputType(context, kDfinal);
+    BufferPlan buffers{Platform(context)};
+    buffers.Read(tiling.xType).Tiles(1).Rows(2 * tiling.taps + 1 + (tiling.initialType != kAbsent) * tiling.taps);
+    return Finish(context, tiling, buffers);
+}
+
+}  // namespace backward
+
+class ConvDef : public TypedOpDef<ConvTypes> {
+protected:
+    explicit ConvDef(const char* name) : TypedOpDef(name, Combinations()) {
+        Required("x", &ConvTypes::x);
+        Required("weight", &ConvTypes::weight);
+        Optional("bias", &ConvTypes::weight);
+        Optional("initial_state", &ConvTypes::x);
+        Optional("cu_seqlens", &ConvTypes::index);
+        Attr("silu").Bool();
+    }
+};
+
+struct MindspeedCausalConv1d : ConvDef {
+    explicit MindspeedCausalConv1d(const char* name) : ConvDef(name) {
+        Optional("residual", &ConvTypes::x);
+        Attr("keep_final_state").Bool();
+        Result("y", &ConvTypes::x);
+        Result("final_state", &ConvTypes::x);
+        Implement(forward::InferShape, forward::Tiling);
+    }
+};
+
+struct MindspeedCausalConv1dGrad : ConvDef {
+    explicit MindspeedCausalConv1dGrad(const char* name) : ConvDef(name) {
+        Required("dy", &ConvTypes::x);
+        Optional("dfinal", &ConvTypes::x);
+        Attr("slices").Int();
+        Result("dx", &ConvTypes::x);
+        Result("dweight", &ConvTypes::partial);
+        Result("dbias", &ConvTypes::partial);
+        Result("dinitial", &ConvTypes::x);
+        Implement(backward::InferShape, backward::Tiling);
+    }
+};
+
+}  // namespace
+
+OP_ADD(MindspeedCausalConv1d);
+OP_ADD(MindspeedCausalConv1dGrad);
+
+}  // namespace mindspeed_ops

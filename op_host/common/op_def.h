@@ -1,0 +1,49 @@
+// Declaring an operator from a table of its type combinations.
+#pragma once
+
+#include <vector>
+
+#include "register/op_def_registry.h"
+
+namespace mindspeed_ops {
+
+// Each `Types` is one supported combination, with a member for each role that a tensor can have.
+template <typename Types>
+class TypedOpDef : public ops::OpDef {
+protected:
+    using Role = ge::DataType Types::*;
+
+    TypedOpDef(const char* name, std::vector<Types> combinations) : OpDef(name), combinations_(combinations) {}
+
+    void Required(const char* name, Role role) { Declare(Input(name), ops::REQUIRED, role); }
+    void Optional(const char* name, Role role) { Declare(Input(name), ops::OPTIONAL, role); }
+    // CANN's graph mode has no optional outputs. One that is not wanted is passed with the shape [0].
+    void Result(const char* name, Role role) { Declare(Output(name), ops::REQUIRED, role); }
+
+    void Implement(ge::graphStatus (*inferShape)(gert::InferShapeContext*),
+                   ge::graphStatus (*tiling)(gert::TilingContext*)) {
+        SetInferShape(inferShape);
+        AICore().SetTiling(tiling).AddConfig("ascend910b").AddConfig("ascend910_93");
+    }
+
+private:
+    void Declare(ops::OpParamDef& tensor, ops::Option option, Role role) {
+        std::vector<ge::DataType> types;
+        for (const Types& combination : combinations_) types.push_back(combination.*role);
+        tensor.ParamType(option).DataType(types).Format(std::vector<ge::Format>(types.size(), ge::FORMAT_ND));
+    }
+
+    std::vector<Types> combinations_;
+};
+
+inline gert::Shape ShapeIf(bool wanted, const gert::Shape& shape) {
+    return wanted ? shape : gert::Shape({0});
+}
+
+// True if the optional input is absent, or has this shape.
+inline bool AbsentOr(const gert::InferShapeContext* context, size_t input, const gert::Shape& shape) {
+    const gert::Shape* given = context->GetOptionalInputShape(input);
+    return given == nullptr || *given == shape;
+}
+
+}  // namespace mindspeed_ops

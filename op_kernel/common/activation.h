@@ -1,0 +1,23 @@
+// Sigmoid and SiLU, written as divisions by 1 + exp(-z): the chip's Reciprocal is imprecise.
+#pragma once
+
+#include "tile.h"
+
+namespace mindspeed_ops {
+
+// data *= sigmoid(z). `denominator` is left holding 1 + exp(-z). data may be z, which gives silu(z).
+__aicore__ inline void TimesSigmoid(const Floats& data, const Floats& z, const Floats& denominator, int32_t count) {
+    AscendC::Muls(denominator, z, -1.0f, count);
+    AscendC::Exp(denominator, denominator, count);
+    AscendC::Adds(denominator, denominator, 1.0f, count);
+    AscendC::Div(data, data, denominator, count);
+}
+
+// Turns TimesSigmoid's denominator into silu'(z) / sigmoid(z), which is 1 + z - silu(z).
+__aicore__ inline void ToSiluSlope(const Floats& denominator, const Floats& z, int32_t count) {
+    AscendC::Div(denominator, z, denominator, count);
+    AscendC::Sub(denominator, z, denominator, count);
+    AscendC::Adds(denominator, denominator, 1.0f, count);
+}
+
+}  // namespace mindspeed_ops

@@ -1,0 +1,63 @@
+// The sequences of a batch, as ranges of the flattened tokens.
+#pragma once
+
+#include "tile.h"
+
+namespace mindspeed_ops {
+
+// Visits, in order, the sequences that have a token in a slice of the tokens, and the empty ones that lie in it.
+//
+// cu_seqlens may hold anything. Its first entry is taken as 0, its last as the token count, and each other is clamped
+// between its predecessor and that count, so the sequences always cover the tokens exactly once.
+class SequenceWalk {
+public:
+    __aicore__ inline SequenceWalk(GM_ADDR offsets, const SequenceLayout& layout, const Range& slice)
+        : offsets_(offsets), layout_(layout), slice_(slice) {
+        if (layout.offsetBytes == 0 && layout.length > 0) {
+            index_ = slice.begin / layout.length;
+            tokens_.end = index_ * layout.length;
+        }
+        Seek();
+    }
+
+    __aicore__ inline bool Done() const {
+        return index_ >= layout_.count || (tokens_.begin >= slice_.end && slice_.end < layout_.tokens);
+    }
+
+    __aicore__ inline int64_t Index() const { return index_; }
+    __aicore__ inline Range Tokens() const { return tokens_; }
+
+    __aicore__ inline void Advance() {
+        ++index_;
+        Seek();
+    }
+
+private:
+    __aicore__ inline void Seek() {
+        for (; index_ < layout_.count; ++index_) {
+            tokens_ = {tokens_.end, Least(Greatest(End(), tokens_.end), layout_.tokens)};
+            if (tokens_.end > slice_.begin || tokens_.begin >= slice_.begin) return;
+        }
+    }
+
+    __aicore__ inline int64_t End() const {
+        if (index_ + 1 == layout_.count) return layout_.tokens;
+        if (layout_.offsetBytes == 0) return tokens_.end + layout_.length;
+        return layout_.offsetBytes == 4 ? Offset<int32_t>(index_ + 1) : Offset<int64_t>(index_ + 1);
+    }
+
+    template <typename Integer>
+    __aicore__ inline int64_t Offset(int64_t index) const {
+        AscendC::GlobalTensor<Integer> offsets;
+        offsets.SetGlobalBuffer(reinterpret_cast<__gm__ Integer*>(offsets_));
+        return offsets.GetValue(index);
+    }
+
+    GM_ADDR offsets_;
+    SequenceLayout layout_;
+    Range slice_;
+    int64_t index_ = 0;
+    Range tokens_{};
+};
+
+}  // namespace mindspeed_ops

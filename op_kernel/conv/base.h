@@ -1,0 +1,136 @@
+// What the convolution's forward and backward share: the split of the work, the weights, and a sliding window of x.
+#pragma once
+
+#include "../common/broadcast.h"
+#include "../common/sequences.h"
+#include "../common/stream.h"
+#include "state.h"
+
+namespace mindspeed_ops {
+
+struct ConvInputs {
+    GM_ADDR x;
+    GM_ADDR weight;
+    GM_ADDR bias;
+    GM_ADDR initialState;
+    GM_ADDR cuSeqlens;
+};
+
+// A slice of the tokens in a strip of the channels.
+struct ConvUnit {
+    int64_t slice;
+    Range tokens;
+    Range strip;
+};
+
+// A tile of rows, after the `taps` rows that came before it. For x, those rows are the state.
+class Window {
+public:
+    __aicore__ inline Window(AscendC::TPipe& pipe, const ConvTiling& tiling)
+        : taps_(tiling.taps),
+          pitch_(tiling.tile.pitch),
+          data_(AllocateFloats(pipe, (tiling.taps + tiling.tile.rows) * tiling.tile.pitch)) {}
+
+    __aicore__ inline Floats From(uint32_t row) const { return data_[row * pitch_]; }
+    __aicore__ inline Floats History() const { return data_; }
+    __aicore__ inline Floats Fresh() const { return From(taps_); }
+    __aicore__ inline void ClearHistory() { AscendC::Duplicate(data_, 0.0f, static_cast<int32_t>(taps_ * pitch_)); }
+
+    // Makes the last rows the history. A short tile takes several steps, since a copy may not overlap itself.
+    __aicore__ inline void Slide(uint32_t rows) {
+        for (uint32_t row = 0; row < taps_; row += rows) {
+            AscendC::DataCopy(From(row), From(row + rows), Least(rows, taps_ - row) * pitch_);
+        }
+    }
+
+private:
+    uint32_t taps_;
+    uint32_t pitch_;
+    Floats data_;
+};
+
+class ConvBase {
+protected:
+    __aicore__ inline ConvBase(AscendC::TPipe& pipe, const ConvTiling& tiling, const ConvInputs& in)
+        : t_(tiling),
+          strips_((tiling.channels + tiling.tile.cols - 1) / tiling.tile.cols),
+          cuSeqlens_(in.cuSeqlens),
+          weightIn_{in.weight, tiling.channels, tiling.weightType},
+          biasIn_{in.bias, tiling.channels, tiling.biasType},
+          initialIn_{in.initialState, tiling.channels * tiling.taps, tiling.initialType},
+          xIn_(pipe, {in.x, tiling.channels, tiling.xType}, tiling.tile),
+          states_(pipe, tiling),
+          x_(pipe, tiling),
+          z_(AllocateTile(pipe, tiling.tile)),
+          scratch_(AllocateTile(pipe, tiling.tile)),
+          weight_(AllocateFloats(pipe, tiling.taps * tiling.tile.pitch)),
+          bias_(AllocateFloats(pipe, tiling.tile.pitch)) {}
+
+    __aicore__ inline int64_t Units() const { return t_.slices * strips_; }
+
+    // Neighbouring units go to different cores, which spreads a slice of many short sequences over all of them.
+    __aicore__ inline ConvUnit BeginUnit(int64_t index) {
+        const int64_t slice = index / strips_;
+        const int64_t col = index % strips_ * t_.tile.cols;
+        const ConvUnit unit{slice,
+                            EvenSlice(t_.sequences.tokens, slice, t_.slices),
+                            {col, Least<int64_t>(col + t_.tile.cols, t_.channels)}};
+        Load(weight_, weightIn_, StripRows(unit, {0, t_.taps}), scratch_);
+        if (biasIn_.Present()) Load(bias_, biasIn_, StripRows(unit, {0, 1}), scratch_);
+        return unit;
+    }
+
+    __aicore__ inline Tile StripRows(const ConvUnit& unit, const Range& rows) const {
+        return {rows.begin, unit.strip.begin, static_cast<uint32_t>(rows.Size()),
+                static_cast<uint32_t>(unit.strip.Size()), t_.tile.pitch};
+    }
+
+    __aicore__ inline bool HasWork(const SequenceWalk& sequence) const {
+        return !sequence.Tokens().Empty() || t_.initialType != kAbsent || t_.finalType != kAbsent;
+    }
+
+    // Starts on the tokens of a sequence that a unit must read: its own, `taps` before them to fill the window, and
+    // `lookahead` after them.
+    __aicore__ inline Range BeginSequence(const ConvUnit& unit, const SequenceWalk& sequence, int64_t lookahead) {
+        const Range read = sequence.Tokens().Within({unit.tokens.begin - t_.taps, unit.tokens.end + lookahead});
+        xIn_.Start(read, unit.strip);
+        if (initialIn_.Present() && read.begin == sequence.Tokens().begin) {
+            states_.Read(x_.History(), initialIn_, sequence.Index(), unit.strip);
+        } else {
+            x_.ClearHistory();
+        }
+        return read;
+    }
+
+    // dst[row] = the sum over the taps of weight[tap] * window[first + tap * direction + row].
+    __aicore__ inline void Filter(const Floats& dst, const Window& window, int32_t first, int32_t direction,
+                                  const Tile& tile) {
+        Sweep<Arithmetic::kMul>(Full(dst, tile), Full(window.From(first), tile), EachRow(weight_), tile);
+        for (uint32_t tap = 1; tap < t_.taps; ++tap) {
+            const Floats rows = window.From(first + static_cast<int32_t>(tap) * direction);
+            Sweep<Arithmetic::kMulAdd>(Full(dst, tile), Full(rows, tile), EachRow(weight_[tap * tile.pitch]), tile);
+        }
+    }
+
+    // z_ = the convolution of the window's fresh rows, before the activation.
+    __aicore__ inline void Convolve(const Tile& tile) {
+        Filter(z_, x_, 1, 1, tile);
+        if (biasIn_.Present()) Shift(z_, EachRow(bias_), tile);
+    }
+
+    const ConvTiling& t_;
+    const int64_t strips_;
+    GM_ADDR cuSeqlens_;
+    const Matrix weightIn_;
+    const Matrix biasIn_;
+    const Matrix initialIn_;
+    TileReader xIn_;
+    StateTransposer states_;
+    Window x_;
+    const Floats z_;
+    const Floats scratch_;
+    const Floats weight_;
+    const Floats bias_;
+};
+
+}  // namespace mindspeed_ops
