@@ -1,0 +1,68 @@
+"""Time and memory of one forward plus backward."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from case import Case
+from torch import Tensor
+
+Step = Callable[[], Sequence[Tensor]]
+
+
+def make_steps(
+    case: Case, functions: Sequence[Callable[..., tuple[Tensor, ...]]], rows: int, device: str
+) -> list[Step]:
+    """A step for each function, all on the same bf16 inputs. A step returns its outputs and its gradients."""
+    torch.manual_seed(0)
+    shapes = case.shapes(rows)
+    inputs = [torch.randn(shape).bfloat16().to(device).requires_grad_() for shape in shapes]
+    upstream = [torch.randn(output.shape).bfloat16().to(device) for output in case.ours(*inputs)]
+
+    def step_of(function: Callable[..., tuple[Tensor, ...]]) -> Step:
+        def step() -> Sequence[Tensor]:
+            outputs = function(*inputs)
+            return [*outputs, *torch.autograd.grad(outputs, inputs, upstream)]
+
+        return step
+
+    return [step_of(function) for function in functions]
+
+
+def median_ms(steps: Sequence[Step], rounds: int, device: str) -> list[float]:
+    """The steps take turns, so that a busy moment of the machine falls on all of them."""
+    synchronize = torch.get_device_module(torch.device(device)).synchronize
+    warm_up = 2
+    times: list[list[float]] = [[] for _ in steps]
+    for _ in range(warm_up + rounds):
+        for step, taken in zip(steps, times, strict=True):
+            synchronize()
+            start = time.perf_counter()
+            step()
+            synchronize()
+            taken.append(time.perf_counter() - start)
+    return [1000 * statistics.median(taken[warm_up:]) for taken in times]
+
+
+def peak_bytes(step: Step, device: str) -> int:
+    """The most that the step holds at once beyond its inputs, by PyTorch's allocator."""
+    if torch.device(device).type != "cpu":
+        module = torch.get_device_module(torch.device(device))
+        module.reset_peak_memory_stats()
+        before = module.memory_allocated()
+        step()
+        return int(module.max_memory_allocated() - before)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    assert profile.kineto_results is not None
+    events = sorted((e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+def result_bytes(step: Step) -> int:
+    """What the outputs and the gradients take: the least that any implementation holds."""
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in step()}.values())

@@ -1,0 +1,106 @@
+"""The commands of build.sh."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from . import BUILD, ROOT, environment, max_jobs, run, say
+from .stage import remove_tree
+from .target import select_target
+
+DIST = ROOT / "dist"
+DESCRIPTION = """Builds the mindspeed_ops wheel into dist/, and checks that it imports.
+Uses the active Python if it has torch, and never replaces that torch. Otherwise makes .venv with torch 2.13.0."""
+VARIABLES = """variables:
+  SOC_VERSION   the target: host (CPU tensors, through sim/) or none (pure Python)
+  MAX_JOBS      how many compilers run at once (default: one for each core)
+  PYTHON        the Python to start from (default: python3)"""
+IMPORT_CHECK = """
+import sys, mindspeed_ops
+problems = mindspeed_ops.status().problems
+sys.exit("\\n".join(map(str, problems)) if problems else 0)
+"""
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="bash build.sh",
+        description=DESCRIPTION,
+        epilog=VARIABLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    rest = argparse.REMAINDER
+    parser.add_argument("--clean", action="store_true", help="remove build/ and dist/'s wheels; alone, do no more")
+    parser.add_argument("--run", nargs=rest, help="also install the wheel and run the example with these arguments")
+    parser.add_argument("--test", nargs=rest, help="also install the wheel and run pytest with these arguments")
+    return parser.parse_args()
+
+
+def clean() -> None:
+    for folder in (BUILD, ROOT / "mindspeed_ops.egg-info"):
+        remove_tree(folder)
+    for wheel in DIST.glob("mindspeed_ops-*.whl"):
+        wheel.unlink()
+    say("removed build/ and the wheels in dist/")
+
+
+def build_wheel() -> Path:
+    with tempfile.TemporaryDirectory() as folder:
+        run(sys.executable, "setup.py", "--quiet", "bdist_wheel", "--dist-dir", folder, cwd=ROOT)
+        (built,) = Path(folder).glob("*.whl")
+        check_import(built)
+        DIST.mkdir(exist_ok=True)
+        wheel = Path(shutil.move(built, DIST / built.name))
+    say(f"wrote {wheel.relative_to(ROOT)}, which imports")
+    return wheel
+
+
+def check_import(wheel: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(wheel) as archive:
+        archive.extractall(folder)
+        run(sys.executable, "-c", IMPORT_CHECK, cwd=folder, env={**os.environ, "MINDSPEED_OPS_LIB_DIR": ""})
+
+
+def run_installed(*arguments: str | Path) -> int:
+    """Runs a script, which unlike `python -m` keeps the checkout's own mindspeed_ops/ off the path."""
+    return subprocess.run([sys.executable, *arguments], env={"MINDSPEED_OPS_STRICT": "1", **os.environ}).returncode
+
+
+def main() -> int:
+    options = parse_arguments()
+    # Paths in the arguments are relative to where the user stands.
+    os.chdir(os.environ["MINDSPEED_BUILD_CALLER"])
+    arguments = sys.argv[1:]
+    if options.clean:
+        clean()
+        arguments.remove("--clean")
+        if not arguments:
+            return 0
+    max_jobs()
+    target = select_target()
+    environment.ensure_torch(arguments)
+    environment.ensure_build_tools()
+    say(f"building for {target.name}")
+    wheel = build_wheel()
+    if options.run is not None:
+        environment.pip_install("transformers>=5.27,<5.28")
+        environment.install_wheel(wheel)
+        return run_installed(ROOT / "examples/train_qwen3_next.py", *options.run)
+    if options.test is not None:
+        environment.pip_install("--requirement", ROOT / "requirements-dev.txt")
+        environment.install_wheel(wheel)
+        os.chdir(ROOT)
+        return run_installed(ROOT / "tests/run.py", *options.test)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

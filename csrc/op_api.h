@@ -1,0 +1,19 @@
+// Our libcust_opapi.so, reached only through its own handle: every vendor's library has that name.
+#pragma once
+
+#include <string>
+
+namespace mindspeed_ops::op_api {
+
+// The bootstrap has loaded the library already; this takes a handle to it.
+void Bind(const std::string& path);
+
+// Looks in the library and then in what it depends on. Throws if the symbol is in neither.
+void* Find(const char* symbol);
+
+// CANN's description of this thread's last failure.
+std::string RecentError();
+
+}  // namespace mindspeed_ops::op_api
+
+#define MINDSPEED_OP_API(function) reinterpret_cast<decltype(&function)>(::mindspeed_ops::op_api::Find(#function))

@@ -1,0 +1,39 @@
+"""Fused operators for training large models on Huawei Ascend NPUs."""
+
+# This import loads the libraries, and must come before any other that imports torch.
+from . import _bootstrap  # noqa: F401
+from ._status import preload_kernels, status
+from .integrations.transformers import patch_transformers
+from .ops.convolution import causal_conv1d
+from .ops.norms import l2norm, l2norm_bwd, l2norm_fwd, npu_add_rms_norm_bias, rms_norm, rms_norm_gated
+from .utils import (
+    autocast_custom_bwd,
+    autocast_custom_fwd,
+    get_aicore_num,
+    get_available_device,
+    get_vector_num,
+    input_guard,
+    is_arch35,
+    prepare_chunk_indices,
+)
+
+__all__ = [
+    "autocast_custom_bwd",
+    "autocast_custom_fwd",
+    "causal_conv1d",
+    "get_aicore_num",
+    "get_available_device",
+    "get_vector_num",
+    "input_guard",
+    "is_arch35",
+    "l2norm",
+    "l2norm_bwd",
+    "l2norm_fwd",
+    "npu_add_rms_norm_bias",
+    "patch_transformers",
+    "preload_kernels",
+    "prepare_chunk_indices",
+    "rms_norm",
+    "rms_norm_gated",
+    "status",
+]

@@ -1,0 +1,87 @@
+"""What must hold before any of our libraries is loaded."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+from types import ModuleType
+
+from .environment import export_line
+from .manifest import Manifest
+from .problem import REBUILD, Problem
+
+CANN_LIBRARIES = ("libhccl", "libascendcl", "libacl_", "libge_runner", "libgraph", "libnnopbase", "libopapi")
+
+
+def import_explaining_cann(name: str) -> ModuleType:
+    """Imports torch or torch_npu. Once torch_npu is installed, neither loads without CANN's libraries."""
+    try:
+        return importlib.import_module(name)
+    except (ImportError, RuntimeError, OSError) as error:
+        cause: BaseException | None = error
+        while cause is not None and not any(library in str(cause) for library in CANN_LIBRARIES):
+            cause = cause.__cause__ or cause.__context__
+        if cause is None:
+            raise
+        raise ImportError(
+            "mindspeed_ops: torch_npu is installed, but CANN's libraries cannot be loaded "
+            f"({str(cause).splitlines()[0]}). Source CANN's set_env.sh before you start Python, for example "
+            "`source /usr/local/Ascend/ascend-toolkit/set_env.sh`."
+        ) from error
+
+
+def minor(version: str) -> list[str]:
+    return version.split(".")[:2]
+
+
+def check_abi(manifest: Manifest, torch: ModuleType) -> None:
+    if minor(manifest.torch_version or "") != minor(torch.__version__):
+        raise Problem(
+            f"the wheel was built for torch {manifest.torch_version}, and this is {torch.__version__}", REBUILD
+        )
+    if manifest.cxx11_abi != (running := torch._C._GLIBCXX_USE_CXX11_ABI):
+        raise Problem(
+            f"the wheel was built with _GLIBCXX_USE_CXX11_ABI={manifest.cxx11_abi:d}, and this torch with "
+            f"_GLIBCXX_USE_CXX11_ABI={running:d}",
+            REBUILD,
+        )
+    if manifest.python_abi != (suffix := importlib.machinery.EXTENSION_SUFFIXES[0]):
+        raise Problem(
+            f"the wheel has mindspeed_ops_C{manifest.python_abi}, and this Python needs mindspeed_ops_C{suffix}",
+            REBUILD,
+        )
+
+
+def require_torch_npu(manifest: Manifest) -> None:
+    if "torch_npu" not in sys.modules and importlib.util.find_spec("torch_npu") is None:
+        wanted = ".".join(minor(manifest.torch_version or ""))
+        raise Problem(
+            f"the wheel was built for {manifest.target}, and torch_npu is not installed",
+            f"Run `pip install 'torch_npu=={wanted}.*'`.",
+        )
+    import_explaining_cann("torch_npu")
+
+
+def check_namespace(manifest: Manifest, torch: ModuleType) -> None:
+    """The extension registers its operators while it loads, where a name that is taken would abort the process."""
+    if taken := [
+        name for name in manifest.operators if torch._C._jit_get_schemas_for_operator(f"mindspeed_ops::{name}")
+    ]:
+        raise Problem(
+            f"torch.ops.mindspeed_ops already has {', '.join(taken)}, from another copy of mindspeed_ops or another "
+            f"package, so the copy in {manifest.root} was not loaded",
+            "Keep one of them on sys.path.",
+        )
+
+
+def npu_started_early(manifest: Manifest) -> Problem | None:
+    """CANN reads its path variable once, when it runs its first operator."""
+    torch_npu = sys.modules.get("torch_npu")
+    if torch_npu is None or not torch_npu.npu.is_initialized():
+        return None
+    return Problem(
+        "the NPU was in use before mindspeed_ops was imported, so CANN may not find our kernels",
+        f"Import mindspeed_ops earlier, or run this before you start Python: {export_line(manifest.vendor)}",
+    )

@@ -1,0 +1,127 @@
+"""Loads what the manifest lists. A failure is recorded against the operators that it costs, and never raised."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import logging
+import os
+from dataclasses import dataclass, field
+from types import ModuleType
+
+from . import compatibility, environment
+from .manifest import OP_API, Library, Manifest, find_manifest
+from .problem import REBUILD, REINSTALL, Problem
+
+logger = logging.getLogger("mindspeed_ops")
+
+
+@dataclass
+class Runtime:
+    manifest: Manifest | None = None
+    extension: ModuleType | None = None
+    # Why the extension is not loaded, if it is not.
+    blocker: Problem | None = None
+    libraries: dict[str, ctypes.CDLL | Problem] = field(default_factory=dict)
+    # The operators that the extension has registered, each with what keeps it from running.
+    operators: dict[str, Problem | None] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+    def report(self, problem: Problem) -> Problem:
+        if problem not in self.problems:
+            self.problems.append(problem)
+        return problem
+
+    def problem_of(self, operator: str) -> Problem | None:
+        unknown = Problem(f"the loaded libraries have no operator {operator}", REBUILD)
+        return self.blocker or self.operators.get(operator, unknown)
+
+
+def open_library(runtime: Runtime, manifest: Manifest, library: Library) -> ctypes.CDLL | Problem:
+    for needed in library.needs:
+        if isinstance(cause := runtime.libraries.get(needed), Problem):
+            return cause
+    path = manifest.root / library.path
+    try:
+        # Mapping a file that was cut short would end the process with SIGBUS.
+        if (size := path.stat().st_size) != library.size:
+            return Problem(f"{path} has {size} bytes, and was built with {library.size}", REINSTALL)
+        logger.debug("loading %s", path)
+        # Locally: another vendor's library may export the same names.
+        return ctypes.CDLL(str(path), mode=os.RTLD_NOW | os.RTLD_LOCAL)
+    except OSError as error:
+        from_cann = any(name in str(error) for name in compatibility.CANN_LIBRARIES)
+        remedy = "Source CANN's set_env.sh before you start Python." if from_cann else REINSTALL
+        return Problem(f"{path} cannot be loaded ({error})", remedy)
+
+
+def import_extension(runtime: Runtime, manifest: Manifest) -> ModuleType:
+    name = f"mindspeed_ops_C{manifest.python_abi}"
+    if isinstance(cause := runtime.libraries.get(name), Problem):
+        raise cause
+    spec = importlib.util.spec_from_file_location("mindspeed_ops.mindspeed_ops_C", manifest.root / name)
+    assert spec is not None and spec.loader is not None
+    try:
+        extension = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(extension)
+    except ImportError as error:
+        raise Problem(f"{manifest.root / name} cannot be imported ({error})", REINSTALL) from error
+    if isinstance(runtime.libraries.get(OP_API), ctypes.CDLL):
+        extension.bind_op_api(os.fsencode(manifest.root / OP_API))
+    return extension
+
+
+def verify_operator(runtime: Runtime, manifest: Manifest, name: str) -> Problem | None:
+    for path, symbols in manifest.operators[name].items():
+        library = runtime.libraries[path]
+        if isinstance(library, Problem):
+            return library
+        if missing := [symbol for symbol in symbols if not hasattr(library, symbol)]:
+            return Problem(f"{manifest.root / path} lacks {', '.join(missing)}, which {name} needs", REBUILD)
+    return None
+
+
+def load_native(runtime: Runtime, manifest: Manifest) -> None:
+    # First, since importing torch_npu may read the variable.
+    try:
+        was_on_path = environment.add_to_opp_path(manifest.vendor)
+    except Problem as problem:
+        if manifest.device == "npu":
+            raise
+        was_on_path = bool(runtime.report(problem))
+    torch = compatibility.import_explaining_cann("torch")
+    compatibility.check_abi(manifest, torch)
+    compatibility.check_namespace(manifest, torch)
+    if manifest.device == "npu":
+        if not was_on_path and (late := compatibility.npu_started_early(manifest)):
+            runtime.report(late)
+        compatibility.require_torch_npu(manifest)
+
+    for library in manifest.libraries:
+        runtime.libraries[library.path] = opened = open_library(runtime, manifest, library)
+        if isinstance(opened, Problem):
+            runtime.report(opened)
+    runtime.extension = import_extension(runtime, manifest)
+    for name in manifest.operators:
+        if not hasattr(torch.ops.mindspeed_ops, name):
+            runtime.report(Problem(f"the extension in {manifest.root} did not register {name}", REBUILD))
+            continue
+        cause = verify_operator(runtime, manifest, name)
+        runtime.operators[name] = cause and runtime.report(cause)
+
+
+def load() -> Runtime:
+    runtime = Runtime()
+    try:
+        runtime.manifest = manifest = find_manifest()
+        logger.debug("found the %s build in %s", manifest.target, manifest.root)
+        for name, value in manifest.default_env.items():
+            os.environ.setdefault(name, value)
+        if manifest.device is None:
+            runtime.blocker = Problem("this is the pure-Python wheel", "For kernels, build with another SOC_VERSION.")
+        else:
+            load_native(runtime, manifest)
+    except Problem as problem:
+        runtime.blocker = runtime.report(problem)
+    compatibility.import_explaining_cann("torch")
+    return runtime

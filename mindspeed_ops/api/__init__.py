@@ -1,0 +1,1 @@
+"""Re-exports under the paths that MindSpeed, FSDPTurbo and verl code imports from."""

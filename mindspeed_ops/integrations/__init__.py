@@ -1,0 +1,1 @@
+"""Puts our operators into other libraries' models."""

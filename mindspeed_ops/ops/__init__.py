@@ -1,0 +1,1 @@
+"""The operators: signatures, argument checks and gradients."""

@@ -1,0 +1,57 @@
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._precision import wide
+
+
+def _offsets(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """Where each sequence starts among the flattened tokens, and where the last one ends."""
+    if cu_seqlens is None:
+        return torch.arange(x.shape[0] + 1, device=x.device) * x.shape[1]
+    if cu_seqlens.is_cpu and not torch.compiler.is_compiling():
+        offsets = cu_seqlens.tolist()
+        if offsets[0] != 0 or offsets[-1] != x.shape[1] or offsets != sorted(offsets):
+            raise ValueError(
+                f"causal_conv1d: cu_seqlens must rise from 0 to the {x.shape[1]} tokens of x, got {offsets}"
+            )
+    return cu_seqlens.long().contiguous()
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    activation: str | None = None,
+    cu_seqlens: Tensor | None = None,
+    output_final_state: bool = False,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    taps, channels = weight.shape
+    offsets = _offsets(x, cu_seqlens)
+    count, tokens = offsets.shape[0] - 1, x.shape[0] * x.shape[1]
+    state = x.new_zeros(count, channels, taps) if initial_state is None else initial_state
+    rows = torch.cat([wide(x).flatten(0, 1), wide(state).transpose(1, 2).flatten(0, 1)])
+
+    def row_at(position: Tensor, sequence: Tensor) -> Tensor:
+        """A position before its sequence's start lies in the initial state."""
+        before = position - offsets[sequence]
+        return rows[torch.where(before >= 0, position, tokens + (sequence + 1) * taps + before)]
+
+    position = torch.arange(tokens, device=x.device)
+    sequence = torch.searchsorted(offsets, position, right=True) - 1
+    y = row_at(position, sequence) * weight[-1]
+    for back in range(1, taps):
+        y = y + row_at(position - back, sequence) * weight[-1 - back]
+    y = y if bias is None else y + bias
+    y = (y if activation is None else torch.nn.functional.silu(y)).view(x.shape)
+    y = (y if residual is None else y + residual).to(x.dtype)
+    if not output_final_state:
+        return y, None
+    last = offsets[1:, None] + torch.arange(-taps, 0, device=x.device)
+    return y, row_at(last, torch.arange(count, device=x.device)[:, None]).transpose(1, 2).to(x.dtype).contiguous()

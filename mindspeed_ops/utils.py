@@ -1,0 +1,85 @@
+"""Small helpers that MindSpeed code imports beside the operators."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from . import _checks as check
+from ._bootstrap import runtime
+from ._chips import compute_unit
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def get_available_device() -> str:
+    """`"npu"` if torch_npu is loaded and finds one, else `"cpu"`."""
+    return "npu" if hasattr(torch, "npu") and torch.npu.is_available() else "cpu"
+
+
+def is_arch35() -> bool:
+    """Whether the current device is an Ascend 950."""
+    return (
+        get_available_device() == "npu"
+        and compute_unit(torch.get_device_module("npu").get_device_name()) == "ascend950"
+    )
+
+
+def _core_counts() -> tuple[int, int]:
+    if get_available_device() == "npu":
+        npu = torch.get_device_module("npu")
+        properties = npu.get_device_properties(npu.current_device())
+        return properties.cube_core_num, properties.vector_core_num
+    if runtime.extension is not None and runtime.manifest is not None and runtime.manifest.device == "cpu":
+        return cast(tuple[int, int], runtime.extension.core_counts(0))
+    return torch.get_num_threads(), torch.get_num_threads()
+
+
+def get_aicore_num() -> int:
+    """The cube cores of the current NPU, or of the simulated one. With neither, PyTorch's thread count."""
+    return _core_counts()[0]
+
+
+def get_vector_num() -> int:
+    """The vector cores of the current NPU, or of the simulated one. With neither, PyTorch's thread count."""
+    return _core_counts()[1]
+
+
+def input_guard(fn: Function) -> Function:
+    """Decorates a function so that its tensor arguments arrive contiguous."""
+
+    def contiguous(value: object) -> object:
+        return value.contiguous() if isinstance(value, Tensor) else value
+
+    @functools.wraps(fn)
+    def guarded(*args: object, **kwargs: object) -> object:
+        return fn(*map(contiguous, args), **{name: contiguous(value) for name, value in kwargs.items()})
+
+    return cast(Function, guarded)
+
+
+def autocast_custom_fwd(fn: Function) -> Function:
+    """`torch.amp.custom_fwd` for the available device."""
+    return cast(Function, torch.amp.custom_fwd(fn, device_type=get_available_device()))  # type: ignore[attr-defined]
+
+
+def autocast_custom_bwd(fn: Function) -> Function:
+    """`torch.amp.custom_bwd` for the available device."""
+    return cast(Function, torch.amp.custom_bwd(fn, device_type=get_available_device()))  # type: ignore[attr-defined]
+
+
+def prepare_chunk_indices(cu_seqlens: Tensor, chunk_size: int) -> Tensor:
+    """A row of `(sequence, chunk within it)` for each chunk. Its length depends on the data, so it waits for the device."""
+    op = "prepare_chunk_indices"
+    check.tensor(op, "cu_seqlens", cu_seqlens, dims="N+1", dtypes=check.INDEX_TYPES)
+    if chunk_size < 1:
+        raise ValueError(f"{op}: chunk_size must be above zero, got {chunk_size}")
+    lengths = cu_seqlens.cpu().diff().tolist()
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"{op}: cu_seqlens must not decrease, got {cu_seqlens.tolist()}")
+    rows = [(sequence, chunk) for sequence, length in enumerate(lengths) for chunk in range(-(-length // chunk_size))]
+    return torch.tensor(rows, dtype=cu_seqlens.dtype, device=cu_seqlens.device).view(len(rows), 2)
