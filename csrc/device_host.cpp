@@ -1,9 +1,22 @@
 #include <ATen/ops/empty.h>
+#include <sys/mman.h>
 
 #include "device.h"
 #include "sim/chip.h"
 
 namespace mindspeed_ops::device {
+namespace {
+
+// A kernel writes fresh memory once, and faulting that in 4 KiB at a time can take longer than the kernel.
+void AskForHugePages(const at::Tensor& tensor) {
+    constexpr uintptr_t kHugePage = 2 << 20;
+    const auto start = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+    const uintptr_t begin = (start + kHugePage - 1) / kHugePage * kHugePage;
+    const uintptr_t end = (start + tensor.nbytes()) / kHugePage * kHugePage;
+    if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+}
+
+}  // namespace
 
 c10::DispatchKey DispatchKey() {
     return c10::DispatchKey::CPU;
@@ -19,7 +32,9 @@ at::Tensor Dense(const at::Tensor& tensor) {
 }
 
 at::Tensor Empty(c10::SymIntArrayRef sizes, const at::TensorOptions& options) {
-    return at::empty_symint(sizes, options);
+    const at::Tensor tensor = at::empty_symint(sizes, options);
+    if (tensor.is_cpu()) AskForHugePages(tensor);
+    return tensor;
 }
 
 void Submit(const char*, std::function<void(void*)> launch) {

@@ -14,6 +14,7 @@ namespace mindspeed_sim {
 namespace {
 
 thread_local Core* currentCore = nullptr;
+thread_local Prefetcher prefetcher;
 
 struct alignas(512) UnifiedBuffer {
     uint8_t bytes[kUnifiedBufferBytes];
@@ -23,6 +24,11 @@ struct alignas(512) UnifiedBuffer {
 uint8_t* ThreadBuffer() {
     thread_local const auto buffer = std::make_unique<UnifiedBuffer>();
     return buffer->bytes;
+}
+
+const VectorUnit& Unit() {
+    static const VectorUnit unit = SelectVectorUnit();
+    return unit;
 }
 
 }  // namespace
@@ -54,16 +60,11 @@ void Run(const Launch& launch) {
 }
 
 void Issue(const VectorInstruction& instruction) {
-    static const VectorUnit execute = SelectVectorUnit();
-    execute(instruction);
+    Unit().compute(instruction, prefetcher);
 }
 
-void Issue(const CopyInstruction& copy) {
-    for (uint32_t burst = 0; burst < copy.bursts; ++burst) {
-        uint8_t* local = copy.local.at + burst * copy.localPitch;
-        uint8_t* global = copy.global + burst * copy.globalPitch;
-        copy.pipe == Pipe::kMte2 ? std::memcpy(local, global, copy.bytes) : std::memcpy(global, local, copy.bytes);
-    }
+void Issue(const CopyInstruction& instruction) {
+    Unit().copy(instruction, prefetcher);
 }
 
 // Instructions run in program order here, which obeys every flag and barrier.

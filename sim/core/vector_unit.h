@@ -1,20 +1,24 @@
-// The vector unit is compiled once for each instruction set, and one is chosen at run time.
+// The code that touches data is compiled once for each instruction set, and one is chosen at run time.
 #pragma once
 
+#include "prefetch.h"
 #include "sim/instruction.h"
 
 namespace mindspeed_sim {
 
-using VectorUnit = void (*)(const VectorInstruction&);
+struct VectorUnit {
+    void (*compute)(const VectorInstruction&, Prefetcher&);
+    void (*copy)(const CopyInstruction&, Prefetcher&);
+};
 
 namespace DEFAULT {
-void Execute(const VectorInstruction& instruction);
+extern const VectorUnit kUnit;
 }
 namespace AVX2 {
-void Execute(const VectorInstruction& instruction);
+extern const VectorUnit kUnit;
 }
 namespace AVX512 {
-void Execute(const VectorInstruction& instruction);
+extern const VectorUnit kUnit;
 }
 
 // Follows PyTorch's choice, so ATEN_CPU_CAPABILITY governs both.
