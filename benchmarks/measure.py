@@ -60,7 +60,7 @@ def peak_bytes(step: Step, device: str) -> int:
         step()
     assert profile.kineto_results is not None
     events = sorted((e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events))
+    return int(max(itertools.accumulate(event.nbytes() for event in events)))
 
 
 def result_bytes(step: Step) -> int:

@@ -64,16 +64,16 @@ def input_guard(fn: Function) -> Function:
 
 def autocast_custom_fwd(fn: Function) -> Function:
     """`torch.amp.custom_fwd` for the available device."""
-    return cast(Function, torch.amp.custom_fwd(fn, device_type=get_available_device()))  # type: ignore[attr-defined]
+    return cast(Function, torch.amp.custom_fwd(fn, device_type=get_available_device()))
 
 
 def autocast_custom_bwd(fn: Function) -> Function:
     """`torch.amp.custom_bwd` for the available device."""
-    return cast(Function, torch.amp.custom_bwd(fn, device_type=get_available_device()))  # type: ignore[attr-defined]
+    return cast(Function, torch.amp.custom_bwd(fn, device_type=get_available_device()))
 
 
 def prepare_chunk_indices(cu_seqlens: Tensor, chunk_size: int) -> Tensor:
-    """A row of `(sequence, chunk within it)` for each chunk. Its length depends on the data, so it waits for the device."""
+    """A row of `(sequence, chunk within it)` for each chunk. Counting them waits for the device."""
     op = "prepare_chunk_indices"
     check.tensor(op, "cu_seqlens", cu_seqlens, dims="N+1", dtypes=check.INDEX_TYPES)
     if chunk_size < 1:

@@ -2,6 +2,7 @@
 
 import torch
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import mindspeed_ops
 
@@ -93,3 +94,14 @@ def assert_same(got, expected):
     """Bit for bit, for two lists of tensors."""
     for first, second in zip(got, expected, strict=True):
         torch.testing.assert_close(first.cpu(), second.cpu(), rtol=0, atol=0)
+
+
+class KernelCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "mindspeed_ops":
+            self.calls.append((func, args, kwargs or {}))
+        return func(*args, **(kwargs or {}))

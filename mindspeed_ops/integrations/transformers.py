@@ -35,7 +35,7 @@ def _rms_norm_gated(module: Any, hidden_states: Tensor, gate: Tensor) -> Any:
 
 
 def _offsets_of(seq_idx: Tensor) -> Tensor:
-    """cu_seqlens over the flattened batch. Empty sequences pad it to a fixed length, so nothing waits for the device."""
+    """cu_seqlens over the flattened batch, padded with empty sequences so that nothing waits for the device."""
     tokens = seq_idx.numel()
     starts = torch.ones_like(seq_idx, dtype=torch.bool)
     starts[:, 1:] = seq_idx[:, 1:] != seq_idx[:, :-1]

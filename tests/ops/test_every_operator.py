@@ -5,8 +5,7 @@ import warnings
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, assert_same, rms
-from torch.utils._python_dispatch import TorchDispatchMode
+from harness import DEVICE, DTYPES, KernelCalls, assert_same, rms
 from torch.utils.checkpoint import checkpoint
 
 import mindspeed_ops
@@ -22,17 +21,6 @@ def sample(name, dtype=torch.bfloat16, device=DEVICE):
 
 def run(name, function=None, **options):
     return run_sample(function or OPERATORS[name].function, sample(name, **options))
-
-
-class KernelCalls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "mindspeed_ops":
-            self.calls.append((func, args, kwargs or {}))
-        return func(*args, **(kwargs or {}))
 
 
 def kernel_calls(name):

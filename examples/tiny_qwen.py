@@ -1,0 +1,47 @@
+"""A small byte-level Qwen3-Next, and batches of text for it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Qwen3NextConfig, Qwen3NextForCausalLM
+
+
+def build_model(seed: int = 0) -> Any:
+    """Three gated DeltaNet layers and one of full attention, as in the real model."""
+    torch.manual_seed(seed)
+    config = Qwen3NextConfig(
+        vocab_size=256,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=32,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        linear_key_head_dim=32,
+        linear_value_head_dim=32,
+        mlp_only_layers=[0, 1, 2, 3],
+        use_cache=False,
+    )
+    return Qwen3NextForCausalLM(config)
+
+
+def read_text(path: Path | None) -> Tensor:
+    """A file's bytes. Without one, the language reference that Python ships for `help()`."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        data = "\n".join(topics.values()).encode()
+    else:
+        data = path.read_bytes()
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
+
+
+def draw_batch(text: Tensor, batch_size: int, length: int, generator: torch.Generator) -> Tensor:
+    starts = torch.randint(len(text) - length + 1, (batch_size, 1), generator=generator)
+    return text[starts + torch.arange(length)].long()

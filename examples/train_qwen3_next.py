@@ -1,0 +1,92 @@
+"""Trains a small Qwen3-Next from scratch twice, side by side: with mindspeed_ops patched in, and without."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+
+import torch
+import transformers
+from tiny_qwen import build_model, draw_batch, read_text
+
+import mindspeed_ops
+
+
+class Trainer:
+    def __init__(self, device: str, bf16: bool, learning_rate: float) -> None:
+        self.model = build_model().to(device).train()
+        self.losses: list[float] = []
+        self.seconds: list[float] = []
+        self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=learning_rate)
+        self._autocast = torch.autocast(device, dtype=torch.bfloat16, enabled=bf16)
+
+    def step(self, batch: torch.Tensor) -> None:
+        start = time.perf_counter()
+        with self._autocast:
+            loss = self.model(input_ids=batch, labels=batch).loss
+        self._optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self._optimizer.step()
+        self.losses.append(loss.item())
+        self.seconds.append(time.perf_counter() - start)
+
+    def recent(self, steps: int) -> tuple[float, float]:
+        """The mean loss and the median milliseconds of the last steps."""
+        return statistics.mean(self.losses[-steps:]), 1000 * statistics.median(self.seconds[-steps:])
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above zero, got {text!r}")
+    return int(text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", nargs="?", type=Path, help="a text file (default: Python's own language reference)")
+    parser.add_argument("--steps", type=positive, default=120)
+    parser.add_argument("--batch-size", type=positive, default=8)
+    parser.add_argument("--length", type=positive, default=128, help="bytes in a sequence")
+    parser.add_argument("--learning-rate", type=float, default=2e-3)
+    parser.add_argument("--bf16", action="store_true", help="train under bf16 autocast")
+    options = parser.parse_args()
+    try:
+        text = read_text(options.text)
+    except OSError as error:
+        parser.error(f"cannot read {options.text}: {error.strerror}")
+    if not 2 <= options.length <= len(text):
+        parser.error(f"--length must be from 2 to the {len(text)} bytes of the text, got {options.length}")
+    if not options.learning_rate > 0:
+        parser.error(f"--learning-rate must be above zero, got {options.learning_rate}")
+
+    transformers.logging.set_verbosity_error()
+    device = mindspeed_ops.get_available_device()
+    ours, plain = (Trainer(device, options.bf16, options.learning_rate) for _ in range(2))
+    mindspeed_ops.patch_transformers(ours.model)
+    parameters = sum(parameter.numel() for parameter in ours.model.parameters())
+    print(f"{parameters:,} parameters, {len(text):,} bytes of text, {mindspeed_ops.status().target} wheel on {device}")
+    print(f"{'step':>9}  {'loss':>8}  {'unpatched':>9}  {'ms a step':>9}  {'unpatched':>9}", flush=True)
+
+    generator = torch.Generator().manual_seed(0)
+    shown = 0
+    for step in range(1, options.steps + 1):
+        batch = draw_batch(text, options.batch_size, options.length, generator).to(device)
+        for trainer in (ours, plain) if step % 2 else (plain, ours):
+            trainer.step(batch)
+        if step in (1, options.steps) or step % 10 == 0:
+            (loss, ms), (plain_loss, plain_ms) = ours.recent(step - shown), plain.recent(step - shown)
+            progress = f"{step}/{options.steps}"
+            print(f"{progress:>9}  {loss:8.4f}  {plain_loss:9.4f}  {ms:9.0f}  {plain_ms:9.0f}", flush=True)
+            shown = step
+
+    gap = max(abs(a - b) for a, b in zip(ours.losses, plain.losses, strict=True))
+    ms, plain_ms = ours.recent(options.steps)[1], plain.recent(options.steps)[1]
+    print(f"loss {ours.losses[0]:.3f} -> {ours.losses[-1]:.3f}, never more than {gap:.4f} from the unpatched model's")
+    print(f"median step {ms:.0f} ms, unpatched {plain_ms:.0f} ms ({plain_ms / ms:.2f}x)")
+
+
+if __name__ == "__main__":
+    main()
