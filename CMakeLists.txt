@@ -9,10 +9,27 @@ endif()
 include(cmake/options.cmake)
 include(cmake/torch.cmake)
 
+if(CANN_ROOT)
+    # cmake/cann has built the vendor package already.
+    add_library(cust_opapi_headers INTERFACE)
+    target_include_directories(cust_opapi_headers SYSTEM
+                               INTERFACE "${CMAKE_INSTALL_PREFIX}/${VENDOR_DIR}/op_api/include" "${CANN_ROOT}/include")
+    add_subdirectory(csrc)
+    install(TARGETS npu_extension DESTINATION .)
+    return()
+endif()
+
 add_subdirectory(sim)
 add_host_op_package(cust_opapi "${PROJECT_SOURCE_DIR}")
+add_subdirectory(csrc)
 install(TARGETS mindspeed_sim DESTINATION lib)
 install(TARGETS cust_opapi DESTINATION "${VENDOR_DIR}/op_api/lib")
 install(DIRECTORY "${PROJECT_BINARY_DIR}/cust_opapi/" DESTINATION "${VENDOR_DIR}/op_api/include"
         FILES_MATCHING PATTERN "aclnn_*.h")
-add_subdirectory(csrc)
+install(TARGETS host_extension DESTINATION .)
+
+# Only the tests build these.
+if(TORCH_NPU_ROOT)
+    set_target_properties(npu_extension PROPERTIES EXCLUDE_FROM_ALL ON)
+    add_subdirectory(sim/acl_runtime EXCLUDE_FROM_ALL)
+endif()

@@ -9,7 +9,8 @@ from setuptools.command.build import build
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from build_support import ROOT, native, stage
+from build_support import ROOT, native, say, stage
+from build_support.cann import find_torch_npu
 from build_support.target import select_target
 from build_support.toolchain import Toolchain
 
@@ -19,6 +20,8 @@ VERSION = "0.1.0"
 def wheel_options() -> dict[str, object]:
     target = select_target()
     toolchain = Toolchain.inspect() if target.native else None
+    if toolchain and target.is_chip:
+        find_torch_npu(toolchain.torch_minor)
 
     class BuildNative(Command):  # type: ignore[misc]
         user_options: tuple[()] = ()
@@ -31,6 +34,7 @@ def wheel_options() -> dict[str, object]:
             self.build_lib = self.build_lib or self.get_finalized_command("build").build_lib
 
         def run(self) -> None:
+            say(f"the target is {target.name}: {target.reason}")
             installed = native.build(target, toolchain) if toolchain else None
             package = (ROOT if self.editable_mode else Path(self.build_lib)) / "mindspeed_ops"
             stage.stage(installed, package, target, toolchain)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -28,6 +29,11 @@ def run(*command: str | Path, **options: Any) -> None:
     status = subprocess.run(words, check=False, **options).returncode
     if status != 0:
         raise BuildError(f"this command failed with status {status}: {shlex.join(words)}")
+
+
+def minor_version(version: str) -> tuple[int, int]:
+    major, minor = re.findall(r"\d+", version)[:2]
+    return int(major), int(minor)
 
 
 def max_jobs() -> int:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +14,8 @@ import zipfile
 from pathlib import Path
 
 from . import BUILD, ROOT, environment, max_jobs, run, say
+from .cann import find_torch_npu
+from .check_cann import check_cann
 from .stage import remove_tree
 from .target import select_target
 
@@ -19,7 +23,10 @@ DIST = ROOT / "dist"
 DESCRIPTION = """Builds the mindspeed_ops wheel into dist/, and checks that it imports.
 Uses the active Python if it has torch, and never replaces that torch. Otherwise makes .venv with torch 2.13.0."""
 VARIABLES = """variables:
-  SOC_VERSION   the target: host (CPU tensors, through sim/) or none (pure Python)
+  SOC_VERSION   the target: an A2 or A3 chip such as ascend910b1, host (CPU tensors, through sim/) or none
+                (pure Python). Unset, it is the chip that npu-smi reports, or host with no chip and no CANN
+  ASCEND_HOME_PATH
+                CANN's folder, as its set_env.sh sets it
   MAX_JOBS      how many compilers run at once (default: one for each core)
   PYTHON        the Python to start from (default: python3)"""
 IMPORT_CHECK = """
@@ -27,6 +34,13 @@ import sys, mindspeed_ops
 problems = mindspeed_ops.status().problems
 sys.exit("\\n".join(map(str, problems)) if problems else 0)
 """
+
+
+def assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
+    return name, value
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -39,6 +53,15 @@ def parse_arguments() -> argparse.Namespace:
     )
     rest = argparse.REMAINDER
     parser.add_argument("--clean", action="store_true", help="remove build/ and dist/'s wheels; alone, do no more")
+    parser.add_argument("--check-cann", action="store_true", help="only type-check the kernels against CANN's headers")
+    parser.add_argument(
+        "--default-env",
+        action="append",
+        default=[],
+        type=assignment,
+        metavar="NAME=VALUE",
+        help="a variable that importing the wheel sets, unless the user has",
+    )
     parser.add_argument("--run", nargs=rest, help="also install the wheel and run the example with these arguments")
     parser.add_argument("--test", nargs=rest, help="also install the wheel and run pytest with these arguments")
     return parser.parse_args()
@@ -85,10 +108,14 @@ def main() -> int:
         if not arguments:
             return 0
     max_jobs()
+    if options.check_cann:
+        return check_cann()
     target = select_target()
+    if target.is_chip:
+        find_torch_npu()
     environment.ensure_torch(arguments)
     environment.ensure_build_tools()
-    say(f"building for {target.name}")
+    os.environ["MINDSPEED_BUILD_DEFAULT_ENV"] = json.dumps(dict(options.default_env))
     wheel = build_wheel()
     if options.run is not None:
         environment.pip_install("transformers>=5.27,<5.28")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -10,6 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from . import BUILD, ROOT, BuildError, max_jobs, run
+from .cann import find_torch_npu
+from .stage import remove_tree
 from .target import Target
 from .toolchain import Toolchain
 
@@ -40,18 +43,49 @@ def build_folder(target: Target, toolchain: Toolchain) -> Path:
     return BUILD / f"{target.name}-{sys.implementation.cache_tag}-torch{toolchain.torch_minor}"
 
 
-def build(target: Target, toolchain: Toolchain) -> Path:
-    """Builds every library, and returns the folder that they are installed in."""
+def build_project(target: Target, toolchain: Toolchain, extra: Mapping[str, str | Path], *goals: str) -> Path:
+    """Builds the top-level CMake project, and returns its folder."""
     folder = build_folder(target, toolchain)
-    installed = folder / "installed"
-    shutil.rmtree(installed, ignore_errors=True)
     ninja = find_tool("ninja")
     definitions = {
         **toolchain.cmake_definitions(),
         "CMAKE_MAKE_PROGRAM": ninja or "make",
+        "CMAKE_INSTALL_PREFIX": folder / "installed",
         "MINDSPEED_WERROR": os.environ.get("MINDSPEED_BUILD_WERROR", "0"),
+        "TORCH_NPU_ROOT": "",
+        **extra,
     }
-    configure(ROOT, folder, "Ninja" if ninja else "Unix Makefiles", definitions)
-    cmake("--build", folder, "--parallel", str(max_jobs()))
-    cmake("--install", folder, "--prefix", installed)
-    return installed
+    configure(ROOT, folder / "cmake", "Ninja" if ninja else "Unix Makefiles", definitions)
+    cmake("--build", folder / "cmake", "--parallel", str(max_jobs()), "--target", *goals)
+    return folder / "cmake"
+
+
+def build_vendor_package(target: Target, folder: Path) -> None:
+    assert target.cann is not None
+    if re.search(r"[^\w@%+=,./-]", str(ROOT)):
+        raise BuildError(
+            f"CANN's build scripts do not quote paths; move the checkout from {str(ROOT)!r} to a plain one"
+        )
+    # CANN's rules miss an edited kernel, so this always starts afresh.
+    remove_tree(vendor := folder / "vendor")
+    definitions: dict[str, str | Path] = {
+        "ASCEND_COMPUTE_UNIT": target.name,
+        "ASCEND_PYTHON_EXECUTABLE": sys.executable,
+        "CMAKE_INSTALL_PREFIX": folder / "installed",
+        "CMAKE_PREFIX_PATH": target.cann.cmake_modules,
+    }
+    configure(ROOT / "cmake/cann", vendor, "Unix Makefiles", definitions)
+    for goal in ("all", "binary", "install"):
+        cmake("--build", vendor, "--parallel", str(max_jobs()), "--target", goal)
+
+
+def build(target: Target, toolchain: Toolchain) -> Path:
+    """Builds every library, and returns the folder that they are installed in."""
+    folder = build_folder(target, toolchain)
+    remove_tree(folder / "installed")
+    extra = {}
+    if target.cann is not None:
+        extra = {"CANN_ROOT": target.cann.home, "TORCH_NPU_ROOT": find_torch_npu(toolchain.torch_minor)}
+        build_vendor_package(target, folder)
+    build_project(target, toolchain, extra, "install")
+    return folder / "installed"

@@ -92,7 +92,8 @@ def stage(installed: Path | None, package: Path, target: Target, toolchain: Tool
     package.mkdir(parents=True, exist_ok=True)
     remove_tree(package / VENDOR.parts[0])
     remove_tree(package / "lib")
-    manifest: dict[str, object] = {"target": target.name, "commit": commit()}
+    default_env = json.loads(os.environ.get("MINDSPEED_BUILD_DEFAULT_ENV", "{}"))
+    manifest: dict[str, object] = {"target": target.name, "commit": commit(), "default_env": default_env}
     if installed is not None and toolchain is not None:
         extension = Path(f"mindspeed_ops_C{toolchain.extension_suffix}")
         # A process may have the old file mapped, so it is replaced and not rewritten.
@@ -106,6 +107,7 @@ def stage(installed: Path | None, package: Path, target: Target, toolchain: Tool
             "python_abi": toolchain.extension_suffix,
             "torch_version": toolchain.torch_version,
             "cxx11_abi": toolchain.cxx11_abi,
+            "cann_version": target.cann.version if target.cann else None,
             "libraries": describe_libraries(package, [*bundled, OP_API, extension]),
             "operators": describe_operators(),
         }

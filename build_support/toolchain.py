@@ -11,16 +11,11 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import BuildError
+from . import BuildError, minor_version
 from .target import Target
 
 OLDEST_TORCH = (2, 10)
 PROBE = "import json, torch; print(json.dumps([torch.__version__, torch.__file__, torch._C._GLIBCXX_USE_CXX11_ABI]))"
-
-
-def minor_version(version: str) -> tuple[int, int]:
-    major, minor = re.findall(r"\d+", version)[:2]
-    return int(major), int(minor)
 
 
 @dataclass(frozen=True)
@@ -48,7 +43,7 @@ class Toolchain:
         return "{}.{}".format(*minor_version(self.torch_version))
 
     def requirements(self, target: Target) -> list[str]:
-        return [f"torch=={self.torch_minor}.*"]
+        return [f"{name}=={self.torch_minor}.*" for name in (["torch", "torch_npu"] if target.is_chip else ["torch"])]
 
     def cmake_definitions(self) -> dict[str, str | Path]:
         config = (self.torch_root / "share/cmake/Torch/TorchConfig.cmake").read_text()

@@ -23,15 +23,30 @@ class Samples:
         return torch.tensor(values, dtype=torch.int32, device="cpu").to(self._device)
 
 
-def run_sample(function: Callable[..., Any], arguments: dict[str, Any]) -> list[torch.Tensor]:
-    """The outputs, and then the gradients that seeded output gradients give."""
+def run_sample(
+    function: Callable[..., Any], arguments: dict[str, Any], upstream: list[torch.Tensor] | None = None
+) -> list[torch.Tensor]:
+    """The outputs, and then the gradients that `upstream` gives. If it is empty, it is filled with seeded values."""
     result = function(**arguments)
     outputs = [value for value in (result if isinstance(result, tuple) else [result]) if value is not None]
     tracked = [output for output in outputs if output.requires_grad]
     if not tracked:
         return outputs
+    upstream = [] if upstream is None else upstream
+    if not upstream:
+        # Not the inputs' seed: a gradient equal to the input is the one direction that a norm does not pass back.
+        seeds = Samples(tracked[0].device, tracked[0].dtype, seed=1)
+        upstream += [seeds.floats(*output.shape, dtype=output.dtype, grad=False) for output in tracked]
     leaves = [value for value in arguments.values() if isinstance(value, torch.Tensor) and value.requires_grad]
-    # Not the inputs' seed: a gradient equal to the input is the one direction that a norm does not pass back.
-    seeds = Samples(tracked[0].device, tracked[0].dtype, seed=1)
-    gradients = [seeds.floats(*output.shape, dtype=output.dtype, grad=False) for output in tracked]
-    return [*(output.detach() for output in outputs), *torch.autograd.grad(tracked, leaves, gradients)]
+    return [*(output.detach() for output in outputs), *torch.autograd.grad(tracked, leaves, upstream)]
+
+
+def disagreement(results: list[torch.Tensor], expected: list[torch.Tensor]) -> str | None:
+    """How a kernel's results differ from the reference's, if by more than their types' rounding."""
+    for index, (got, wanted) in enumerate(zip(results, expected, strict=True)):
+        if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
+            return f"result {index} is {got.dtype} {list(got.shape)}, and not {wanted.dtype} {list(wanted.shape)}"
+        error = float((got.cpu().double() - wanted.double()).norm() / wanted.double().norm())
+        if not error < max(torch.finfo(got.dtype).eps, 1e-5):
+            return f"result {index} differs from the reference by {error:.2g} of its size"
+    return None

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mindspeed_ops
+from mindspeed_ops._samples import disagreement
 
 DEVICE = "cpu" if mindspeed_ops.status().target in ("host", "none") else "npu"
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -88,6 +89,11 @@ def check(function, oracle, arguments, layout="contiguous"):
     for name, value in tensors.items():
         assert torch.equal(ours[name].detach().cpu(), value), f"{name} was changed"
     return outputs
+
+
+def assert_agree(results, expected):
+    """For a kernel beside its reference."""
+    assert (problem := disagreement(results, expected)) is None, problem
 
 
 def assert_same(got, expected):

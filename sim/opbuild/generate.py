@@ -51,6 +51,10 @@ class Operator:
         rows = range(len(self.outputs[0].types))
         return [{name: KERNEL_TYPES[types[row]] for name, types in used.items()} for row in rows]
 
+    def variants(self, source: str) -> list[dict[str, str]]:
+        rows = self.type_macros(source)
+        return [macros for row, macros in enumerate(rows) if macros not in rows[:row]]
+
 
 def camel_case(name: str) -> str:
     return re.sub(r"_(.)", lambda match: match[1].upper(), name)
@@ -114,7 +118,7 @@ def kernel_variant(op: Operator, index: int, macros: dict[str, str], source: str
 
 def entry_points(op: Operator, source: str) -> str:
     rows = op.type_macros(source)
-    variants = [macros for row, macros in enumerate(rows) if macros not in rows[:row]]
+    variants = op.variants(source)
     kernels = ", ".join(f"Entry{variants.index(macros)}" for macros in rows)
     inputs, outputs = (", ".join(map(op.parameter, side)) for side in (op.inputs, op.outputs))
     attributes = ", ".join(

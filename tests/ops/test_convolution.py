@@ -64,6 +64,7 @@ def test_causal_conv1d(arguments, layout):
     assert {output.dtype for output in outputs if output is not None} == {arguments["x"].dtype}
 
 
+@pytest.mark.builtins
 @given(calls())
 def test_the_reference_matches_the_oracle(arguments):
     check(reference.causal_conv1d, oracle, arguments)
@@ -155,6 +156,7 @@ def test_a_nan_stays_in_its_sequence():
     assert dx.cpu()[0].isnan().any(-1).nonzero().flatten().tolist() == [38, 39]
 
 
+@pytest.mark.builtins
 def test_a_width_past_the_limit_runs_the_reference_and_says_why(monkeypatch):
     arguments = full_call((2, 20, 8), taps=9)
     with pytest.raises(RuntimeError, match=r"causal_conv1d has no kernel .* a width of 2 to 8"):

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, KernelCalls, assert_same, rms
+from harness import DEVICE, DTYPES, KernelCalls, assert_agree, assert_same
 from torch.utils.checkpoint import checkpoint
 
 import mindspeed_ops
@@ -38,9 +38,9 @@ def test_it_is_exported_with_the_signature_of_its_reference(name):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_kernel_agrees_with_the_reference(name, dtype):
     expected = run(name, OPERATORS[name].reference, dtype=dtype, device="cpu")
-    for got, wanted in zip(run(name, dtype=dtype), expected, strict=True):
-        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
-        assert rms(got.cpu().double() - wanted) < max(torch.finfo(got.dtype).eps, 1e-5) * rms(wanted.double())
+    assert_agree(run(name, dtype=dtype), expected)
+    with pytest.raises(AssertionError, match="differs from the reference by 1 of its size"):
+        assert_agree([torch.zeros_like(result) for result in expected], expected)
 
 
 def test_the_same_bits_at_any_thread_count(name):
@@ -54,6 +54,7 @@ def test_the_same_bits_at_any_thread_count(name):
 
 
 @pytest.mark.compiler
+@pytest.mark.builtins
 def test_opcheck(name):
     checks = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
     # opcheck refuses this one on npu tensors.

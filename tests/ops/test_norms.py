@@ -202,6 +202,7 @@ def test_the_torch_ops_name_is_differentiable():
     check(torch.ops.mindspeed_ops.npu_add_rms_norm_bias, add_norm_oracle(BF16), arguments)
 
 
+@pytest.mark.builtins
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_references_match_the_oracles(dtype):
     a, b, weight = randn(9, 200, dtype=dtype), randn(9, 200, dtype=dtype), randn(200)

@@ -1,0 +1,52 @@
+#include <ATen/ops/empty.h>
+#include <torch_npu/csrc/core/npu/NPUFormat.h>
+#include <torch_npu/csrc/core/npu/NPUStream.h>
+#include <torch_npu/csrc/framework/OpCommand.h>
+
+#include "device.h"
+
+namespace mindspeed_ops::device {
+namespace {
+
+int64_t Capability(c10::DeviceIndex index, aclDeviceInfo what) {
+    int64_t value = 0;
+    const aclError status = aclGetDeviceCapability(index, what, &value);
+    TORCH_CHECK(status == ACL_SUCCESS, "aclGetDeviceCapability failed for npu:", int{index}, " with status ", status);
+    return value;
+}
+
+bool IsPlain(int64_t format) {
+    return format == ACL_FORMAT_ND || format == ACL_FORMAT_NCHW || format == ACL_FORMAT_NHWC ||
+           format == ACL_FORMAT_NCDHW;
+}
+
+}  // namespace
+
+c10::DispatchKey DispatchKey() {
+    return c10::DispatchKey::PrivateUse1;
+}
+
+Cores CoresOf(c10::DeviceIndex index) {
+    return {Capability(index, ACL_DEVICE_INFO_AI_CORE_NUM), Capability(index, ACL_DEVICE_INFO_VECTOR_CORE_NUM)};
+}
+
+at::Tensor Dense(const at::Tensor& tensor) {
+    // In a private format such as FRACTAL_NZ, a tensor claims to be contiguous and is not.
+    const bool isPrivate = tensor.is_privateuseone() && !IsPlain(at_npu::native::get_npu_format(tensor));
+    return (isPrivate ? at_npu::native::npu_format_cast(tensor, ACL_FORMAT_ND) : tensor).contiguous();
+}
+
+at::Tensor Empty(c10::SymIntArrayRef sizes, const at::TensorOptions& options) {
+    return at::empty_symint(sizes, options);
+}
+
+void Submit(const char* name, std::function<void(void*)> launch) {
+    // With `false`, this does not wait for the task queue to drain.
+    const aclrtStream stream = c10_npu::getCurrentNPUStream().stream(false);
+    at_npu::native::OpCommand::RunOpApiV2(name, [launch = std::move(launch), stream] {
+        launch(stream);
+        return 0;
+    });
+}
+
+}  // namespace mindspeed_ops::device

@@ -1,0 +1,1 @@
+"""The host implementation of CANN. Only its generator is Python."""

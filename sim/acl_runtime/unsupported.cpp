@@ -1,0 +1,66 @@
+// torch_npu does not load unless these exist. Nothing that our tests do may call one, so each stops the process.
+#include <cstdio>
+#include <cstdlib>
+
+#include "runtime.h"
+
+#define UNSUPPORTED(name)                                              \
+    ACL_API void name() {                                              \
+        std::fputs("the host ACL runtime has no " #name "\n", stderr); \
+        std::abort();                                                  \
+    }
+
+UNSUPPORTED(MsprofGetHashId)
+UNSUPPORTED(MsprofReportAdditionalInfo)
+UNSUPPORTED(MsprofReportApi)
+UNSUPPORTED(MsprofReportCompactInfo)
+UNSUPPORTED(MsprofSysCycleTime)
+UNSUPPORTED(aclCreateDataBuffer)
+UNSUPPORTED(aclCreateTensorDesc)
+UNSUPPORTED(aclDestroyDataBuffer)
+UNSUPPORTED(aclDestroyTensorDesc)
+UNSUPPORTED(aclGetRecentErrMsg)
+UNSUPPORTED(aclGetTensorDescDimV2)
+UNSUPPORTED(aclGetTensorDescFormat)
+UNSUPPORTED(aclGetTensorDescNumDims)
+UNSUPPORTED(aclGetTensorDescType)
+UNSUPPORTED(aclSetTensorDescName)
+UNSUPPORTED(aclSetTensorFormat)
+UNSUPPORTED(aclSetTensorPlaceMent)
+UNSUPPORTED(aclSetTensorShape)
+UNSUPPORTED(aclmdlSetDump)
+UNSUPPORTED(aclopCompileAndExecute)
+UNSUPPORTED(aclopCreateAttr)
+UNSUPPORTED(aclopDestroyAttr)
+UNSUPPORTED(aclopSetAttrBool)
+UNSUPPORTED(aclopSetAttrDataType)
+UNSUPPORTED(aclopSetAttrFloat)
+UNSUPPORTED(aclopSetAttrInt)
+UNSUPPORTED(aclopSetAttrListBool)
+UNSUPPORTED(aclopSetAttrListFloat)
+UNSUPPORTED(aclopSetAttrListInt)
+UNSUPPORTED(aclopSetAttrListListInt)
+UNSUPPORTED(aclopSetAttrString)
+UNSUPPORTED(aclrtBinaryGetFunction)
+UNSUPPORTED(aclrtBinaryLoadFromData)
+UNSUPPORTED(aclrtDeviceCanAccessPeer)
+UNSUPPORTED(aclrtDeviceEnablePeerAccess)
+UNSUPPORTED(aclrtDeviceGetBareTgid)
+UNSUPPORTED(aclrtEventElapsedTime)
+UNSUPPORTED(aclrtFreePhysical)
+UNSUPPORTED(aclrtGetFunctionAddr)
+UNSUPPORTED(aclrtMallocPhysical)
+UNSUPPORTED(aclrtMapMem)
+UNSUPPORTED(aclrtMemExportToShareableHandle)
+UNSUPPORTED(aclrtMemImportFromShareableHandle)
+UNSUPPORTED(aclrtMemSetPidToShareableHandle)
+UNSUPPORTED(aclrtMemset)
+UNSUPPORTED(aclrtProcessReport)
+UNSUPPORTED(aclrtReleaseMemAddress)
+UNSUPPORTED(aclrtReserveMemAddress)
+UNSUPPORTED(aclrtResetEvent)
+UNSUPPORTED(aclrtUnmapMem)
+UNSUPPORTED(rtDevBinaryRegister)
+UNSUPPORTED(rtFunctionRegister)
+UNSUPPORTED(rtGetC2cCtrlAddr)
+UNSUPPORTED(rtKernelLaunch)

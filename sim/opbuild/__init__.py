@@ -1,0 +1,1 @@
+"""The host counterpart of CANN's op_build."""

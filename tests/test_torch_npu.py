@@ -1,0 +1,122 @@
+"""The NPU binding under the unmodified torch_npu wheel, on sim/acl_runtime. None of this is a run on a chip."""
+
+import json
+import re
+import signal
+import sys
+
+import pytest
+from processes import ROOT, TARGET, python, run
+
+pytestmark = [
+    pytest.mark.torch_npu,
+    pytest.mark.skipif(TARGET != "host", reason="a chip's wheel runs the operator tests on the chip itself"),
+]
+
+EVERY_OPERATOR = """
+import torch
+from mindspeed_ops._dispatch import OPERATORS
+from mindspeed_ops._samples import Samples, disagreement, run_sample
+
+for operator in OPERATORS.values():
+    got = run_sample(operator.function, operator.sample(Samples("npu", torch.bfloat16)))
+    expected = run_sample(operator.reference, operator.sample(Samples("cpu", torch.bfloat16)))
+    assert disagreement(got, expected) is None
+"""
+
+
+@pytest.fixture(scope="module")
+def rig():
+    output = run(sys.executable, "-m", "build_support.npu_rig", cwd=ROOT, timeout=1200).stdout
+    variables = json.loads(output.splitlines()[-1])
+    if "unavailable" in variables:
+        pytest.skip(variables["unavailable"])
+    return {**variables, "PYTHONPATH": f"{variables['PYTHONPATH']}:{ROOT / 'tests/npu'}", "ASCEND_HOME_PATH": None}
+
+
+def pytest_in(environment, *arguments):
+    options = ["-q", "-p", "host_acl", "-p", "no:cacheprovider", "-m", "not builtins and not slow"]
+    output = run(sys.executable, "tests/run.py", *options, *arguments, env=environment, cwd=ROOT).stdout
+    return int(re.search(r"(\d+) passed", output)[1])
+
+
+def test_the_operator_tests_on_npu_tensors(rig):
+    assert pytest_in(rig, "tests/ops") > 150
+
+
+@pytest.mark.parametrize("mode", "012")
+def test_streams_devices_and_lifetimes_in_each_task_queue_mode(rig, mode):
+    assert pytest_in({**rig, "TASK_QUEUE_ENABLE": mode}, "tests/npu/scenarios.py") > 30
+
+
+@pytest.mark.parametrize("mode", "012")
+@pytest.mark.parametrize("first", ["torch", "torch_npu", "mindspeed_ops"])
+def test_any_import_order_touches_no_device_until_the_first_call(rig, first, mode):
+    imports = f"""
+        import {first}, mindspeed_ops, host_acl, torch
+        assert not mindspeed_ops.status().problems
+        assert not torch.npu.is_initialized() and host_acl.counters()["init_calls"] == 0
+    """
+    after = "assert host_acl.counters()['init_calls'] == 1"
+    python(imports, EVERY_OPERATOR, after, env={**rig, "TASK_QUEUE_ENABLE": mode})
+
+
+def test_without_autoload_the_wheel_imports_torch_npu_itself(rig):
+    python("import mindspeed_ops", EVERY_OPERATOR, env={**rig, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+
+
+def test_a_device_can_be_chosen_after_import_and_fork(rig):
+    fork = """
+        import os, sys, mindspeed_ops, torch
+        if child := os.fork():
+            sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        torch.npu.set_device(1)
+    """
+    python(fork, EVERY_OPERATOR, "import host_acl; assert host_acl.counters()['tasks_on_0'] == 0", env=rig)
+
+
+def test_an_npu_in_use_before_the_import_warns_with_the_line_that_avoids_it(rig):
+    late = "import torch; torch.ones(1).npu(); import mindspeed_ops"
+    warning = python(late, EVERY_OPERATOR, env=rig).stderr
+    assert "the NPU was in use before mindspeed_ops was imported" in warning
+    line = re.search(r"export ASCEND_CUSTOM_OPP_PATH=.*", warning)[0]
+    again = run("bash", "-c", f'{line}; exec "$0" -c "$1"', sys.executable, late, env=rig)
+    assert "was in use" not in again.stderr
+
+
+def test_torch_npu_without_cann_says_to_source_it(rig):
+    error = python("import mindspeed_ops", env={**rig, "LD_LIBRARY_PATH": None}, status=1).stderr
+    assert re.search(r"\nImportError: mindspeed_ops: torch_npu is installed.*libhccl.*Source CANN's set_env.sh", error)
+
+
+def test_a_chip_wheel_without_torch_npu_says_to_install_it(rig):
+    warning = python("import mindspeed_ops", env={**rig, "PYTHONPATH": None}).stderr
+    assert "the wheel was built for ascend910b, and torch_npu is not installed" in warning
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"HOST_ACL_SOC": "Ascend910_9382"}, "the wheel was built for ascend910b, and the chip is Ascend910_9382"),
+        ({"MINDSPEED_OPS_LIB_DIR": None}, "the tensors are on npu, and this host wheel has kernels for cpu"),
+    ],
+)
+def test_the_wrong_wheel_names_both_sides_at_first_use(rig, changes, message):
+    result = python("import mindspeed_ops; print('imported')", EVERY_OPERATOR, env={**rig, **changes}, status=1)
+    assert "imported" in result.stdout
+    assert message in result.stderr
+
+
+def test_a_private_format_goes_to_cann_for_conversion_and_is_not_read_as_it_lies(rig):
+    code = """
+        import torch, torch_npu, mindspeed_ops
+        torch.npu.config.allow_internal_format = True
+        for name, code in (("NCHW", 0), ("FRACTAL_NZ", 29)):
+            x = torch_npu.empty_with_format((2, 2, 32, 32), dtype=torch.float16, device="npu", acl_format=code)
+            mindspeed_ops.rms_norm(x).cpu()
+            print(name, "was read", flush=True)
+    """
+    # The conversion is one of CANN's own operators, which this runtime stops at.
+    result = python(code, env=rig, status=-signal.SIGABRT)
+    assert "NCHW was read" in result.stdout and "FRACTAL_NZ was read" not in result.stdout
+    assert "the host ACL runtime has no aclCreateTensorDesc" in result.stderr
