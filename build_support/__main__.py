@@ -29,6 +29,7 @@ VARIABLES = """variables:
                 CANN's folder, as its set_env.sh sets it
   MAX_JOBS      how many compilers run at once (default: one for each core)
   PYTHON        the Python to start from (default: python3)"""
+BUILD_WHEEL = "import sys, setuptools.build_meta as b; b.build_wheel(sys.argv[1], {'--global-option': '--quiet'})"
 IMPORT_CHECK = """
 import sys, mindspeed_ops
 problems = mindspeed_ops.status().problems
@@ -77,7 +78,7 @@ def clean() -> None:
 
 def build_wheel() -> Path:
     with tempfile.TemporaryDirectory() as folder:
-        run(sys.executable, "setup.py", "--quiet", "bdist_wheel", "--dist-dir", folder, cwd=ROOT)
+        run(sys.executable, "-c", BUILD_WHEEL, folder, cwd=ROOT)
         (built,) = Path(folder).glob("*.whl")
         check_import(built)
         DIST.mkdir(exist_ok=True)
