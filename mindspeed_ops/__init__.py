@@ -1,7 +1,10 @@
 """Fused operators for training large models on Huawei Ascend NPUs."""
 
 # This import loads the libraries, and must come before any other that imports torch.
-from . import _bootstrap  # noqa: F401
+from . import (
+    _bootstrap,  # noqa: F401
+    sim,
+)
 from ._status import preload_kernels, status
 from .integrations.transformers import patch_transformers
 from .ops.convolution import causal_conv1d
@@ -35,5 +38,6 @@ __all__ = [
     "prepare_chunk_indices",
     "rms_norm",
     "rms_norm_gated",
+    "sim",
     "status",
 ]

@@ -1,9 +1,11 @@
 add_library(sim_headers INTERFACE)
 target_include_directories(sim_headers INTERFACE include)
 
-file(GLOB sources CONFIGURE_DEPENDS aclnn/*.cpp core/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS aclnn/*.cpp checked/*.cpp core/*.cpp estimate/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/vector_unit.cpp$")
 add_library(mindspeed_sim SHARED ${sources})
+target_include_directories(mindspeed_sim PRIVATE .)
+target_compile_options(mindspeed_sim PRIVATE -fno-strict-aliasing)
 target_link_libraries(mindspeed_sim PUBLIC sim_headers PRIVATE pytorch)
 target_link_options(mindspeed_sim PRIVATE "LINKER:-z,defs")
 hide_internal_symbols(mindspeed_sim)

@@ -9,11 +9,11 @@ namespace mindspeed_ops {
 struct Operand {
     Floats data;
     uint32_t rowStep;
-    uint8_t colStep;
+    uint32_t colStep;
 
     __aicore__ inline Floats At(uint32_t row, uint32_t col) const { return data[row * rowStep + col * colStep]; }
-    __aicore__ inline uint8_t RowBlocks() const { return static_cast<uint8_t>(rowStep / kBlockFloats); }
-    __aicore__ inline uint8_t RepeatBlocks() const { return static_cast<uint8_t>(colStep * 8); }
+    __aicore__ inline uint32_t RowBlocks() const { return rowStep / kBlockFloats; }
+    __aicore__ inline uint32_t RepeatBlocks() const { return colStep * 8; }
 };
 
 __aicore__ inline Operand Full(const Floats& data, const Tile& tile) {
@@ -32,7 +32,7 @@ __aicore__ inline Operand PerRow(const Floats& blocks) {
 
 // Fills a block with each row's value. It writes whole groups of eight rows.
 __aicore__ inline void Spread(const Floats& blocks, const Floats& values, const Tile& tile) {
-    AscendC::Brcb(blocks, values, static_cast<uint8_t>((tile.rows + 7) / 8), AscendC::BrcbRepeatParams(1, 8));
+    AscendC::Brcb(blocks, values, (tile.rows + 7) / 8, AscendC::BrcbRepeatParams(1, 8));
 }
 
 enum class Arithmetic { kAdd, kMul, kMulAdd };
@@ -43,11 +43,11 @@ __aicore__ inline void Repeat(const Floats& dst, const Floats& a, const Floats& 
     if (lanes == 0 || repeats == 0) return;
     const uint64_t mask = lanes;
     if constexpr (op == Arithmetic::kAdd) {
-        AscendC::Add(dst, a, b, mask, static_cast<uint8_t>(repeats), strides);
+        AscendC::Add(dst, a, b, mask, repeats, strides);
     } else if constexpr (op == Arithmetic::kMul) {
-        AscendC::Mul(dst, a, b, mask, static_cast<uint8_t>(repeats), strides);
+        AscendC::Mul(dst, a, b, mask, repeats, strides);
     } else {
-        AscendC::MulAddDst(dst, a, b, mask, static_cast<uint8_t>(repeats), strides);
+        AscendC::MulAddDst(dst, a, b, mask, repeats, strides);
     }
 }
 
@@ -92,7 +92,7 @@ __aicore__ inline void RowDots(const Floats& dots, const Floats& a, const Floats
                                const Tile& tile) {
     const uint32_t lanes = Least(kRepeatFloats, tile.cols);
     if (tile.pitch <= kNarrowCols) {
-        const uint8_t rowBlocks = Full(a, tile).RowBlocks();
+        const uint32_t rowBlocks = Full(a, tile).RowBlocks();
         const AscendC::BinaryRepeatParams down(1, 1, 1, 8, rowBlocks, rowBlocks);
         Repeat<Arithmetic::kMul>(scratch, a, b, lanes, tile.rows, down);
         for (uint32_t col = lanes; col < tile.cols; col += kRepeatFloats) {

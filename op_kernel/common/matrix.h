@@ -57,9 +57,9 @@ private:
         if (tile.rows == 1 || (tile.cols == width && tile.cols == tile.pitch)) {
             return AscendC::DataCopyExtParams(1, tile.rows * rowBytes, 0, 0, 0);
         }
-        const uint32_t globalGap = static_cast<uint32_t>(width - tile.cols) * ElementBytes();
+        const int64_t globalGap = (width - tile.cols) * ElementBytes();
         const uint32_t localGap = (tile.pitch * ElementBytes() - rowBytes) / kBlockBytes;
-        return AscendC::DataCopyExtParams(static_cast<uint16_t>(tile.rows), rowBytes, inbound ? globalGap : localGap,
+        return AscendC::DataCopyExtParams(tile.rows, rowBytes, inbound ? globalGap : localGap,
                                           inbound ? localGap : globalGap, 0);
     }
 };

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "sim/chip.h"
 #include "tensor.h"
 
 struct aclOpExecutor {
@@ -102,7 +103,8 @@ void RunKernel(aclOpExecutor& executor, void* workspace) {
         const TensorInfo& output = executor.call.outputs[i];
         launch.arguments.push_back({spec.outputs[i].name.c_str(), output.data, ByteSize(output), true});
     }
-    launch.arguments.push_back({"workspace", static_cast<uint8_t*>(workspace), executor.workspaceSize, true});
+    launch.arguments.push_back(
+        {"workspace", static_cast<uint8_t*>(workspace), executor.workspaceSize, true, kSystemWorkspaceBytes});
     launch.arguments.push_back({"tiling", executor.tiling.data.data(), executor.tiling.data.size(), false});
     Run(launch);
 }

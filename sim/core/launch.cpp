@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "observer.h"
 #include "sim/chip.h"
 #include "sim/instruction.h"
 #include "threads.h"
@@ -13,7 +14,10 @@
 namespace mindspeed_sim {
 namespace {
 
+using Observers = std::vector<std::unique_ptr<Observer>>;
+
 thread_local Core* currentCore = nullptr;
+thread_local const Observers* currentObservers = nullptr;
 thread_local Prefetcher prefetcher;
 
 struct alignas(512) UnifiedBuffer {
@@ -31,11 +35,13 @@ const VectorUnit& Unit() {
     return unit;
 }
 
-}  // namespace
-
-Chip CurrentChip() {
-    return {24, 48};
+template <typename Instruction>
+void Show(const Instruction& instruction) {
+    if (__builtin_expect(currentObservers == nullptr, true)) return;
+    for (const auto& observer : *currentObservers) observer->See(instruction);
 }
+
+}  // namespace
 
 Core& CurrentCore() {
     return *currentCore;
@@ -50,29 +56,40 @@ void Fault(const char* what, Site site) {
 void Run(const Launch& launch) {
     std::vector<uint8_t*> addresses;
     for (const Argument& argument : launch.arguments) addresses.push_back(argument.data);
-    ParallelFor(launch.blocks, [&](int64_t begin, int64_t end) {
+    const Observers observers = MakeObservers(launch);
+    const auto runBlocks = [&](int64_t begin, int64_t end) {
+        currentObservers = observers.empty() ? nullptr : &observers;
         for (int64_t block = begin; block < end; ++block) {
             Core core{&launch, static_cast<uint32_t>(block), ThreadBuffer(), nullptr};
             currentCore = &core;
+            for (const auto& observer : observers) observer->BeginCore(core);
             launch.entry(addresses.data());
+            for (const auto& observer : observers) observer->EndCore();
         }
-    });
+    };
+    observers.empty() ? ParallelFor(launch.blocks, runBlocks) : runBlocks(0, launch.blocks);
+    for (const auto& observer : observers) observer->EndLaunch();
 }
 
 void Issue(const VectorInstruction& instruction) {
+    Show(instruction);
     Unit().compute(instruction, prefetcher);
 }
 
 void Issue(const CopyInstruction& instruction) {
+    Show(instruction);
     Unit().copy(instruction, prefetcher);
 }
 
 // Instructions run in program order here, which obeys every flag and barrier.
-void Issue(const SyncInstruction&) {}
+void Issue(const SyncInstruction& instruction) {
+    Show(instruction);
+}
 
 void Issue(const ScalarInstruction& access) {
-    access.write ? std::memcpy(access.at, access.value, access.bytes)
-                 : std::memcpy(access.value, access.at, access.bytes);
+    Show(access);
+    access.write ? std::memcpy(access.address.at, access.value, access.bytes)
+                 : std::memcpy(access.value, access.address.at, access.bytes);
 }
 
 }  // namespace mindspeed_sim

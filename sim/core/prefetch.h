@@ -19,7 +19,7 @@ public:
     };
 
     void ExpectAfter(const CopyInstruction& copy) {
-        if (copy.bytes < kLineBytes || copy.bursts == 0) return;
+        if (copy.bytes < kLineBytes || copy.bursts <= 0) return;
         if (added_ - taken_ == kCapacity) ++taken_;
         const uint64_t pitch = copy.bursts == 1 ? copy.bytes : copy.globalPitch;
         const uintptr_t start = reinterpret_cast<uintptr_t>(copy.global) + copy.bursts * pitch;
@@ -47,8 +47,8 @@ private:
     struct Guess {
         uintptr_t start;
         uint64_t pitch;
-        uint32_t bytes;
-        uint32_t bursts;
+        Field bytes;
+        Field bursts;
     };
 
     Guess guesses_[kCapacity] = {};

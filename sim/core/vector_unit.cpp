@@ -3,6 +3,7 @@
 
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
+#include <c10/util/bit_cast.h>
 
 #include <algorithm>
 #include <cstring>
@@ -134,6 +135,16 @@ C10_ALWAYS_INLINE Vec Exp(Vec value) {
                                                  : Vec::blendv(value.exp(), value.exp_u20(), ordinary);
 }
 
+// The manual says only that the chip's Rsqrt and Reciprocal miss four digits. This keeps ten bits.
+Vec Coarse(Vec value) {
+    return value & Vec(c10::bit_cast<float>(~uint32_t{0} << 13));
+}
+
+void AddHalves(const VectorInstruction& in) {
+    const auto add = [](auto a, auto b) { return a + b; };
+    at::vec::map2(add, Data<c10::Half>(in.dst), Data<c10::Half>(in.src0), Data<c10::Half>(in.src1), in.lanes);
+}
+
 template <typename Narrow>
 void Widen(float* dst, const Narrow* src, int64_t count, Prefetcher& prefetcher) {
     ForEachRepeat(count / kRepeatLanes, prefetcher, [&](int64_t) {
@@ -216,6 +227,7 @@ void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
     if (in.lanes <= 0) return;
     switch (in.op) {
         case VectorOp::kAdd:
+            if (in.dst.type == Element::kFloat16) return AddHalves(in);
             return MapBinary(in, prefetcher, [](Vec, Vec a, Vec b) { return a + b; });
         case VectorOp::kSub:
             return MapBinary(in, prefetcher, [](Vec, Vec a, Vec b) { return a - b; });
@@ -233,6 +245,10 @@ void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
             return MapUnary(in, prefetcher, [](Vec value) { return Exp(value); });
         case VectorOp::kSqrt:
             return MapUnary(in, prefetcher, [](Vec value) { return value.sqrt(); });
+        case VectorOp::kRsqrt:
+            return MapUnary(in, prefetcher, [](Vec value) { return Coarse(value.rsqrt()); });
+        case VectorOp::kReciprocal:
+            return MapUnary(in, prefetcher, [](Vec value) { return Coarse(value.reciprocal()); });
         case VectorOp::kDuplicate:
             return void(std::fill_n(Data<int32_t>(in.dst), in.lanes, int32_t{in.immediate.integer}));
         case VectorOp::kCast:
@@ -251,7 +267,7 @@ void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
 // glibc's memcpy uses `rep movsb` at these sizes, which is slower on some CPUs and cannot prefetch for us.
 void Copy(const CopyInstruction& copy, Prefetcher& prefetcher) {
     constexpr uint32_t kStep = kRepeatLanes * sizeof(float);
-    for (uint32_t burst = 0; burst < copy.bursts; ++burst) {
+    for (int64_t burst = 0; burst < copy.bursts; ++burst) {
         uint8_t* local = copy.local.at + burst * copy.localPitch;
         uint8_t* global = copy.global + burst * copy.globalPitch;
         uint8_t* dst = copy.pipe == Pipe::kMte2 ? local : global;

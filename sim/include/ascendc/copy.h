@@ -10,13 +10,14 @@ namespace AscendC {
 // The strides are gaps, from the end of one block to the start of the next: bytes in global memory, 32 B in the buffer.
 struct DataCopyExtParams {
     DataCopyExtParams() = default;
-    DataCopyExtParams(uint16_t count, uint32_t len, uint32_t srcGap, uint32_t dstGap, uint32_t reserved)
+    DataCopyExtParams(mindspeed_sim::Field count, mindspeed_sim::Field len, mindspeed_sim::Field srcGap,
+                      mindspeed_sim::Field dstGap, uint32_t reserved)
         : blockCount(count), blockLen(len), srcStride(srcGap), dstStride(dstGap), rsv(reserved) {}
 
-    uint16_t blockCount = 1;
-    uint32_t blockLen = 0;
-    uint32_t srcStride = 0;
-    uint32_t dstStride = 0;
+    mindspeed_sim::Field blockCount = 1;
+    mindspeed_sim::Field blockLen = 0;
+    mindspeed_sim::Field srcStride = 0;
+    mindspeed_sim::Field dstStride = 0;
     uint32_t rsv = 0;
 };
 
@@ -31,9 +32,9 @@ namespace mindspeed_sim {
 inline void IssueCopy(Pipe pipe, LocalAddress local, uint8_t* global, const AscendC::DataCopyExtParams& params,
                       Site site) {
     const bool inbound = pipe == Pipe::kMte2;
-    const uint64_t localGap = inbound ? params.dstStride : params.srcStride;
-    const uint64_t globalGap = inbound ? params.srcStride : params.dstStride;
-    const uint64_t blocks = (uint64_t{params.blockLen} + kBlockBytes - 1) / kBlockBytes;
+    const Field localGap = inbound ? params.dstStride : params.srcStride;
+    const Field globalGap = inbound ? params.srcStride : params.dstStride;
+    const Field blocks = (params.blockLen + kBlockBytes - 1) / kBlockBytes;
     Issue(CopyInstruction{pipe, local, global, params.blockCount, params.blockLen, (blocks + localGap) * kBlockBytes,
                           params.blockLen + globalGap, site});
 }

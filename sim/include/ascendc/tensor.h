@@ -49,12 +49,12 @@ public:
 
     T GetValue(uint32_t index, Site site = Site::Here()) const {
         T value;
-        Issue(mindspeed_sim::ScalarInstruction{false, At(index), address_.end, &value, sizeof(T), site});
+        Issue(mindspeed_sim::ScalarInstruction{false, false, {At(index), address_.end}, &value, sizeof(T), site});
         return value;
     }
 
     void SetValue(uint32_t index, T value, Site site = Site::Here()) const {
-        Issue(mindspeed_sim::ScalarInstruction{true, At(index), address_.end, &value, sizeof(T), site});
+        Issue(mindspeed_sim::ScalarInstruction{true, false, {At(index), address_.end}, &value, sizeof(T), site});
     }
 
 private:
@@ -83,12 +83,12 @@ public:
 
     T GetValue(uint64_t offset, Site site = Site::Here()) const {
         T value;
-        Issue(mindspeed_sim::ScalarInstruction{false, At(offset), nullptr, &value, sizeof(T), site});
+        Issue(mindspeed_sim::ScalarInstruction{false, true, {At(offset), nullptr}, &value, sizeof(T), site});
         return value;
     }
 
     void SetValue(uint64_t offset, T value, Site site = Site::Here()) {
-        Issue(mindspeed_sim::ScalarInstruction{true, At(offset), nullptr, &value, sizeof(T), site});
+        Issue(mindspeed_sim::ScalarInstruction{true, true, {At(offset), nullptr}, &value, sizeof(T), site});
     }
 
 private:

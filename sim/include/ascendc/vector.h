@@ -12,8 +12,8 @@ enum class RoundMode : uint8_t { CAST_NONE, CAST_RINT };
 
 struct BinaryRepeatParams {
     BinaryRepeatParams() = default;
-    BinaryRepeatParams(uint8_t dstBlk, uint8_t src0Blk, uint8_t src1Blk, uint8_t dstRep, uint8_t src0Rep,
-                       uint8_t src1Rep)
+    BinaryRepeatParams(mindspeed_sim::Field dstBlk, mindspeed_sim::Field src0Blk, mindspeed_sim::Field src1Blk,
+                       mindspeed_sim::Field dstRep, mindspeed_sim::Field src0Rep, mindspeed_sim::Field src1Rep)
         : dstBlkStride(dstBlk),
           src0BlkStride(src0Blk),
           src1BlkStride(src1Blk),
@@ -21,20 +21,21 @@ struct BinaryRepeatParams {
           src0RepStride(src0Rep),
           src1RepStride(src1Rep) {}
 
-    uint8_t dstBlkStride = 1;
-    uint8_t src0BlkStride = 1;
-    uint8_t src1BlkStride = 1;
-    uint8_t dstRepStride = 8;
-    uint8_t src0RepStride = 8;
-    uint8_t src1RepStride = 8;
+    mindspeed_sim::Field dstBlkStride = 1;
+    mindspeed_sim::Field src0BlkStride = 1;
+    mindspeed_sim::Field src1BlkStride = 1;
+    mindspeed_sim::Field dstRepStride = 8;
+    mindspeed_sim::Field src0RepStride = 8;
+    mindspeed_sim::Field src1RepStride = 8;
 };
 
 struct BrcbRepeatParams {
     BrcbRepeatParams() = default;
-    BrcbRepeatParams(uint16_t dstBlk, uint16_t dstRep) : dstBlkStride(dstBlk), dstRepStride(dstRep) {}
+    BrcbRepeatParams(mindspeed_sim::Field dstBlk, mindspeed_sim::Field dstRep)
+        : dstBlkStride(dstBlk), dstRepStride(dstRep) {}
 
-    uint16_t dstBlkStride = 1;
-    uint16_t dstRepStride = 8;
+    mindspeed_sim::Field dstBlkStride = 1;
+    mindspeed_sim::Field dstRepStride = 8;
 };
 
 }  // namespace AscendC
@@ -42,8 +43,8 @@ struct BrcbRepeatParams {
 namespace mindspeed_sim {
 
 template <typename T>
-VectorOperand OperandOf(const AscendC::LocalTensor<T>& tensor, uint32_t blockStride = 1,
-                        uint32_t repeatStride = kBlocksPerRepeat) {
+VectorOperand OperandOf(const AscendC::LocalTensor<T>& tensor, Field blockStride = 1,
+                        Field repeatStride = kBlocksPerRepeat) {
     return {TensorAccess::Address(tensor), ElementOf<T>(), blockStride, repeatStride};
 }
 
@@ -79,12 +80,12 @@ Immediate ImmediateOf(T value) {
     void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, const int32_t& count, \
               MINDSPEED_SIM_SITE) {                                                                                    \
         using namespace mindspeed_sim;                                                                                 \
-        RequireFloat<T>();                                                                                             \
+        if constexpr (VectorOp::k##Name != VectorOp::kAdd || !std::is_same_v<T, half>) RequireFloat<T>();              \
         IssueCounted(VectorOp::k##Name, count, OperandOf(dst), OperandOf(src0), OperandOf(src1), {}, site);            \
     }                                                                                                                  \
     template <typename T>                                                                                              \
     void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, uint64_t mask,        \
-              uint8_t repeatTime, const BinaryRepeatParams& strides, MINDSPEED_SIM_SITE) {                             \
+              mindspeed_sim::Field repeatTime, const BinaryRepeatParams& strides, MINDSPEED_SIM_SITE) {                \
         using namespace mindspeed_sim;                                                                                 \
         RequireFloat<T>();                                                                                             \
         Issue(VectorInstruction{VectorOp::k##Name, false, static_cast<int64_t>(mask), repeatTime,                      \
@@ -118,6 +119,8 @@ MINDSPEED_SIM_BINARY(Div)
 MINDSPEED_SIM_BINARY(MulAddDst)
 MINDSPEED_SIM_UNARY(Exp)
 MINDSPEED_SIM_UNARY(Sqrt)
+MINDSPEED_SIM_UNARY(Rsqrt)
+MINDSPEED_SIM_UNARY(Reciprocal)
 MINDSPEED_SIM_WITH_SCALAR(Adds)
 MINDSPEED_SIM_WITH_SCALAR(Muls)
 
@@ -151,8 +154,8 @@ void DataCopy(const LocalTensor<T>& dst, const LocalTensor<T>& src, uint32_t cou
 
 // Fills one block of dst with each element of src, eight elements a repeat.
 template <typename T>
-void Brcb(const LocalTensor<T>& dst, const LocalTensor<T>& src, uint8_t repeatTime, const BrcbRepeatParams& strides,
-          MINDSPEED_SIM_SITE) {
+void Brcb(const LocalTensor<T>& dst, const LocalTensor<T>& src, mindspeed_sim::Field repeatTime,
+          const BrcbRepeatParams& strides, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
     RequireFloat<T>();
     Issue(VectorInstruction{VectorOp::kBrcb, false, 64, repeatTime,

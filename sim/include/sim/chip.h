@@ -15,6 +15,7 @@ constexpr uint32_t kReservedBufferBytes = 256;
 struct Chip {
     uint32_t cubeCores;
     uint32_t vectorCores;
+    uint32_t megahertz;
 };
 
 // The core counts never follow the host's thread count, so neither do the results.

@@ -12,6 +12,9 @@ constexpr uint32_t kBlockBytes = 32;
 constexpr uint32_t kBlocksPerRepeat = 8;
 constexpr uint32_t kEventIds = 8;
 
+// A count or a stride. The chip's fields are narrower and would drop the high bits; checked mode needs to see them.
+using Field = int64_t;
+
 // Where a kernel made a call. As a default argument, Here() names the caller.
 struct Site {
     const char* file;
@@ -40,8 +43,8 @@ struct LocalAddress {
 struct VectorOperand {
     LocalAddress address;
     Element type = Element::kFloat32;
-    uint32_t blockStride = 1;
-    uint32_t repeatStride = kBlocksPerRepeat;
+    Field blockStride = 1;
+    Field repeatStride = kBlocksPerRepeat;
 };
 
 enum class VectorOp : uint8_t {
@@ -54,6 +57,8 @@ enum class VectorOp : uint8_t {
     kMuls,
     kExp,
     kSqrt,
+    kRsqrt,
+    kReciprocal,
     kDuplicate,
     kCast,
     kCopy,
@@ -61,6 +66,10 @@ enum class VectorOp : uint8_t {
     kWholeReduceSum,
     kGather,
 };
+
+constexpr bool IsBinary(VectorOp op) {
+    return op <= VectorOp::kMulAddDst;
+}
 
 union Immediate {
     float real;
@@ -71,8 +80,8 @@ union Immediate {
 struct VectorInstruction {
     VectorOp op;
     bool counted;
-    int64_t lanes;
-    int64_t repeats;
+    Field lanes;
+    Field repeats;
     VectorOperand dst;
     VectorOperand src0;
     VectorOperand src1;
@@ -85,10 +94,10 @@ struct CopyInstruction {
     Pipe pipe;
     LocalAddress local;
     uint8_t* global;
-    uint32_t bursts;
-    uint32_t bytes;
-    uint64_t localPitch;
-    uint64_t globalPitch;
+    Field bursts;
+    Field bytes;
+    Field localPitch;
+    Field globalPitch;
     Site site;
 };
 
@@ -100,11 +109,11 @@ struct SyncInstruction {
     Site site;
 };
 
-// One element read or written by the scalar unit. `localEnd` is null for global memory.
+// One element read or written by the scalar unit.
 struct ScalarInstruction {
     bool write;
-    uint8_t* at;
-    uint8_t* localEnd;
+    bool global;
+    LocalAddress address;
     void* value;
     uint32_t bytes;
     Site site;

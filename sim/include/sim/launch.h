@@ -20,6 +20,8 @@ struct Argument {
     uint8_t* data;
     uint64_t bytes;
     bool writable;
+    // Bytes at the start that are not the kernel's to use.
+    uint64_t reserved = 0;
 };
 
 struct Launch {

@@ -1,0 +1,109 @@
+"""An estimate of what the launches would take on a chip. It is a model's figure, and no measurement."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .._status import format_table
+from . import _settings
+
+PIPES = ("S", "V", "MTE2", "MTE3")
+
+
+@dataclass(frozen=True)
+class KernelEstimate:
+    """One launch. The dictionaries are by pipe: S (scalar), V (vector), MTE2 (copies in) and MTE3 (copies out)."""
+
+    name: str
+    blocks: int
+    read_bytes: int
+    written_bytes: int
+    estimated_us: float
+    # Over all cores, without flags and barriers.
+    instructions: dict[str, int]
+    # On the core where the pipe is busiest. A copy is busy while it waits for the shared memory.
+    busy_us: dict[str, float]
+    # The first core's instructions, as (name, pipe, start, duration) in microseconds; at most 20,000 of them.
+    timeline: list[tuple[str, str, float, float]] = field(repr=False)
+
+    @property
+    def gm_bytes(self) -> int:
+        return self.read_bytes + self.written_bytes
+
+    @property
+    def limiting_pipe(self) -> str:
+        return max(PIPES, key=self.busy_us.__getitem__)
+
+
+class Profile:
+    def __init__(self, soc: str) -> None:
+        self.soc = soc
+        self._kernels: list[KernelEstimate] = []
+        self._is_open = True
+
+    def _collect(self) -> None:
+        take = _settings.library().mindspeed_sim_take_reports
+        take.restype = ctypes.c_char_p
+        self._kernels += [KernelEstimate(**json.loads(line)) for line in take().splitlines()]
+
+    @property
+    def kernels(self) -> list[KernelEstimate]:
+        if self._is_open:
+            self._collect()
+        return list(self._kernels)
+
+    @property
+    def gm_bytes(self) -> int:
+        return sum(kernel.gm_bytes for kernel in self.kernels)
+
+    @property
+    def estimated_us(self) -> float:
+        return sum(kernel.estimated_us for kernel in self.kernels)
+
+    def __str__(self) -> str:
+        rows = [["kernel", "cores", "MB", "us", *(f"{pipe} us" for pipe in PIPES), "limit"]]
+        for kernel in self.kernels:
+            times = [f"{us:.1f}" for us in (kernel.estimated_us, *map(kernel.busy_us.__getitem__, PIPES))]
+            rows.append([kernel.name, str(kernel.blocks), f"{kernel.gm_bytes / 1e6:.2f}", *times, kernel.limiting_pipe])
+        rows.append(["total", "", f"{self.gm_bytes / 1e6:.2f}", f"{self.estimated_us:.1f}", *[""] * (len(PIPES) + 1)])
+        return f"Estimated for {self.soc}, not measured\n{format_table(rows)}"
+
+    def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes the launches one after another, with the first core's pipes, for Perfetto or chrome://tracing."""
+        tracks = ["kernel", *PIPES]
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "process_name", "pid": 0, "args": {"name": f"{self.soc}, core 0 (estimate)"}},
+            *(
+                {"ph": "M", "name": "thread_name", "pid": 0, "tid": i, "args": {"name": t}}
+                for i, t in enumerate(tracks)
+            ),
+        ]
+        now = 0.0
+        for kernel in self.kernels:
+            for name, track, start, duration in [(kernel.name, "kernel", 0.0, kernel.estimated_us), *kernel.timeline]:
+                events.append(
+                    {"ph": "X", "name": name, "pid": 0, "tid": tracks.index(track), "ts": now + start, "dur": duration}
+                )
+            now += kernel.estimated_us
+        Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}))
+
+
+@contextlib.contextmanager
+def profile(soc: str = "ascend910b1") -> Iterator[Profile]:
+    """Tiles every launch inside for `soc`, and estimates its time there. The kernels still compute their results."""
+    if _settings.current().estimating:
+        raise RuntimeError("mindspeed_ops.sim.profile is open already, and profiles do not nest")
+    with _settings.chip(soc), _settings.changed(estimating=True):
+        result = Profile(soc)
+        try:
+            yield result
+        finally:
+            result._collect()
+            result._is_open = False

@@ -1,0 +1,86 @@
+"""The simulated chip and its mode. They hold for the whole process."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from .._bootstrap import process, runtime
+from .._bootstrap.environment import flag
+
+# Cube cores, vector cores and MHz.
+CHIPS = {
+    name: figures
+    for names, figures in {
+        ("ascend910b1", "ascend910_9391", "ascend910_9392"): (24, 48, 1850),
+        ("ascend910b2", "ascend910_9381", "ascend910_9382"): (24, 48, 1800),
+        ("ascend910b3", "ascend910_9372"): (20, 40, 1800),
+        ("ascend910b4", "ascend910_9362"): (20, 40, 1500),
+    }.items()
+    for name in names
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    cube_cores: int = 24
+    vector_cores: int = 48
+    megahertz: int = 1850
+    checked: bool = False
+    estimating: bool = False
+
+
+def library() -> ctypes.CDLL:
+    loaded = runtime.libraries.get("lib/libmindspeed_sim.so")
+    if not isinstance(loaded, ctypes.CDLL):
+        cause = loaded or runtime.blocker or "this wheel is for a chip"
+        raise RuntimeError(f"mindspeed_ops.sim needs the wheel built with SOC_VERSION=host: {cause}")
+    return loaded
+
+
+def current() -> Settings:
+    settings: Settings = process.setdefault("sim_settings", Settings())
+    return settings
+
+
+def _apply(settings: Settings) -> None:
+    library().mindspeed_sim_configure(*map(int, dataclasses.astuple(settings)))
+    process["sim_settings"] = settings
+
+
+@contextlib.contextmanager
+def changed(**changes: Any) -> Iterator[None]:
+    before = current()
+    _apply(dataclasses.replace(before, **changes))
+    try:
+        yield
+    finally:
+        _apply(before)
+
+
+def chip(soc: str = "ascend910b1", vector_cores: int | None = None) -> contextlib.AbstractContextManager[None]:
+    """Inside, kernels are tiled for this chip, or for it with another number of vector cores."""
+    name = "ascend" + re.sub(r"^ascend", "", str(soc).strip().lower())
+    if name not in CHIPS:
+        raise ValueError(f"soc must be one of {', '.join(CHIPS)}, got {soc!r}")
+    if vector_cores is not None and not (isinstance(vector_cores, int) and 1 <= vector_cores <= 1024):
+        raise ValueError(f"vector_cores must be a whole number from 1 to 1024, got {vector_cores!r}")
+    cube, vector, megahertz = CHIPS[name]
+    return changed(cube_cores=cube, vector_cores=vector_cores or vector, megahertz=megahertz)
+
+
+def checked(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Inside, a kernel raises on what a CPU would hide and a chip would punish, as with MINDSPEED_OPS_CHECK=1."""
+    return changed(checked=bool(enabled))
+
+
+if flag("MINDSPEED_OPS_CHECK"):
+    try:
+        _apply(dataclasses.replace(current(), checked=True))
+    except RuntimeError as error:
+        warnings.warn(f"MINDSPEED_OPS_CHECK has no effect: {error}", RuntimeWarning, stacklevel=1)

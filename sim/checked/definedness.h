@@ -1,0 +1,32 @@
+// Which bytes of the unified buffer depend on memory that nothing wrote. Computing with them is allowed, since kernels
+// carry junk between rows; letting them reach global memory, an address or the scalar unit is not.
+#pragma once
+
+#include <vector>
+
+#include "access.h"
+
+namespace mindspeed_sim {
+
+class Definedness {
+public:
+    void Reset(const uint8_t* unifiedBuffer);
+    void Mark(const uint8_t* at, int64_t bytes, bool defined);
+    void Require(const uint8_t* at, int64_t bytes, const Access& access);
+    void Propagate(const VectorInstruction& instruction, const Footprints& footprints, const Access& access);
+
+private:
+    template <typename T = uint8_t>
+    T* Shadow(const uint8_t* at) {
+        return reinterpret_cast<T*>(shadow_.data() + (at - base_));
+    }
+
+    template <typename Dst, typename Src>
+    void Elementwise(const Footprints& footprints, bool readsDst);
+
+    const uint8_t* base_ = nullptr;
+    // Nonzero where the byte is undefined.
+    std::vector<uint8_t> shadow_;
+};
+
+}  // namespace mindspeed_sim

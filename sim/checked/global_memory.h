@@ -1,0 +1,40 @@
+// A launch's use of global memory: that it stays inside its tensors, and that nothing races.
+#pragma once
+
+#include <map>
+
+#include "ordering.h"
+#include "sim/launch.h"
+
+namespace mindspeed_sim {
+
+class GlobalMemory {
+public:
+    explicit GlobalMemory(const Launch& launch) : launch_(launch) {}
+
+    // Returns whether the bytes hold values: an input's, or ones that this core wrote.
+    bool Read(const uint8_t* at, int64_t bytes, const Access& access, const Ordering& ordering);
+    void Write(const uint8_t* at, int64_t bytes, const Access& access, const Ordering& ordering);
+
+private:
+    struct Span {
+        const uint8_t* end;
+        Access access;
+    };
+    // Disjoint spans by their start, each with the latest access to it.
+    using Spans = std::map<const uint8_t*, Span>;
+
+    const Argument* Find(const uint8_t* at, int64_t bytes, bool writable) const;
+    [[noreturn]] void FailOutside(const uint8_t* at, int64_t bytes, const Access& access) const;
+    static int64_t RequireOrder(const Spans& spans, const uint8_t* at, int64_t bytes, const char* name,
+                                const Access& access, const Ordering& ordering);
+    static void Record(Spans& spans, const uint8_t* at, int64_t bytes, const Access& access);
+
+    const Launch& launch_;
+    Spans writes_;
+    // Only reads of what the launch may also write. A core's own would hide those of the cores before it.
+    Spans ownReads_;
+    Spans earlierReads_;
+};
+
+}  // namespace mindspeed_sim

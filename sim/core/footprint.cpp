@@ -1,0 +1,44 @@
+#include "footprint.h"
+
+namespace mindspeed_sim {
+
+Footprints FootprintsOf(const VectorInstruction& in) {
+    const auto of = [&in](const VectorOperand& operand) {
+        return Footprint{operand.address, in.repeats, operand.repeatStride * kBlockBytes,
+                         in.lanes * ElementBytes(operand.type), operand.blockStride * kBlockBytes};
+    };
+    switch (in.op) {
+        case VectorOp::kDuplicate:
+            return {of(in.dst), {}, {}};
+        case VectorOp::kGather:
+            return {of(in.dst), {}, of(in.src1)};
+        case VectorOp::kBrcb:
+            return {of(in.dst), {in.src0.address, in.repeats, kBlockBytes, kBlockBytes}, {}};
+        case VectorOp::kWholeReduceSum: {
+            constexpr int64_t bytes = sizeof(float);
+            return {
+                {in.dst.address, in.repeats, in.dst.repeatStride * bytes, in.lanes > 0 ? bytes : 0}, of(in.src0), {}};
+        }
+        default:
+            return {of(in.dst), of(in.src0), IsBinary(in.op) ? of(in.src1) : Footprint{}};
+    }
+}
+
+Footprint FootprintOf(const CopyInstruction& copy) {
+    return {copy.local, copy.bursts, copy.localPitch, (copy.bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes};
+}
+
+const char* NameOf(VectorOp op) {
+    constexpr const char* kNames[] = {
+        "Add",   "Sub",        "Mul",       "Div",  "MulAddDst", "Adds", "Muls",           "Exp",   "Sqrt",
+        "Rsqrt", "Reciprocal", "Duplicate", "Cast", "DataCopy",  "Brcb", "WholeReduceSum", "Gather"};
+    static_assert(sizeof(kNames) / sizeof(*kNames) == static_cast<int>(VectorOp::kGather) + 1);
+    return kNames[static_cast<int>(op)];
+}
+
+const char* NameOf(Pipe pipe) {
+    constexpr const char* kNames[] = {"S", "V", "MTE2", "MTE3", "ALL"};
+    return kNames[static_cast<int>(pipe)];
+}
+
+}  // namespace mindspeed_sim

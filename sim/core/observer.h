@@ -1,0 +1,31 @@
+// Watches a launch. Checked mode and the estimate are observers; neither changes what an instruction computes.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "sim/instruction.h"
+#include "sim/launch.h"
+
+namespace mindspeed_sim {
+
+// The cores of an observed launch run one after another. Each See comes before its instruction runs.
+class Observer {
+public:
+    virtual ~Observer() = default;
+    virtual void BeginCore(const Core& core) = 0;
+    virtual void See(const VectorInstruction& instruction) = 0;
+    virtual void See(const CopyInstruction& instruction) = 0;
+    virtual void See(const SyncInstruction& instruction) = 0;
+    virtual void See(const ScalarInstruction& instruction) = 0;
+    virtual void EndCore() = 0;
+    virtual void EndLaunch() {}
+};
+
+std::unique_ptr<Observer> MakeChecker(const Launch& launch);
+std::unique_ptr<Observer> MakeEstimator(const Launch& launch);
+
+// Those that the current settings ask for.
+std::vector<std::unique_ptr<Observer>> MakeObservers(const Launch& launch);
+
+}  // namespace mindspeed_sim

@@ -1,0 +1,103 @@
+#include "cost.h"
+
+#include "constants.h"
+#include "core/footprint.h"
+
+namespace mindspeed_sim::estimate {
+namespace {
+
+double CyclesPerRepeat(VectorOp op) {
+    switch (op) {
+        case VectorOp::kDiv:
+        case VectorOp::kExp:
+        case VectorOp::kSqrt:
+        case VectorOp::kMulAddDst:
+            return kSlowCycles;
+        case VectorOp::kWholeReduceSum:
+            return kReduceCycles;
+        case VectorOp::kGather:
+            return kGatherCycles;
+        default:
+            return kSimpleCycles;
+    }
+}
+
+// The distinct blocks that one repeat reads, or writes.
+struct Blocks {
+    int64_t index[2 * kBlocksPerRepeat];
+    int count = 0;
+    int inGroup[kBankGroups] = {};
+
+    void Add(const Footprint& footprint, int64_t repeat, const uint8_t* unifiedBuffer) {
+        for (int64_t byte = 0; !footprint.Empty() && byte < footprint.bytes; byte += kBlockBytes) {
+            const int64_t block = (footprint.At(repeat, byte) - unifiedBuffer) / kBlockBytes;
+            if (inGroup[block % kBankGroups] > 0 && std::find(index, index + count, block) != index + count) continue;
+            index[count++] = block;
+            ++inGroup[block % kBankGroups];
+        }
+    }
+
+    int Busiest() const { return *std::max_element(inGroup, inGroup + kBankGroups); }
+};
+
+// A bank group serves one read and one write a cycle, and a bank only one of the two. Working in place is free.
+int ConflictCycles(const Footprints& all, int64_t repeat, const uint8_t* unifiedBuffer) {
+    Blocks reads;
+    Blocks writes;
+    reads.Add(all.src0, repeat, unifiedBuffer);
+    reads.Add(all.src1, repeat, unifiedBuffer);
+    writes.Add(all.dst, repeat, unifiedBuffer);
+    const int cycles = std::max(reads.Busiest(), writes.Busiest());
+    if (cycles > 1) return cycles;
+    constexpr int64_t kSpanBlocks = kBankSpanBytes / kBlockBytes;
+    for (int w = 0; w < writes.count; ++w) {
+        for (int r = 0; r < reads.count; ++r) {
+            const int64_t read = reads.index[r];
+            const int64_t written = writes.index[w];
+            if (read != written && (read - written) % kBankGroups == 0 && read / kSpanBlocks == written / kSpanBlocks)
+                return 2;
+        }
+    }
+    return 1;
+}
+
+}  // namespace
+
+double VectorCycles(const VectorInstruction& in, const uint8_t* unifiedBuffer) {
+    Footprints all = FootprintsOf(in);
+    if (all.dst.Empty()) return kVectorStartCycles;
+    int64_t repeats = in.repeats;
+    if (in.counted) {
+        const int64_t lanes = std::min(in.lanes, kRepeatBytes / (std::max(all.dst.bytes, all.src0.bytes) / in.lanes));
+        repeats = (in.lanes + lanes - 1) / lanes;
+        for (Footprint* footprint : {&all.dst, &all.src0, &all.src1}) {
+            footprint->repeatStep = footprint->bytes = footprint->bytes / in.lanes * lanes;
+        }
+    }
+    // The pattern of conflicts comes round within a few repeats; samples from both ends catch a change of bank.
+    constexpr int64_t kSamples = 8;
+    const int64_t samples = std::min(repeats, kSamples);
+    double cycles = 0;
+    for (int64_t sample = 0; sample < samples; ++sample) {
+        const int64_t repeat = sample < kSamples / 2 ? sample : repeats - samples + sample;
+        cycles += std::max<double>(CyclesPerRepeat(in.op), ConflictCycles(all, repeat, unifiedBuffer));
+    }
+    return kVectorStartCycles + cycles / samples * repeats;
+}
+
+double CopyLoad(const CopyInstruction& copy, const Launch& launch) {
+    // A device's allocator starts each tensor on a line, and the host's does not.
+    int64_t offset = 0;
+    for (const Argument& argument : launch.arguments) {
+        if (copy.global >= argument.data && copy.global < argument.data + argument.bytes)
+            offset = copy.global - argument.data;
+    }
+    double load = kCopyOverheadBytes;
+    for (int64_t burst = 0; burst < copy.bursts; ++burst, offset += copy.globalPitch) {
+        const int64_t lines = (offset % kLineBytes + copy.bytes + kLineBytes - 1) / kLineBytes;
+        load += copy.bytes + kUnusedLineShare * (lines * kLineBytes - copy.bytes);
+    }
+    return load;
+}
+
+}  // namespace mindspeed_sim::estimate
