@@ -29,6 +29,9 @@ install(DIRECTORY "${PROJECT_BINARY_DIR}/cust_opapi/" DESTINATION "${VENDOR_DIR}
 install(TARGETS host_extension DESTINATION .)
 
 # Only the tests build these.
+if(BUILD_TEST_KERNELS)
+    add_host_op_package(test_kernels "${PROJECT_SOURCE_DIR}/tests/sim")
+endif()
 if(TORCH_NPU_ROOT)
     set_target_properties(npu_extension PROPERTIES EXCLUDE_FROM_ALL ON)
     add_subdirectory(sim/acl_runtime EXCLUDE_FROM_ALL)

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
-from case import Case
+import torch
+from case import Case, Estimate
 from torch import Tensor
 from torch.nn import functional
 
@@ -14,12 +15,18 @@ def eager_conv(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
     return (functional.silu(z[:, :, : x.shape[1]]).transpose(1, 2),)
 
 
-CASES = [
-    Case(
-        "conv",
-        lambda x, weight: mindspeed_ops.causal_conv1d(x, weight, activation="silu")[:1],
-        eager_conv,
-        lambda rows: [(1, rows, 8192), (4, 8192)],
-        rows=1024,
-    )
+def conv(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    return mindspeed_ops.causal_conv1d(x, weight, activation="silu")[:1]
+
+
+def packed_conv(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    """Four unaligned sequences in every 4096 tokens."""
+    starts = [block + start for block in range(0, x.shape[1], 4096) for start in (0, 175, 1024, 2764)]
+    return mindspeed_ops.causal_conv1d(x, weight, activation="silu", cu_seqlens=torch.tensor([*starts, x.shape[1]]))[:1]
+
+
+CASES = [Case("conv", conv, eager_conv, lambda rows: [(1, rows, 8192), (4, 8192)], rows=1024)]
+ESTIMATES = [
+    Estimate("conv", conv, [(1, 16384, 8192), (4, 8192)], (2, 3)),
+    Estimate("packed conv", packed_conv, [(1, 16384, 8192), (4, 8192)], (2, 3)),
 ]

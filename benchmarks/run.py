@@ -1,4 +1,4 @@
-"""Times forward plus backward in bf16, beside PyTorch eager and torch.compile, and prints Markdown tables."""
+"""Times forward plus backward in bf16, beside PyTorch eager and torch.compile, and estimates device time."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import measure
 import torch
-from case import Case, all_cases
+from case import Case, Estimate, declared
 
 import mindspeed_ops
 
@@ -59,8 +59,26 @@ def report_growth(cases: Sequence[Case], device: str, rounds: int) -> None:
         print_row(case.name, *(f"{size / MIB:.1f}" for size in sizes), f"{large_ms:.0f}", f"{large_ms / small_ms:.1f}x")
 
 
+def report_estimates(estimates: Sequence[Estimate]) -> None:
+    print("\nEstimated for an Ascend 910B1, not measured. The limit is the least traffic at 1.5 TB/s.")
+    print_header(
+        "case", "forward, us", "of the limit", "traffic", "pipe", "backward, us", "of the limit", "traffic", "pipe"
+    )
+    for estimate in estimates:
+        cells = [
+            (
+                f"{d.profile.estimated_us:.0f}",
+                f"{d.share_of_limit:.1%}",
+                f"{d.traffic:.3f}x",
+                d.profile.kernels[0].limiting_pipe,
+            )
+            for d in estimate.run()
+        ]
+        print_row(estimate.label, *cells[0], *cells[1])
+
+
 def main() -> None:
-    cases = all_cases()
+    cases = declared("CASES")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "npu"])
     parser.add_argument("--rounds", type=int, default=21, help="timed turns of each implementation")
@@ -80,6 +98,8 @@ def main() -> None:
     )
     report_time(cases, options.device, options.rounds)
     report_growth(cases, options.device, options.rounds)
+    if mindspeed_ops.status().target == "host":
+        report_estimates([e for e in declared("ESTIMATES") if e.name in (options.only or [e.name])])
 
 
 if __name__ == "__main__":

@@ -53,6 +53,7 @@ def build_project(target: Target, toolchain: Toolchain, extra: Mapping[str, str 
         "CMAKE_INSTALL_PREFIX": folder / "installed",
         "MINDSPEED_WERROR": os.environ.get("MINDSPEED_BUILD_WERROR", "0"),
         "TORCH_NPU_ROOT": "",
+        "BUILD_TEST_KERNELS": "0",
         **extra,
     }
     configure(ROOT, folder / "cmake", "Ninja" if ninja else "Unix Makefiles", definitions)

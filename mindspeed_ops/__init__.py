@@ -2,7 +2,7 @@
 
 # This import loads the libraries, and must come before any other that imports torch.
 from . import (
-    _bootstrap,  # noqa: F401
+    _bootstrap,
     sim,
 )
 from ._status import preload_kernels, status
@@ -41,3 +41,6 @@ __all__ = [
     "sim",
     "status",
 ]
+
+if _bootstrap.environment.flag("MINDSPEED_OPS_PRELOAD"):
+    preload_kernels()

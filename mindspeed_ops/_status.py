@@ -68,7 +68,7 @@ def preload_kernels() -> bool:
             if problem := load_problem(name):
                 raise problem
             assert runtime.manifest is not None and runtime.manifest.device is not None
-            with torch.enable_grad():
+            with torch.inference_mode(False), torch.enable_grad():
                 run_sample(operator.function, operator.sample(Samples(runtime.manifest.device, torch.bfloat16)))
         except Exception as error:
             failures.append(f"{name}: {error}")

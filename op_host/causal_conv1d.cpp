@@ -67,11 +67,12 @@ ge::graphStatus Finish(gert::TilingContext* context, ConvTiling& tiling, BufferP
         !slicesFit) {
         return ge::GRAPH_FAILED;
     }
-    buffers.Read(tiling.xType).Write(tiling.xType).Tiles(3).Rows(2 * tiling.taps + 1);
+    buffers.Read(tiling.xType).Write(tiling.xType).Tiles(3).Rows(2 * tiling.taps + 1).Floats(kBankSkewFloats);
     if (tiling.initialType != kAbsent || tiling.finalType != kAbsent) buffers.Rows(3 * tiling.taps + 1);
     // At least `taps` rows, since the weights and the states pass through a tile.
     const int64_t rowsRead = CeilDiv(tiling.sequences.tokens, tiling.slices) + 2 * tiling.taps;
     tiling.tile = buffers.Tallest(std::min(tiling.channels, kConvStripChannels), rowsRead);
+    if (tiling.tile.rows < tiling.taps) return ge::GRAPH_FAILED;
     const int64_t units = tiling.slices * CeilDiv(tiling.channels, tiling.tile.cols);
     return SetLaunch(context, std::min(units, Platform(context).vectorCores));
 }
@@ -128,7 +129,10 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
     tiling.slices = *context->GetAttrs()->GetInt(kSlices);
     tiling.finalType = InputType(context, kDfinal);
     BufferPlan buffers{Platform(context)};
-    buffers.Read(tiling.xType).Tiles(1).Rows(2 * tiling.taps + 1 + (tiling.initialType != kAbsent) * tiling.taps);
+    // dz's window, half a tile of sums for each tap, rounded up, dbias and dinitial.
+    buffers.Read(tiling.xType).Tiles(1).Rows(tiling.taps);
+    buffers.Tiles((tiling.taps + 1) / 2).Rows((tiling.taps + 1) / 2);
+    buffers.Rows(1 + (tiling.initialType != kAbsent) * tiling.taps);
     return Finish(context, tiling, buffers);
 }
 

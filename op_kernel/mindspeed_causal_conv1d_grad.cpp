@@ -33,7 +33,8 @@ public:
           dyIn_(pipe, {grads.dy, tiling.channels, tiling.xType}, tiling.tile),
           dxOut_(pipe, {grads.dx, tiling.channels, tiling.xType}, tiling.tile),
           dz_(pipe, tiling),
-          dweight_(AllocateFloats(pipe, tiling.taps * tiling.tile.pitch)),
+          sumRows_((tiling.tile.rows + 1) / 2),
+          dweight_(AllocateFloats(pipe, tiling.taps * sumRows_ * tiling.tile.pitch)),
           dbias_(AllocateFloats(pipe, tiling.tile.pitch)) {
         if (dinitialOut_.Present()) dinitial_ = AllocateFloats(pipe, tiling.taps * tiling.tile.pitch);
     }
@@ -43,17 +44,23 @@ public:
             const ConvUnit unit = BeginUnit(index);
             const Tile weightRows = StripRows(unit, {unit.slice * t_.taps, (unit.slice + 1) * t_.taps});
             const Tile biasRow = StripRows(unit, {unit.slice, unit.slice + 1});
-            AscendC::Duplicate(dweight_, 0.0f, weightRows.Count());
+            AscendC::Duplicate(dweight_, 0.0f, static_cast<int32_t>(sumRows_) * weightRows.Count());
             AscendC::Duplicate(dbias_, 0.0f, biasRow.Count());
             for (SequenceWalk walk(cuSeqlens_, t_.sequences, unit.tokens); !walk.Done(); walk.Advance()) {
                 if (HasWork(walk)) RunSequence(unit, walk);
             }
-            Store(dweightOut_, dweight_, weightRows, scratch_);
+            AscendC::Duplicate(z_, 0.0f, weightRows.Count());
+            for (uint32_t tap = 0; tap < t_.taps; ++tap) {
+                AccumulateRows(z_[tap * t_.tile.pitch], SumsOf(tap), StripRows(unit, {0, sumRows_}));
+            }
+            Store(dweightOut_, z_, weightRows, scratch_);
             if (biasIn_.Present()) Store(dbiasOut_, dbias_, biasRow, scratch_);
         }
     }
 
 private:
+    __aicore__ inline Floats SumsOf(uint32_t tap) const { return dweight_[tap * sumRows_ * t_.tile.pitch]; }
+
     __aicore__ inline void RunSequence(const ConvUnit& unit, const SequenceWalk& sequence) {
         const Range tokens = sequence.Tokens();
         const Range read = BeginSequence(unit, sequence, t_.taps);
@@ -90,8 +97,8 @@ private:
         if (!t_.silu) return;
         Convolve(tile);
         TimesSigmoid(dz_.Fresh(), z_, scratch_, tile.Count());
-        ToSiluSlope(scratch_, z_, tile.Count());
-        AscendC::Mul(dz_.Fresh(), dz_.Fresh(), scratch_, tile.Count());
+        ToSiluExcess(scratch_, z_, tile.Count());
+        AscendC::MulAddDst(dz_.Fresh(), dz_.Fresh(), scratch_, tile.Count());
     }
 
     __aicore__ inline void AccumulateParameters(const Tile& tile, const Range& own) {
@@ -102,8 +109,10 @@ private:
         const Floats dz = dz_.From(t_.taps + skipped);
         if (biasIn_.Present()) AccumulateRows(dbias_, dz, counted);
         for (uint32_t tap = 0; tap < t_.taps; ++tap) {
-            AscendC::Mul(scratch_, dz, x_.From(1 + tap + skipped), counted.Count());
-            AccumulateRows(dweight_[tap * tile.pitch], scratch_, counted);
+            for (uint32_t row = 0; row < counted.rows; row += sumRows_) {
+                AscendC::MulAddDst(SumsOf(tap), dz[row * tile.pitch], x_.From(1 + tap + skipped + row),
+                                   static_cast<int32_t>(Least(sumRows_, counted.rows - row) * tile.pitch));
+            }
         }
     }
 
@@ -125,6 +134,8 @@ private:
     TileReader dyIn_;
     TileWriter dxOut_;
     Window dz_;
+    // Each tap sums into half a tile: two long instructions a tile, and room left for the tile to be tall.
+    const uint32_t sumRows_;
     const Floats dweight_;
     const Floats dbias_;
     Floats dinitial_;

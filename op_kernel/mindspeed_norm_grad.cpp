@@ -127,7 +127,8 @@ private:
     __aicore__ inline void DifferentiateGate(const Tile& tile) {
         const int32_t count = tile.Count();
         if (t_.siluGate) {
-            ToSiluSlope(slope_, gate_, count);
+            ToSiluExcess(slope_, gate_, count);
+            AscendC::Adds(slope_, slope_, 1.0f, count);
             AscendC::Mul(slope_, slope_, other_, count);
             AscendC::Mul(other_, other_, gate_, count);
         } else {

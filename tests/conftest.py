@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 os.environ["MINDSPEED_OPS_STRICT"] = "1"
@@ -5,6 +6,8 @@ os.environ["MINDSPEED_OPS_STRICT"] = "1"
 import hypothesis
 import pytest
 import torch
+
+import mindspeed_ops
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -15,6 +18,17 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--vector-cores", type=int, help="tile the host target's kernels for this many cores")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def simulated_chip(request):
+    cores = request.config.getoption("--vector-cores")
+    with mindspeed_ops.sim.chip(vector_cores=cores) if cores else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,13 @@ def run(*command, env=None, cwd="/", status=0, timeout=600):
     merged = {**os.environ, "ASCEND_CUSTOM_OPP_PATH": None, **(env or {})}
     merged = {name: str(value) for name, value in merged.items() if value is not None}
     result = subprocess.run(
-        list(map(str, command)), env=merged, cwd=cwd, capture_output=True, text=True, timeout=timeout
+        list(map(str, command)),
+        env=merged,
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        errors="surrogateescape",
+        timeout=timeout,
     )
     assert result.returncode == status, f"status {result.returncode}\n{result.stdout[-6000:]}{result.stderr[-6000:]}"
     return result

@@ -120,3 +120,21 @@ def test_a_private_format_goes_to_cann_for_conversion_and_is_not_read_as_it_lies
     result = python(code, env=rig, status=-signal.SIGABRT)
     assert "NCHW was read" in result.stdout and "FRACTAL_NZ was read" not in result.stdout
     assert "the host ACL runtime has no aclCreateTensorDesc" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({}, None),
+        ({"HOST_ACL_SOC": "Ascend910_9382"}, "the chip is Ascend910_9382"),
+        ({"MINDSPEED_OPS_LIB_DIR": None}, "this host wheel has kernels for cpu"),
+    ],
+)
+def test_doctor_on_an_npu(rig, changes, problem):
+    result = run(
+        sys.executable, "-m", "mindspeed_ops", "doctor", "--json", env={**rig, **changes}, status=int(bool(problem))
+    )
+    report = json.loads(result.stdout[result.stdout.index("{") :])
+    assert report["versions"]["chip"] == changes.get("HOST_ACL_SOC", "Ascend910B1")
+    assert set(report["checks"].values()) == {"reference" if problem else "ok"}
+    assert [problem in found["message"] for found in report["problems"]] == ([True] if problem else [])

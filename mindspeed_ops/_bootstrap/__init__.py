@@ -6,7 +6,10 @@ import sys
 import types
 import warnings
 
+from . import environment
 from .loader import Runtime, load
+
+__all__ = ["environment", "process", "runtime"]
 
 # PyTorch cannot unregister an operator, so what was loaded must outlive a reload of this package.
 process = sys.modules.setdefault("_mindspeed_ops_process", types.ModuleType("_mindspeed_ops_process")).__dict__

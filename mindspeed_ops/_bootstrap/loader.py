@@ -6,6 +6,7 @@ import ctypes
 import importlib.util
 import logging
 import os
+import sys
 from dataclasses import dataclass, field
 from types import ModuleType
 
@@ -82,13 +83,17 @@ def verify_operator(runtime: Runtime, manifest: Manifest, name: str) -> Problem 
 
 
 def load_native(runtime: Runtime, manifest: Manifest) -> None:
-    # First, since importing torch_npu may read the variable.
+    # A copy that will not be loaded must not put its kernels ahead of the one that is.
+    if torch := sys.modules.get("torch"):
+        compatibility.check_namespace(manifest, torch)
+    # Before torch is imported, since that may load torch_npu, which reads the variable.
+    was_on_path = False
     try:
         was_on_path = environment.add_to_opp_path(manifest.vendor)
     except Problem as problem:
         if manifest.device == "npu":
             raise
-        was_on_path = bool(runtime.report(problem))
+        runtime.report(problem)
     torch = compatibility.import_explaining_cann("torch")
     compatibility.check_abi(manifest, torch)
     compatibility.check_namespace(manifest, torch)

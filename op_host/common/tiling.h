@@ -64,22 +64,21 @@ public:
     BufferPlan& Read(FloatType type) { return Stream(type, readers_); }
     BufferPlan& Write(FloatType type) { return Stream(type, writers_); }
 
-    // Floats: as many as a tile has, as one of its rows has, or this many for each of its rows.
+    // Floats: as many as a tile has, as one of its rows has, this many for each of its rows, or just this many.
     BufferPlan& Tiles(int64_t count) { return Add(tileFloats_, count); }
     BufferPlan& Rows(int64_t count) { return Add(rowFloats_, count); }
     BufferPlan& PerRow(int64_t count) { return Add(perRowFloats_, count); }
+    BufferPlan& Floats(int64_t count) { return Add(fixedFloats_, count); }
     BufferPlan& RowDots() { return Add(rowDots_, 1); }
 
     // The tallest tile of this width, up to `maxRows`. It has no rows if none fits.
     TileShape Tallest(int64_t cols, int64_t maxRows) const {
+        // Below this, short copies and instructions cost more than a second tile in flight gains.
+        constexpr uint32_t kEfficientElements = 6144;
         if (cols > kMaxTileCols) return {};
-        TileShape shape{0, static_cast<uint32_t>(cols), PitchOf(cols), MaxDepth(1)};
-        for (; shape.depth > 0; --shape.depth) {
-            shape.rows = static_cast<uint32_t>(std::clamp<int64_t>(maxRows, 1, kMaxTileRows));
-            while (shape.rows > 0 && Bytes(shape) > capacity_) --shape.rows;
-            if (shape.rows > 0) break;
-        }
-        return shape;
+        const TileShape deep = TallestAt(cols, maxRows, MaxDepth(1));
+        const TileShape shallow = TallestAt(cols, maxRows, 1);
+        return deep.rows * deep.pitch < kEfficientElements && shallow.rows > deep.rows ? shallow : deep;
     }
 
     // The widest tile of one row. Its width keeps copies on the 512-byte boundaries where they run fastest.
@@ -107,11 +106,18 @@ private:
         return 2 * std::max(readers_, writers_) + perRowStreams < 8 ? 2 : 1;
     }
 
+    TileShape TallestAt(int64_t cols, int64_t maxRows, uint32_t depth) const {
+        const auto rows = static_cast<uint32_t>(std::clamp<int64_t>(maxRows, 1, kMaxTileRows));
+        TileShape shape{rows, static_cast<uint32_t>(cols), PitchOf(cols), depth};
+        while (shape.rows > 0 && Bytes(shape) > capacity_) --shape.rows;
+        return shape;
+    }
+
     int64_t Bytes(const TileShape& shape) const {
         const int64_t elements = int64_t{shape.rows} * shape.pitch;
         const int64_t dotFloats = shape.pitch <= kNarrowCols ? shape.rows * kRepeatFloats : kFoldFloats;
-        const int64_t floats = tileFloats_ * elements + rowFloats_ * shape.pitch + perRowFloats_ * PitchOf(shape.rows) +
-                               rowDots_ * dotFloats;
+        const int64_t floats = tileFloats_ * (elements + kBankSkewFloats) + rowFloats_ * shape.pitch +
+                               perRowFloats_ * PitchOf(shape.rows) + rowDots_ * dotFloats + fixedFloats_;
         return streamBytes_ * shape.depth * elements + floats * 4;
     }
 
@@ -122,6 +128,7 @@ private:
     int64_t tileFloats_ = 0;
     int64_t rowFloats_ = 0;
     int64_t perRowFloats_ = 0;
+    int64_t fixedFloats_ = 0;
     int64_t rowDots_ = 0;
 };
 

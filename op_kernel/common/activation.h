@@ -13,11 +13,10 @@ __aicore__ inline void TimesSigmoid(const Floats& data, const Floats& z, const F
     AscendC::Div(data, data, denominator, count);
 }
 
-// Turns TimesSigmoid's denominator into silu'(z) / sigmoid(z), which is 1 + z - silu(z).
-__aicore__ inline void ToSiluSlope(const Floats& denominator, const Floats& z, int32_t count) {
+// Turns TimesSigmoid's denominator into z - silu(z). silu'(z) is sigmoid(z) times one more than that.
+__aicore__ inline void ToSiluExcess(const Floats& denominator, const Floats& z, int32_t count) {
     AscendC::Div(denominator, z, denominator, count);
     AscendC::Sub(denominator, z, denominator, count);
-    AscendC::Adds(denominator, denominator, 1.0f, count);
 }
 
 }  // namespace mindspeed_ops

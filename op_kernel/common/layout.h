@@ -20,6 +20,8 @@ constexpr uint32_t kMaxTileCols = 255 * kRepeatFloats;
 constexpr uint32_t kNarrowCols = 512;
 // RowDots folds a row that is not narrow to this many floats.
 constexpr uint32_t kFoldFloats = 1024;
+// Half the bank groups. Two operands that lie this far apart, modulo twice as much, never wait for each other.
+constexpr uint32_t kBankSkewFloats = 64;
 // A copy's gap between two rows is a 32-bit count of bytes.
 constexpr int64_t kMaxMatrixCols = (int64_t{1} << 30) - 1;
 

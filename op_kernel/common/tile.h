@@ -95,8 +95,9 @@ __aicore__ inline Floats AllocateFloats(AscendC::TPipe& pipe, uint32_t count) {
     return buffer.Get<float>();
 }
 
+// Tiles that are allocated one after the other start in opposite halves of the bank groups.
 __aicore__ inline Floats AllocateTile(AscendC::TPipe& pipe, const TileShape& shape) {
-    return AllocateFloats(pipe, shape.rows * shape.pitch);
+    return AllocateFloats(pipe, shape.rows * shape.pitch + kBankSkewFloats);
 }
 
 }  // namespace mindspeed_ops

@@ -29,7 +29,7 @@ public:
     __aicore__ inline Window(AscendC::TPipe& pipe, const ConvTiling& tiling)
         : taps_(tiling.taps),
           pitch_(tiling.tile.pitch),
-          data_(AllocateFloats(pipe, (tiling.taps + tiling.tile.rows) * tiling.tile.pitch)) {}
+          data_(AllocateFloats(pipe, (tiling.taps + tiling.tile.rows) * tiling.tile.pitch + kBankSkewFloats)) {}
 
     __aicore__ inline Floats From(uint32_t row) const { return data_[row * pitch_]; }
     __aicore__ inline Floats History() const { return data_; }
@@ -63,7 +63,7 @@ protected:
           x_(pipe, tiling),
           z_(AllocateTile(pipe, tiling.tile)),
           scratch_(AllocateTile(pipe, tiling.tile)),
-          weight_(AllocateFloats(pipe, tiling.taps * tiling.tile.pitch)),
+          weight_(AllocateFloats(pipe, tiling.taps * tiling.tile.pitch + kBankSkewFloats)),
           bias_(AllocateFloats(pipe, tiling.tile.pitch)) {}
 
     __aicore__ inline int64_t Units() const { return t_.slices * strips_; }
@@ -129,6 +129,7 @@ protected:
     Window x_;
     const Floats z_;
     const Floats scratch_;
+    // Skewed like a tile, so that both windows lie in the other half of the bank groups from it.
     const Floats weight_;
     const Floats bias_;
 };

@@ -137,9 +137,9 @@ void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, const RoundMode&
     constexpr bool widens = std::is_same_v<T, float> && kIsOneOf<U, half, bfloat16_t>;
     constexpr bool narrows = std::is_same_v<U, float> && kIsOneOf<T, half, bfloat16_t>;
     static_assert(widens || narrows, "sim/ casts between float and the 16-bit float types only");
-    if (widens && roundMode != RoundMode::CAST_NONE) Fault("illegal cast mode: widening takes CAST_NONE", site);
+    if (widens && roundMode != RoundMode::CAST_NONE) Fault("Cast: illegal cast mode: widening takes CAST_NONE", site);
     if (std::is_same_v<T, bfloat16_t> && roundMode == RoundMode::CAST_NONE) {
-        Fault("illegal cast mode: float to bf16 needs a rounding mode", site);
+        Fault("Cast: illegal cast mode: float to bf16 needs a rounding mode", site);
     }
     IssueCounted(VectorOp::kCast, count, OperandOf(dst), OperandOf(src), {}, {}, site);
 }

@@ -1,0 +1,27 @@
+"""Trains the example's model for a few steps, each rank on its share of one batch. Started by test_ddp.py."""
+
+import os
+import sys
+
+import torch
+from tiny_qwen import build_model, draw_batch, read_text
+from torch import distributed
+
+import mindspeed_ops
+
+rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+distributed.init_process_group("gloo")
+model = build_model()
+mindspeed_ops.patch_transformers(model)
+before = [parameter.detach().clone() for parameter in model.parameters()]
+parallel = torch.nn.parallel.DistributedDataParallel(model)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+text, generator = read_text(None), torch.Generator().manual_seed(0)
+for _ in range(3):
+    share = draw_batch(text, 4, 48, generator).chunk(ranks)[rank]
+    optimizer.zero_grad()
+    parallel(input_ids=share, labels=share).loss.backward()
+    optimizer.step()
+moved = [parameter.detach() - start for parameter, start in zip(model.parameters(), before, strict=True)]
+torch.save(torch.cat([change.flatten() for change in moved]), f"{sys.argv[1]}/{rank}-of-{ranks}.pt")
+distributed.destroy_process_group()

@@ -1,0 +1,100 @@
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import DTYPES, assert_same
+from processes import ROOT, python, run
+
+from mindspeed_ops import sim
+from mindspeed_ops._dispatch import OPERATORS
+from mindspeed_ops._samples import Samples, run_sample
+
+LINES = (Path(__file__).parent / "op_kernel/mindspeed_bug.cpp").read_text().splitlines()
+CASES = [
+    (number, found) for number, line in enumerate(LINES, 1) if (found := re.search(r"KEY_IS\((\d+)\).*// (.*)", line))
+]
+# For each tiling key, the message and the lines of its case.
+BUGS = {
+    int(found[1]): (found[2], range(first, last))
+    for (first, found), last in zip(CASES, [*(number for number, _ in CASES[1:]), len(LINES)], strict=True)
+}
+
+
+def launch(aclnn, key, planted):
+    aclnn("MindspeedBug", torch.ones(128), key, planted, torch.empty(128))
+
+
+@pytest.mark.parametrize("key", BUGS)
+def test_each_bug_is_caught_at_its_line_and_its_repair_is_clean(aclnn, key):
+    message, lines = BUGS[key]
+    with sim.checked():
+        launch(aclnn, key, False)
+        with pytest.raises(
+            RuntimeError, match=rf"^MindspeedBug, core [01], \S*mindspeed_bug.cpp:\d+: {message}"
+        ) as caught:
+            launch(aclnn, key, True)
+    assert int(re.search(r"\.cpp:(\d+):", str(caught.value))[1]) in lines
+
+
+def test_every_case_has_its_message():
+    assert list(BUGS) == list(range("".join(LINES).count("TILING_KEY_IS(")))
+
+
+def test_a_missing_sync_is_found_although_the_result_is_right(aclnn):
+    results = [torch.empty(128), torch.empty(128)]
+    with sim.checked(False):
+        for planted, y in zip((False, True), results, strict=True):
+            aclnn("MindspeedBug", torch.zeros(128), 21, planted, y)
+    assert_same(results, [torch.ones(128)] * 2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)
+def test_every_mode_gives_the_same_bits(operator, dtype):
+    def results():
+        return run_sample(operator.function, operator.sample(Samples("cpu", dtype)))
+
+    with sim.checked(False):
+        fast = results()
+    with sim.checked(), sim.profile():
+        assert_same(results(), fast)
+
+
+@pytest.mark.parametrize("cores", [48, 40, 3])
+def test_the_operator_tests_in_checked_mode(cores):
+    selection = [
+        "tests/ops",
+        "--ignore=tests/ops/test_api.py",
+        "-m",
+        "not compiler and not slow",
+        "-k",
+        "not reference",
+    ]
+    arguments = ["-q", "-p", "no:cacheprovider", f"--vector-cores={cores}", *selection]
+    output = run(sys.executable, "tests/run.py", *arguments, env={"MINDSPEED_OPS_CHECK": "1"}, cwd=ROOT).stdout
+    assert int(re.search(r"(\d+) passed", output)[1]) > 100
+
+
+@pytest.mark.parametrize(("value", "status"), [("1", 1), ("0", 0)])
+def test_the_variable_turns_checked_mode_on(aclnn, value, status):
+    code = f"""
+        import sys; sys.path[:0] = {[str(ROOT / "tests/sim"), str(ROOT / "tests")]}
+        import torch, kernel_library
+        kernel_library.load()("MindspeedBug", torch.ones(128), 19, True, torch.empty(128))
+    """
+    assert ("missing sync" in python(code, env={"MINDSPEED_OPS_CHECK": value}, status=status).stderr) == bool(status)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((torch.ones(128).half(), 0, False, torch.empty(128)), "no kernel takes these types: x=float16 y=float32"),
+        ((torch.ones(128), 0, False, torch.empty(64)), r"y must have shape \[128\], got \[64\]"),
+        ((torch.ones(256)[::2], 0, False, torch.empty(128)), "x must be contiguous"),
+    ],
+)
+def test_the_first_phase_refuses_what_the_opdef_does_not_allow(aclnn, arguments, message):
+    with pytest.raises(RuntimeError, match=message):
+        aclnn("MindspeedBug", *arguments)

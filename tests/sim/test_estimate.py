@@ -1,0 +1,124 @@
+"""The estimate is computed, not timed, so these figures are the same on every machine."""
+
+import itertools
+import json
+
+import pytest
+import torch
+from case import declared
+
+import mindspeed_ops as ops
+from mindspeed_ops import sim
+
+# Huawei's add_high_performance sample on a 910B1: cores, elements a copy, buffers, and the microseconds measured.
+PUBLISHED = [(1, 4096, 1, 6909.6), (48, 4096, 1, 306.6), (48, 16384, 1, 268.5), (48, 16384, 2, 264.0)]
+
+
+def streaming_add(aclnn, cores, copy, buffers, skew=0, dtype=torch.float16, cols=8192):
+    x, y, z = (
+        torch.arange(cols).to(dtype).repeat(8192),
+        torch.ones(8192 * cols, dtype=dtype),
+        torch.empty(8192 * cols, dtype=dtype),
+    )
+    with sim.profile(soc="ascend910b1") as profile:
+        aclnn("MindspeedStreamingAdd", x, y, cores, copy, buffers, skew, z)
+    assert torch.equal(z, x + y)
+    assert profile.gm_bytes == 3 * x.nbytes
+    return profile.kernels[0]
+
+
+@pytest.mark.parametrize(("cores", "copy", "buffers", "measured"), PUBLISHED)
+def test_calibration(aclnn, cores, copy, buffers, measured):
+    kernel = streaming_add(aclnn, cores, copy, buffers)
+    print(f"\n{cores} cores, {copy} elements, {buffers} buffers: {kernel.estimated_us:.1f} us against {measured}")
+    assert kernel.estimated_us == pytest.approx(measured, rel=0.1)
+    assert kernel.limiting_pipe == "MTE2"
+
+
+@pytest.mark.parametrize(("skew", "measured"), [(0, 12.8), (256, 7.0)])
+def test_calibration_of_bank_conflicts(aclnn, skew, measured):
+    busy = streaming_add(aclnn, 48, 16384, 1, skew).busy_us["V"]
+    print(f"\noperands {skew} bytes out of step: the vector pipe is busy {busy:.1f} us against {measured}")
+    assert busy == pytest.approx(measured, rel=0.05)
+
+
+def test_a_second_buffer_hides_latency_on_one_core(aclnn):
+    single, double = (streaming_add(aclnn, 1, 1024, count, dtype=torch.float32, cols=128) for count in (1, 2))
+    assert double.estimated_us < 0.7 * single.estimated_us
+
+
+ESTIMATES = {estimate.label: estimate for estimate in declared("ESTIMATES")}
+# Bytes and instructions, forward and backward. Change these only on purpose.
+COUNTS = {
+    "conv 1x16384x8192": [(537198592, 365088), (806879232, 1260352)],
+    "packed conv 1x16384x8192": [(537207552, 370720), (806888192, 1276832)],
+    "add-norm 16384x2048": [(268697600, 196896), (269488128, 213696)],
+    "add-norm 16384x4096": [(537329664, 278912), (538910720, 287568)],
+    "add-norm 16384x7168": [(940277760, 475232), (943044608, 459340)],
+    "rms_norm 16384x2048": [(134479872, 138144), (202379264, 197280)],
+    "rms_norm 16384x4096": [(268894208, 229664), (404692992, 262944)],
+    "rms_norm 16384x7168": [(470515712, 376928), (708163584, 410188)],
+    "rms_norm 131072x512": [(269008896, 222096), (403424256, 465404)],
+    "gated norm 524288x128": [(404762624, 239712), (673247488, 445927)],
+    "l2norm 262144x128": [(135266304, 53856), (202375168, 78720)],
+}
+
+
+@pytest.mark.parametrize("label", ESTIMATES)
+def test_traffic_instructions_and_share_of_the_memory_limit(label):
+    with sim.checked(False):
+        directions = ESTIMATES[label].run()
+    for direction, goal in zip(directions, (0.70, 0.45) if "conv" in label else (0.85, 0.70), strict=True):
+        assert 1 <= direction.traffic <= 1.05
+        assert goal <= direction.share_of_limit <= 1
+    profiles = [direction.profile for direction in directions]
+    assert [(p.gm_bytes, sum(sum(k.instructions.values()) for k in p.kernels)) for p in profiles] == COUNTS[label]
+
+
+def small_step():
+    x, weight = torch.ones(960, 512, requires_grad=True), torch.ones(512, requires_grad=True)
+    torch.autograd.grad(ops.rms_norm(x, weight), [x, weight], x.detach())
+
+
+def test_the_table_and_the_trace(tmp_path):
+    with sim.profile() as profile:
+        small_step()
+    small_step()
+    names = ["MindspeedNorm", "MindspeedNormGrad", "MindspeedColumnSum"]
+    assert [kernel.name for kernel in profile.kernels] == names
+    assert [line.split()[0] for line in str(profile).splitlines()] == ["Estimated", "kernel", *names, "total"]
+
+    profile.export_chrome_trace(tmp_path / "a trace.json")
+    spans = [
+        event for event in json.loads((tmp_path / "a trace.json").read_text())["traceEvents"] if event["ph"] == "X"
+    ]
+    assert {"DataCopyPad in", "WholeReduceSum", "DataCopyPad out", *names} <= {span["name"] for span in spans}
+    assert max(span["ts"] + span["dur"] for span in spans) == pytest.approx(profile.estimated_us)
+    for track in range(5):
+        for first, second in itertools.pairwise(span for span in spans if span["tid"] == track):
+            assert first["ts"] + first["dur"] <= second["ts"] + 1e-6
+    copy_in, cast = (next(span for span in spans if span["tid"] == track) for track in (3, 2))
+    assert cast["ts"] >= copy_in["ts"] + copy_in["dur"]
+
+
+def test_another_chip_has_its_own_cores_and_clock():
+    kernels = []
+    for soc in ("ascend910b1", "Ascend910B3", "910b4"):
+        with sim.profile(soc=soc) as profile:
+            small_step()
+        kernels.append(profile.kernels[0])
+    assert [kernel.blocks for kernel in kernels] == [48, 40, 40]
+    assert kernels[2].busy_us["V"] == pytest.approx(kernels[1].busy_us["V"] * 1800 / 1500)
+    assert ops.get_vector_num() == 48
+
+
+def test_bad_uses():
+    with (
+        pytest.raises(ValueError, match=r"soc must be one of ascend910b1, .* got 'ascend310'"),
+        sim.profile("ascend310"),
+    ):
+        pass
+    with pytest.raises(ValueError, match="vector_cores must be a whole number from 1 to 1024, got 0"):
+        sim.chip(vector_cores=0)
+    with sim.profile(), pytest.raises(RuntimeError, match="do not nest"), sim.profile():
+        pass
