@@ -1,10 +1,7 @@
 """Fused operators for training large models on Huawei Ascend NPUs."""
 
-# This import loads the libraries, and must come before any other that imports torch.
-from . import (
-    _bootstrap,
-    sim,
-)
+# _bootstrap loads the libraries, and must come before anything that imports torch.
+from . import _bootstrap, sim
 from ._status import preload_kernels, status
 from .integrations.transformers import patch_transformers
 from .ops.convolution import causal_conv1d

@@ -62,6 +62,11 @@ public:
     }
 
 private:
+    // With no weight and no gate, only the projection needs n. Its two factors of rstd can then go to the dot instead.
+    __aicore__ inline bool RstdIsDeferred() const {
+        return !t_.xIsNormalised && !weightIn_.Present() && !gateIn_.Present();
+    }
+
     __aicore__ inline void StartInputs(const Range& cols) {
         StartSum(rows_, cols);
         dyIn_.Start(rows_, cols);
@@ -72,7 +77,7 @@ private:
     // factor.
     __aicore__ inline void NextInputs(const Tile& tile) {
         NextSum(tile);
-        if (!t_.xIsNormalised) Scale(x_, PerRow(rstdBlocks_), tile);
+        if (!t_.xIsNormalised && !RstdIsDeferred()) Scale(x_, PerRow(rstdBlocks_), tile);
         dyIn_.Next(other_, tile);
         if (!gateIn_.Present()) return;
         gateIn_.Next(gate_, tile);
@@ -160,6 +165,9 @@ private:
             RowDots(dots_, other_, x_, dotScratch_, tile);
         }
         AscendC::Muls(dots_, dots_, -t_.squareScale, static_cast<int32_t>(tile.rows));
+        for (int32_t factor = 0; factor < 2 * RstdIsDeferred(); ++factor) {
+            AscendC::Mul(dots_, dots_, rstd_, static_cast<int32_t>(tile.rows));
+        }
         Spread(dotBlocks_, dots_, tile);
         Sweep<Arithmetic::kMulAdd>(Full(other_, tile), Full(x_, tile), PerRow(dotBlocks_), tile);
         Scale(other_, PerRow(rstdBlocks_), tile);

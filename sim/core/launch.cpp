@@ -57,17 +57,16 @@ void Run(const Launch& launch) {
     std::vector<uint8_t*> addresses;
     for (const Argument& argument : launch.arguments) addresses.push_back(argument.data);
     const Observers observers = MakeObservers(launch);
-    const auto runBlocks = [&](int64_t begin, int64_t end) {
+    const auto runBlock = [&](int64_t block) {
+        Core core{&launch, static_cast<uint32_t>(block), ThreadBuffer(), nullptr};
+        currentCore = &core;
         currentObservers = observers.empty() ? nullptr : &observers;
-        for (int64_t block = begin; block < end; ++block) {
-            Core core{&launch, static_cast<uint32_t>(block), ThreadBuffer(), nullptr};
-            currentCore = &core;
-            for (const auto& observer : observers) observer->BeginCore(core);
-            launch.entry(addresses.data());
-            for (const auto& observer : observers) observer->EndCore();
-        }
+        for (const auto& observer : observers) observer->BeginCore(core);
+        launch.entry(addresses.data());
+        for (const auto& observer : observers) observer->EndCore();
     };
-    observers.empty() ? ParallelFor(launch.blocks, runBlocks) : runBlocks(0, launch.blocks);
+    if (observers.empty()) return ParallelFor(launch.blocks, runBlock);
+    for (uint32_t block = 0; block < launch.blocks; ++block) runBlock(block);
     for (const auto& observer : observers) observer->EndLaunch();
 }
 

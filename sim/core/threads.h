@@ -6,7 +6,7 @@
 
 namespace mindspeed_sim {
 
-// Calls work(begin, end) on disjoint ranges that cover [0, count), and passes on an exception.
-void ParallelFor(int64_t count, const std::function<void(int64_t, int64_t)>& work);
+// Calls work once for each index below count, and passes on an exception.
+void ParallelFor(int64_t count, const std::function<void(int64_t)>& work);
 
 }  // namespace mindspeed_sim
