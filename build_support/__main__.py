@@ -13,7 +13,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from . import BUILD, ROOT, environment, max_jobs, run, say
+from . import BUILD, ROOT, BuildError, environment, max_jobs, run, say
 from .cann import find_torch_npu
 from .check_cann import check_cann
 from .stage import remove_tree
@@ -93,9 +93,11 @@ def check_import(wheel: Path) -> None:
         run(sys.executable, "-c", IMPORT_CHECK, cwd=folder, env={**os.environ, "MINDSPEED_OPS_LIB_DIR": ""})
 
 
-def run_installed(*arguments: str | Path) -> int:
+def run_installed(*arguments: str | Path, strict: bool = True) -> int:
     """Runs a script, which unlike `python -m` keeps the checkout's own mindspeed_ops/ off the path."""
-    return subprocess.run([sys.executable, *arguments], env={"MINDSPEED_OPS_STRICT": "1", **os.environ}).returncode
+    return subprocess.run(
+        [sys.executable, *arguments], env={"MINDSPEED_OPS_STRICT": str(int(strict)), **os.environ}
+    ).returncode
 
 
 def main() -> int:
@@ -114,6 +116,8 @@ def main() -> int:
     target = select_target()
     if target.is_chip:
         find_torch_npu()
+    if options.test is not None and not target.native:
+        raise BuildError("the tests run kernels, and the pure-Python wheel has none; use SOC_VERSION=host")
     environment.ensure_torch(arguments)
     environment.ensure_build_tools()
     os.environ["MINDSPEED_BUILD_DEFAULT_ENV"] = json.dumps(dict(options.default_env))
@@ -121,7 +125,7 @@ def main() -> int:
     if options.run is not None:
         environment.pip_install("transformers>=5.27,<5.28")
         environment.install_wheel(wheel)
-        return run_installed(ROOT / "examples/train_qwen3_next.py", *options.run)
+        return run_installed(ROOT / "examples/train_qwen3_next.py", *options.run, strict=target.native)
     if options.test is not None:
         environment.pip_install("--requirement", ROOT / "requirements-dev.txt")
         environment.install_wheel(wheel)

@@ -40,7 +40,8 @@ def ensure_torch(arguments: list[str]) -> None:
         return
     if Path(sys.prefix).resolve() == VENV.resolve():
         say(f"installing {DEFAULT_TORCH} into {VENV}")
-        pip_install(DEFAULT_TORCH)
+        # Without NumPy, importing torch warns.
+        pip_install(DEFAULT_TORCH, "numpy")
         importlib.invalidate_caches()
         return
     python = VENV / "bin/python"

@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from typing import Any
 
 from . import ROOT
 from .target import Target
@@ -88,12 +89,25 @@ def commit() -> str | None:
     return result.stdout.strip() or None
 
 
+def sibling_extensions(package: Path, manifest: dict[str, Any]) -> list[dict[str, Any]]:
+    """Other Pythons' extensions, from their editable installs of the same sources against the same torch."""
+    try:
+        earlier = json.loads((package / "manifest.json").read_text())
+    except (OSError, ValueError):
+        return []
+    if any(earlier.get(key) != manifest[key] for key in ("target", "commit", "torch_version", "cxx11_abi")):
+        return []
+    rebuilt = {library["path"] for library in manifest["libraries"]}
+    others = [library for library in earlier["libraries"] if library["path"] not in rebuilt]
+    return [library for library in others if library["path"].startswith("mindspeed_ops_C.")]
+
+
 def stage(installed: Path | None, package: Path, target: Target, toolchain: Toolchain | None) -> None:
     package.mkdir(parents=True, exist_ok=True)
     remove_tree(package / VENDOR.parts[0])
     remove_tree(package / "lib")
     default_env = json.loads(os.environ.get("MINDSPEED_BUILD_DEFAULT_ENV", "{}"))
-    manifest: dict[str, object] = {"target": target.name, "commit": commit(), "default_env": default_env}
+    manifest: dict[str, Any] = {"target": target.name, "commit": commit(), "default_env": default_env}
     if installed is not None and toolchain is not None:
         extension = Path(f"mindspeed_ops_C{toolchain.extension_suffix}")
         # A process may have the old file mapped, so it is replaced and not rewritten.
@@ -111,4 +125,5 @@ def stage(installed: Path | None, package: Path, target: Target, toolchain: Tool
             "libraries": describe_libraries(package, [*bundled, OP_API, extension]),
             "operators": describe_operators(),
         }
+        manifest["libraries"] += sibling_extensions(package, manifest)
     (package / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n")

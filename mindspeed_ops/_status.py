@@ -51,7 +51,9 @@ def status() -> Status:
     return Status(
         target=manifest.target if manifest else None,
         location=str(manifest.root) if manifest else None,
-        libraries={library.path: _library_state(library.path) for library in (manifest.libraries if manifest else [])},
+        libraries={
+            library.path: _library_state(library.path) for library in (manifest.our_libraries if manifest else [])
+        },
         operators={name: "reference" if load_problem(name) else "kernel" for name in OPERATORS},
         problems=list(runtime.problems),
     )

@@ -74,22 +74,37 @@ def test_loading_goes_through_logging():
     assert f"DEBUG:mindspeed_ops:loading {INSTALLED / OP_API}" in stderr
 
 
+OTHER_PYTHONS = "mindspeed_ops_C.cpython-39-x86_64-linux-gnu.so"
+
+
 def test_our_extension_is_chosen_among_other_pythons(package):
-    for other in ("cpython-39-x86_64-linux-gnu.so", "abi3.so", "so"):
-        (package / f"mindspeed_ops_C.{other}").write_bytes(b"another Python's")
-    python(WORKS, env=using(package))
+    """As after a later editable install by another Python, with strays beside it."""
+    for other in (OTHER_PYTHONS, "mindspeed_ops_C.abi3.so", "mindspeed_ops_C.so"):
+        (package / other).write_bytes(b"another Python's")
+    restage = f"""
+        import json, pathlib
+        from build_support.stage import sibling_extensions
+        package = pathlib.Path({str(package)!r})
+        manifest = json.loads((package / "manifest.json").read_text())
+        manifest["libraries"][-1]["path"] = {OTHER_PYTHONS!r}
+        assert sibling_extensions(package, {{**manifest, "commit": "another"}}) == []
+        manifest["libraries"] += sibling_extensions(package, manifest)
+        (package / "manifest.json").write_text(json.dumps(manifest))
+    """
+    python(restage, cwd=ROOT)
+    assert python(WORKS, env=using(package)).stderr == ""
 
 
 @pytest.mark.parametrize(
-    ("field", "value", "both_sides"),
+    ("change", "both_sides"),
     [
-        ("python_abi", ".cpython-39-x86_64-linux-gnu.so", ["mindspeed_ops_C.cpython-39-", f"needs {EXTENSION}"]),
-        ("torch_version", "2.1.0", ["built for torch 2.1.0", f"this is {torch.__version__}"]),
-        ("cxx11_abi", False, ["built with _GLIBCXX_USE_CXX11_ABI=0", "this torch with _GLIBCXX_USE_CXX11_ABI=1"]),
+        (lambda m: m["libraries"][-1].update(path=OTHER_PYTHONS), [f"has {OTHER_PYTHONS}", f"needs {EXTENSION}"]),
+        (lambda m: m.update(torch_version="2.1.0"), ["built for torch 2.1.0", f"this is {torch.__version__}"]),
+        (lambda m: m.update(cxx11_abi=False), ["with _GLIBCXX_USE_CXX11_ABI=0", "torch with _GLIBCXX_USE_CXX11_ABI=1"]),
     ],
 )
-def test_a_wheel_for_another_abi_names_both_and_loads_nothing(package, field, value, both_sides):
-    edit_manifest(package, lambda manifest: manifest.update({field: value}))
+def test_a_wheel_for_another_abi_names_both_and_loads_nothing(package, change, both_sides):
+    edit_manifest(package, change)
     result = python(WORKS, f"assert not {OURS_MAPPED}", env={**using(package), **LENIENT})
     assert all(side in result.stderr for side in both_sides)
 

@@ -113,6 +113,7 @@ def test_torch_npu_must_match_torch(tmp_path):
 def test_help_and_bad_flags():
     assert all(word in build(ROOT, "--help") for word in ("--run", "--test", "--clean", "SOC_VERSION", "MAX_JOBS"))
     assert "unrecognized arguments: --tests" in build(ROOT, "--tests", status=2)
+    assert "the pure-Python wheel has none" in build(ROOT, "--test", status=1, SOC_VERSION="none")
     assert "expected NAME=VALUE, got 'A B'" in build(ROOT, "--default-env", "A B", status=2)
 
 

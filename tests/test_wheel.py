@@ -51,6 +51,7 @@ def test_every_library_is_hardened(libraries):
         assert "__stack_chk_fail" in symbols(library, defined=False), name
 
 
+@pytest.mark.skipif(TARGET != "host", reason="for a chip, CANN's rules decide what the vendor package exports")
 def test_only_the_interfaces_are_exported(libraries):
     for name, library in libraries.items():
         exported = symbols(library, defined=True)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import importlib
-import importlib.machinery
 import importlib.util
 import sys
 from types import ModuleType
 
 from .environment import export_line
-from .manifest import Manifest
+from .manifest import EXTENSION, Manifest
 from .problem import REBUILD, Problem
 
 CANN_LIBRARIES = ("libhccl", "libascendcl", "libacl_", "libge_runner", "libgraph", "libnnopbase", "libopapi")
@@ -47,11 +46,8 @@ def check_abi(manifest: Manifest, torch: ModuleType) -> None:
             f"_GLIBCXX_USE_CXX11_ABI={running:d}",
             REBUILD,
         )
-    if manifest.python_abi != (suffix := importlib.machinery.EXTENSION_SUFFIXES[0]):
-        raise Problem(
-            f"the wheel has mindspeed_ops_C{manifest.python_abi}, and this Python needs mindspeed_ops_C{suffix}",
-            REBUILD,
-        )
+    if EXTENSION not in (built := [library.path for library in manifest.libraries if library.is_extension]):
+        raise Problem(f"the wheel has {' and '.join(built)}, and this Python needs {EXTENSION}", REBUILD)
 
 
 def require_torch_npu(manifest: Manifest) -> None:

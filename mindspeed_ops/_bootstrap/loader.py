@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 
 from . import compatibility, environment
-from .manifest import OP_API, Library, Manifest, find_manifest
+from .manifest import EXTENSION, OP_API, Library, Manifest, find_manifest
 from .problem import REBUILD, REINSTALL, Problem
 
 logger = logging.getLogger("mindspeed_ops")
@@ -57,16 +57,15 @@ def open_library(runtime: Runtime, manifest: Manifest, library: Library) -> ctyp
 
 
 def import_extension(runtime: Runtime, manifest: Manifest) -> ModuleType:
-    name = f"mindspeed_ops_C{manifest.python_abi}"
-    if isinstance(cause := runtime.libraries.get(name), Problem):
+    if isinstance(cause := runtime.libraries.get(EXTENSION), Problem):
         raise cause
-    spec = importlib.util.spec_from_file_location("mindspeed_ops.mindspeed_ops_C", manifest.root / name)
+    spec = importlib.util.spec_from_file_location("mindspeed_ops.mindspeed_ops_C", manifest.root / EXTENSION)
     assert spec is not None and spec.loader is not None
     try:
         extension = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(extension)
     except ImportError as error:
-        raise Problem(f"{manifest.root / name} cannot be imported ({error})", REINSTALL) from error
+        raise Problem(f"{manifest.root / EXTENSION} cannot be imported ({error})", REINSTALL) from error
     if isinstance(runtime.libraries.get(OP_API), ctypes.CDLL):
         extension.bind_op_api(os.fsencode(manifest.root / OP_API))
     return extension
@@ -102,7 +101,7 @@ def load_native(runtime: Runtime, manifest: Manifest) -> None:
             runtime.report(late)
         compatibility.require_torch_npu(manifest)
 
-    for library in manifest.libraries:
+    for library in manifest.our_libraries:
         runtime.libraries[library.path] = opened = open_library(runtime, manifest, library)
         if isinstance(opened, Problem):
             runtime.report(opened)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.machinery
 import json
 import os
 import sys
@@ -12,6 +13,7 @@ from .problem import REBUILD, REINSTALL, Problem
 
 PACKAGE = Path(__file__).resolve().parent.parent
 VENDOR = "_cann_ops_custom/vendors/mindspeed_transformer"
+EXTENSION = "mindspeed_ops_C" + importlib.machinery.EXTENSION_SUFFIXES[0]
 OP_API = f"{VENDOR}/op_api/lib/libcust_opapi.so"
 
 
@@ -20,6 +22,10 @@ class Library:
     path: str
     size: int
     needs: list[str]
+
+    @property
+    def is_extension(self) -> bool:
+        return self.path.startswith("mindspeed_ops_C.")
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,11 @@ class Manifest:
     def device(self) -> str | None:
         """The device type whose tensors the kernels take."""
         return {"none": None, "host": "cpu"}.get(self.target, "npu")
+
+    @property
+    def our_libraries(self) -> list[Library]:
+        """Without other Pythons' extensions."""
+        return [library for library in self.libraries if library.path == EXTENSION or not library.is_extension]
 
     @property
     def vendor(self) -> Path:

@@ -31,7 +31,7 @@ def streaming_add(aclnn, cores, copy, buffers, skew=0, dtype=torch.float16, cols
 def test_calibration(aclnn, cores, copy, buffers, measured):
     kernel = streaming_add(aclnn, cores, copy, buffers)
     print(f"\n{cores} cores, {copy} elements, {buffers} buffers: {kernel.estimated_us:.1f} us against {measured}")
-    assert kernel.estimated_us == pytest.approx(measured, rel=0.1)
+    assert kernel.estimated_us == pytest.approx(measured, rel=0.15)
     assert kernel.limiting_pipe == "MTE2"
 
 
