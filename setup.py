@@ -9,12 +9,10 @@ from setuptools.command.build import build
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from build_support import ROOT, native, say, stage
+from build_support import ROOT, VERSION, native, say, stage
 from build_support.cann import find_torch_npu
 from build_support.target import select_target
 from build_support.toolchain import Toolchain
-
-VERSION = "0.1.0"
 
 
 def wheel_options() -> dict[str, object]:
@@ -52,7 +50,7 @@ def wheel_options() -> dict[str, object]:
             return target.native
 
     return {
-        "version": f"{VERSION}+{target.name}",
+        "version": target.version,
         "install_requires": toolchain.requirements(target) if toolchain else ["torch>=2.10"],
         "cmdclass": {"build": Build, "build_native": BuildNative},
         "distclass": TargetDistribution,

@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+VERSION = "0.1.0"
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
 

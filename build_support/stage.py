@@ -107,7 +107,12 @@ def stage(installed: Path | None, package: Path, target: Target, toolchain: Tool
     remove_tree(package / VENDOR.parts[0])
     remove_tree(package / "lib")
     default_env = json.loads(os.environ.get("MINDSPEED_BUILD_DEFAULT_ENV", "{}"))
-    manifest: dict[str, Any] = {"target": target.name, "commit": commit(), "default_env": default_env}
+    manifest: dict[str, Any] = {
+        "target": target.name,
+        "version": target.version,
+        "commit": commit(),
+        "default_env": default_env,
+    }
     if installed is not None and toolchain is not None:
         extension = Path(f"mindspeed_ops_C{toolchain.extension_suffix}")
         # A process may have the old file mapped, so it is replaced and not rewritten.

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
-from . import ROOT, BuildError
+from . import ROOT, VERSION, BuildError
 from .cann import Cann, cann_is_present, find_cann
 
 # Importing the package would load torch and the libraries that are yet to be built.
@@ -22,6 +22,10 @@ class Target:
     name: str
     reason: str = ""
     cann: Cann | None = None
+
+    @property
+    def version(self) -> str:
+        return f"{VERSION}+{self.name.replace('_', '.')}"
 
     @property
     def native(self) -> bool:

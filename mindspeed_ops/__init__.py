@@ -17,6 +17,7 @@ from .utils import (
     prepare_chunk_indices,
 )
 
+__version__ = _bootstrap.runtime.manifest.version if _bootstrap.runtime.manifest else "unknown"
 __all__ = [
     "autocast_custom_bwd",
     "autocast_custom_fwd",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.metadata
 import platform
 import sys
 from dataclasses import dataclass
@@ -44,12 +43,8 @@ class Report:
 
 def _versions(device: str) -> dict[str, str | None]:
     manifest = runtime.manifest
-    try:
-        version = importlib.metadata.version("mindspeed_ops")
-    except importlib.metadata.PackageNotFoundError:
-        version = None
     return {
-        "mindspeed_ops": version,
+        "mindspeed_ops": manifest.version if manifest else None,
         "commit": manifest.commit if manifest else None,
         "python": platform.python_version(),
         "torch": str(torch.__version__),

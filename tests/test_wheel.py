@@ -10,6 +10,8 @@ import torch
 from elftools.elf.elffile import ELFFile
 from processes import INSTALLED, ROOT, TARGET
 
+import mindspeed_ops
+
 VENDOR = "mindspeed_ops/_cann_ops_custom/vendors/mindspeed_transformer"
 DF_BIND_NOW, DF_SYMBOLIC, PF_X = 8, 2, 1
 
@@ -68,6 +70,7 @@ def test_the_metadata_names_the_target_and_the_torch(wheel):
     (path,) = (name for name in wheel.namelist() if name.endswith(".dist-info/METADATA"))
     metadata = message_from_bytes(wheel.read(path))
     assert metadata["Version"].endswith("+" + TARGET.replace("_", "."))
+    assert metadata["Version"] == mindspeed_ops.__version__
     assert "torch=={}.{}.*".format(*torch.__version__.split(".")) in metadata.get_all("Requires-Dist")
     assert not wheel.filename.endswith("any.whl")
 

@@ -32,6 +32,7 @@ class Library:
 class Manifest:
     root: Path
     target: str
+    version: str = "unknown"
     commit: str | None = None
     python_abi: str | None = None
     torch_version: str | None = None
