@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import torch
-from case import Case, Estimate
+from case import Case, floats, streaming
 from torch import Tensor
 from torch.nn import functional
 
@@ -25,8 +25,8 @@ def packed_conv(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
     return mindspeed_ops.causal_conv1d(x, weight, activation="silu", cu_seqlens=torch.tensor([*starts, x.shape[1]]))[:1]
 
 
-CASES = [Case("conv", conv, eager_conv, lambda rows: [(1, rows, 8192), (4, 8192)], rows=1024)]
+CASES = [Case("conv", conv, eager_conv, lambda rows: floats((1, rows, 8192), (4, 8192)), rows=1024)]
 ESTIMATES = [
-    Estimate("conv", conv, [(1, 16384, 8192), (4, 8192)], (2, 3)),
-    Estimate("packed conv", packed_conv, [(1, 16384, 8192), (4, 8192)], (2, 3)),
+    streaming("conv", conv, [(1, 16384, 8192), (4, 8192)], (2, 3), goals=(0.70, 0.45)),
+    streaming("packed conv", packed_conv, [(1, 16384, 8192), (4, 8192)], (2, 3), goals=(0.70, 0.45)),
 ]

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import torch
-from case import Case, Estimate
+from case import Case, floats, streaming
 from torch import Tensor
 
 import mindspeed_ops
@@ -53,20 +53,21 @@ CASES = [
         "add-norm",
         add_norm,
         eager_add_norm,
-        lambda rows: [(rows, 4096), (rows, 4096), (4096,)],
+        lambda rows: floats((rows, 4096), (rows, 4096), (4096,)),
         rows=2048,
     ),
-    Case("gated norm", gated_norm, eager_gated_norm, lambda rows: [(rows, 128), (rows, 128), (128,)], rows=32768),
-    Case("l2norm", l2norm, eager_l2norm, lambda rows: [(rows, 128)], rows=32768),
+    Case("gated norm", gated_norm, eager_gated_norm, lambda rows: floats((rows, 128), (rows, 128), (128,)), rows=32768),
+    Case("l2norm", l2norm, eager_l2norm, lambda rows: floats((rows, 128)), rows=32768),
 ]
 
 # 16384 tokens of Qwen3-Next (hidden 2048, 32 value and 16 key heads of 128), DeepSeek-V4 (4096) and V3 (7168).
 TOKENS = 16384
+GOALS = (0.85, 0.70)
 ESTIMATES = [
-    *(Estimate("add-norm", add_norm, [(TOKENS, d), (TOKENS, d), (d,)], (4, 4)) for d in (2048, 4096, 7168)),
-    *(Estimate("rms_norm", rms_norm, [(TOKENS, d), (d,)], (2, 3)) for d in (2048, 4096, 7168)),
+    *(streaming("add-norm", add_norm, [(TOKENS, d), (TOKENS, d), (d,)], (4, 4), GOALS) for d in (2048, 4096, 7168)),
+    *(streaming("rms_norm", rms_norm, [(TOKENS, d), (d,)], (2, 3), GOALS) for d in (2048, 4096, 7168)),
     # DeepSeek-V4's 64 heads of 512, for 2048 tokens.
-    Estimate("rms_norm", rms_norm, [(2048 * 64, 512), (512,)], (2, 3)),
-    Estimate("gated norm", gated_norm, [(TOKENS * 32, 128), (TOKENS * 32, 128), (128,)], (3, 5)),
-    Estimate("l2norm", l2norm, [(TOKENS * 16, 128)], (2, 3)),
+    streaming("rms_norm", rms_norm, [(2048 * 64, 512), (512,)], (2, 3), GOALS),
+    streaming("gated norm", gated_norm, [(TOKENS * 32, 128), (TOKENS * 32, 128), (128,)], (3, 5), GOALS),
+    streaming("l2norm", l2norm, [(TOKENS * 16, 128)], (2, 3), GOALS),
 ]

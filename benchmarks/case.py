@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,55 +14,104 @@ from torch import Tensor
 
 from mindspeed_ops import sim
 
-# What a 910B1 sustains on a streaming add.
+# What a 910B1 sustains on a streaming add, and the peak of its 24 cubes in 16-bit types.
 LIMIT_BYTES_PER_US = 1.5e6
+LIMIT_FLOPS_PER_US = 24 * 2 * 16**3 * 1850
+
+Function = Callable[..., Sequence[Tensor]]
+
+
+def floats(*shapes: tuple[int, ...], grad: bool = True) -> list[Tensor]:
+    return [torch.randn(shape).bfloat16().requires_grad_(grad) for shape in shapes]
+
+
+def ones(*shapes: tuple[int, ...], grad: bool = True) -> list[Tensor]:
+    """Quicker to make, for an estimate that does not depend on the values."""
+    return [torch.ones(shape, dtype=torch.bfloat16, requires_grad=grad) for shape in shapes]
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    ours: Callable[..., tuple[Tensor, ...]]
+    ours: Function
     # The same function as model code writes it without us.
-    eager: Callable[..., tuple[Tensor, ...]]
-    # The inputs' shapes for a number of rows.
-    shapes: Callable[[int], list[tuple[int, ...]]]
+    eager: Function
+    # CPU tensors for a number of rows. If any requires a gradient, the backward is timed too.
+    inputs: Callable[[int], list[Tensor]]
     rows: int
+    # Whether to time torch.compile on `eager`, and ours at ten times the rows.
+    compiles: bool = True
+    grows: bool = True
+
+
+@dataclass(frozen=True)
+class Work:
+    """The least that a direction must move and multiply, and the goals that the tests hold it to."""
+
+    least_bytes: int
+    least_share: float
+    flops: int = 0
+    most_traffic: float = 1.05
+
+    @property
+    def limit_us(self) -> float:
+        return max(self.least_bytes / LIMIT_BYTES_PER_US, self.flops / LIMIT_FLOPS_PER_US)
+
+    @property
+    def limit(self) -> str:
+        return "cube" if self.limit_us > self.least_bytes / LIMIT_BYTES_PER_US else "memory"
 
 
 @dataclass(frozen=True)
 class Direction:
     profile: sim.Profile
-    least_bytes: int
+    work: Work
 
     @property
     def traffic(self) -> float:
-        return self.profile.gm_bytes / self.least_bytes
+        return self.profile.gm_bytes / self.work.least_bytes
 
     @property
     def share_of_limit(self) -> float:
-        return self.least_bytes / LIMIT_BYTES_PER_US / self.profile.estimated_us
+        return self.work.limit_us / self.profile.estimated_us
+
+    @property
+    def limiting_pipe(self) -> str:
+        return max(self.profile.kernels, key=lambda kernel: kernel.estimated_us).limiting_pipe
 
 
 @dataclass(frozen=True)
 class Estimate:
     name: str
-    ours: Callable[..., Sequence[Tensor]]
-    shapes: list[tuple[int, ...]]
-    # How many tensors of the first input's size the forward, and the backward, must read or write.
-    tensors_moved: tuple[int, int]
+    shape: str
+    ours: Function
+    inputs: Callable[[], list[Tensor]]
+    forward: Work
+    backward: Work | None = None
 
     @property
     def label(self) -> str:
-        return f"{self.name} {'x'.join(map(str, self.shapes[0]))}"
+        return f"{self.name} {self.shape}"
 
-    def run(self) -> tuple[Direction, Direction]:
-        inputs = [torch.ones(shape, dtype=torch.bfloat16, requires_grad=True) for shape in self.shapes]
+    def run(self) -> list[Direction]:
+        torch.manual_seed(0)
+        inputs = self.inputs()
         with sim.profile("ascend910b1") as forward:
-            outputs = self.ours(*inputs)
+            outputs = [output for output in self.ours(*inputs) if output.requires_grad]
+        if self.backward is None:
+            return [Direction(forward, self.forward)]
+        leaves = [value for value in inputs if value.requires_grad]
         with sim.profile("ascend910b1") as backward:
-            torch.autograd.grad(outputs, inputs, [output.detach() for output in outputs])
-        least_forward, least_backward = (count * inputs[0].nbytes for count in self.tensors_moved)
-        return Direction(forward, least_forward), Direction(backward, least_backward)
+            torch.autograd.grad(outputs, leaves, [output.detach() for output in outputs])
+        return [Direction(forward, self.forward), Direction(backward, self.backward)]
+
+
+def streaming(
+    name: str, ours: Function, shapes: list[tuple[int, ...]], moved: tuple[int, int], goals: tuple[float, float]
+) -> Estimate:
+    """For bf16 inputs, where the forward and the backward each move some tensors of the first input's size."""
+    forward, backward = (Work(2 * count * math.prod(shapes[0]), goal) for count, goal in zip(moved, goals, strict=True))
+    return Estimate(name, "x".join(map(str, shapes[0])), ours, lambda: ones(*shapes), forward, backward)
 
 
 def declared(name: str) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Time and memory of one forward plus backward."""
+"""Time and memory of one step: a forward, and its backward if it has one."""
 
 from __future__ import annotations
 
@@ -8,25 +8,32 @@ import time
 from collections.abc import Callable, Sequence
 
 import torch
-from case import Case
+from case import Case, Function
 from torch import Tensor
 
 Step = Callable[[], Sequence[Tensor]]
 
 
-def make_steps(
-    case: Case, functions: Sequence[Callable[..., tuple[Tensor, ...]]], rows: int, device: str
-) -> list[Step]:
-    """A step for each function, all on the same bf16 inputs. A step returns its outputs and its gradients."""
+def make_steps(case: Case, functions: Sequence[Function], rows: int, device: str) -> list[Step]:
+    """A step for each function, all on equal inputs. A step returns its outputs and its gradients."""
     torch.manual_seed(0)
-    shapes = case.shapes(rows)
-    inputs = [torch.randn(shape).bfloat16().to(device).requires_grad_() for shape in shapes]
-    upstream = [torch.randn(output.shape).bfloat16().to(device) for output in case.ours(*inputs)]
+    values = case.inputs(rows)
 
-    def step_of(function: Callable[..., tuple[Tensor, ...]]) -> Step:
+    def fresh() -> list[Tensor]:
+        return [value.detach().to(device, copy=True).requires_grad_(value.requires_grad) for value in values]
+
+    tracked = [output for output in case.ours(*fresh()) if output.requires_grad]
+    upstream = [torch.randn(output.shape).to(device, output.dtype) for output in tracked]
+
+    def step_of(function: Function) -> Step:
+        inputs = fresh()
+        leaves = [value for value in inputs if value.requires_grad]
+
         def step() -> Sequence[Tensor]:
             outputs = function(*inputs)
-            return [*outputs, *torch.autograd.grad(outputs, inputs, upstream)]
+            if not leaves:
+                return outputs
+            return [*outputs, *torch.autograd.grad([o for o in outputs if o.requires_grad], leaves, upstream)]
 
         return step
 
@@ -60,7 +67,7 @@ def peak_bytes(step: Step, device: str) -> int:
         step()
     assert profile.kineto_results is not None
     events = sorted((e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
-    return int(max(itertools.accumulate(event.nbytes() for event in events)))
+    return int(max(itertools.accumulate((event.nbytes() for event in events), initial=0)))
 
 
 def result_bytes(step: Step) -> int:

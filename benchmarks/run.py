@@ -40,13 +40,15 @@ def report_time(cases: Sequence[Case], device: str, rounds: int) -> None:
     for case in cases:
         # torch_npu's own backend needs no Triton port.
         compiled = torch.compile(case.eager, dynamic=False, backend="inductor" if device == "cpu" else "npu")
-        steps = measure.make_steps(case, [case.ours, case.eager, compiled], case.rows, device)
+        steps = measure.make_steps(case, [case.ours, case.eager, *[compiled] * case.compiles], case.rows, device)
         check_agreement(case, *steps[:2])
-        ours, eager, compile_ms = times = measure.median_ms(steps, rounds, device)
-        ratios.append(compile_ms / ours)
-        shape = "x".join(map(str, case.shapes(case.rows)[0]))
-        print_row(case.name, shape, *(f"{ms:.1f}" for ms in times), f"{eager / ours:.1f}x", f"{ratios[-1]:.2f}x")
-    print(f"\nGeometric mean against torch.compile: {statistics.geometric_mean(ratios):.2f}x")
+        ours, eager, *compiled_ms = measure.median_ms(steps, rounds, device)
+        ratios += [ms / ours for ms in compiled_ms]
+        time, ratio = (f"{compiled_ms[0]:.1f}", f"{ratios[-1]:.2f}x") if compiled_ms else ("", "")
+        shape = "x".join(map(str, case.inputs(case.rows)[0].shape))
+        print_row(case.name, shape, f"{ours:.1f}", f"{eager:.1f}", time, f"{eager / ours:.2f}x", ratio)
+    if ratios:
+        print(f"\nGeometric mean against torch.compile: {statistics.geometric_mean(ratios):.2f}x")
 
 
 def report_growth(cases: Sequence[Case], device: str, rounds: int) -> None:
@@ -54,35 +56,33 @@ def report_growth(cases: Sequence[Case], device: str, rounds: int) -> None:
     for case in cases:
         ours, eager = measure.make_steps(case, [case.ours, case.eager], case.rows, device)
         sizes = [measure.result_bytes(ours), measure.peak_bytes(ours, device), measure.peak_bytes(eager, device)]
-        (large,) = measure.make_steps(case, [case.ours], 10 * case.rows, device)
-        small_ms, large_ms = measure.median_ms([ours, large], max(3, rounds // 3), device)
-        print_row(case.name, *(f"{size / MIB:.1f}" for size in sizes), f"{large_ms:.0f}", f"{large_ms / small_ms:.1f}x")
+        growth = ["", ""]
+        if case.grows:
+            (large,) = measure.make_steps(case, [case.ours], 10 * case.rows, device)
+            small_ms, large_ms = measure.median_ms([ours, large], max(3, rounds // 3), device)
+            growth = [f"{large_ms:.0f}", f"{large_ms / small_ms:.1f}x"]
+        print_row(case.name, *(f"{size / MIB:.1f}" for size in sizes), *growth)
 
 
 def report_estimates(estimates: Sequence[Estimate]) -> None:
-    print("\nEstimated for an Ascend 910B1, not measured. The limit is the least traffic at 1.5 TB/s.")
-    print_header(
-        "case", "forward, us", "of the limit", "traffic", "pipe", "backward, us", "of the limit", "traffic", "pipe"
-    )
+    print("\nEstimated for an Ascend 910B1, not measured. The limit is the least traffic at 1.5 TB/s, or cube peak.")
+    columns = ["of the limit", "traffic", "pipe"]
+    print_header("case", "limit", "forward, us", *columns, "backward, us", *columns)
     for estimate in estimates:
-        cells = [
-            (
-                f"{d.profile.estimated_us:.0f}",
-                f"{d.share_of_limit:.1%}",
-                f"{d.traffic:.3f}x",
-                d.profile.kernels[0].limiting_pipe,
-            )
-            for d in estimate.run()
-        ]
-        print_row(estimate.label, *cells[0], *cells[1])
+        cells = []
+        for d in estimate.run():
+            cells += [f"{d.profile.estimated_us:.0f}", f"{d.share_of_limit:.1%}", f"{d.traffic:.3f}x", d.limiting_pipe]
+        print_row(estimate.label, estimate.forward.limit, *cells, *[""] * (8 - len(cells)))
 
 
 def main() -> None:
     cases = declared("CASES")
+    estimates = declared("ESTIMATES")
+    names = list(dict.fromkeys(item.name for item in cases + estimates))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "npu"])
     parser.add_argument("--rounds", type=int, default=21, help="timed turns of each implementation")
-    parser.add_argument("--only", action="append", choices=[case.name for case in cases], help="run just this case")
+    parser.add_argument("--only", action="append", choices=names, help="run just this case")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error(f"--rounds must be above zero, got {options.rounds}")
@@ -99,7 +99,7 @@ def main() -> None:
     report_time(cases, options.device, options.rounds)
     report_growth(cases, options.device, options.rounds)
     if mindspeed_ops.status().target == "host":
-        report_estimates([e for e in declared("ESTIMATES") if e.name in (options.only or [e.name])])
+        report_estimates([e for e in estimates if e.name in (options.only or [e.name])])
 
 
 if __name__ == "__main__":

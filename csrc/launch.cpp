@@ -15,6 +15,8 @@ aclDataType AclType(const char* name, at::ScalarType type) {
             return ACL_FLOAT16;
         case at::kBFloat16:
             return ACL_BF16;
+        case at::kByte:
+            return ACL_UINT8;
         case at::kInt:
             return ACL_INT32;
         case at::kLong:

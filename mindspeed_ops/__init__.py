@@ -40,5 +40,14 @@ __all__ = [
     "status",
 ]
 
+import importlib as _importlib
+import pkgutil as _pkgutil
+
+from . import ops as _ops
+
+for _found in _pkgutil.iter_modules(_ops.__path__):
+    _module = _importlib.import_module(f".ops.{_found.name}", __name__)
+    globals().update({name: getattr(_module, name) for name in getattr(_module, "__all__", [])})
+
 if _bootstrap.environment.flag("MINDSPEED_OPS_PRELOAD"):
     preload_kernels()

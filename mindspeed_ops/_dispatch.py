@@ -28,6 +28,10 @@ class Operator:
     kernels: tuple[str, ...]
     # Keyword arguments of one small call. `doctor` and the tests that cover every operator run it.
     sample: Callable[[Samples], dict[str, Any]]
+    # The types of sample that have a kernel.
+    dtypes: tuple[torch.dtype, ...]
+    # The relative error that its results may have, where that is more than their rounding.
+    tolerance: float
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -36,10 +40,14 @@ _warned_lock = threading.Lock()
 
 
 def operator(
-    reference: Callable[..., Any], kernels: tuple[str, ...], sample: Callable[[Samples], dict[str, Any]]
+    reference: Callable[..., Any],
+    kernels: tuple[str, ...],
+    sample: Callable[[Samples], dict[str, Any]],
+    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32),
+    tolerance: float = 0,
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        OPERATORS[function.__name__] = Operator(function, reference, kernels, sample)
+        OPERATORS[function.__name__] = Operator(function, reference, kernels, sample, dtypes, tolerance)
         return function
 
     return register

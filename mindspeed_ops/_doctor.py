@@ -71,7 +71,8 @@ def _check(name: str, device: str) -> Problem | None:
     operator = OPERATORS[name]
     try:
         results = run_sample(operator.function, operator.sample(Samples(device, torch.bfloat16)))
-        wrong = disagreement(results, run_sample(operator.reference, operator.sample(Samples("cpu", torch.bfloat16))))
+        expected = run_sample(operator.reference, operator.sample(Samples("cpu", torch.bfloat16)))
+        wrong = disagreement(results, expected, operator.tolerance)
     except Exception as error:
         wrong = str(error).strip().rstrip(".")
     return Problem(f"{name} failed on {device}: {wrong}", REPORT_IT) if wrong else None

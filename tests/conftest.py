@@ -22,6 +22,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--vector-cores", type=int, help="tile the host target's kernels for this many cores")
+    parser.addoption("--update-counts", action="store_true", help="record the estimates' bytes and instructions anew")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -91,9 +91,9 @@ def check(function, oracle, arguments, layout="contiguous"):
     return outputs
 
 
-def assert_agree(results, expected):
+def assert_agree(results, expected, tolerance=0):
     """For a kernel beside its reference."""
-    assert (problem := disagreement(results, expected)) is None, problem
+    assert (problem := disagreement(results, expected, tolerance)) is None, problem
 
 
 def assert_same(got, expected):

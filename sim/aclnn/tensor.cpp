@@ -5,6 +5,7 @@ namespace {
 
 uint64_t ElementBytes(ge::DataType type) {
     if (type == ge::DT_INT64) return 8;
+    if (type == ge::DT_UINT8) return 1;
     return type == ge::DT_FLOAT16 || type == ge::DT_BF16 ? 2 : 4;
 }
 
@@ -22,6 +23,8 @@ const char* TypeName(ge::DataType type) {
             return "float16";
         case ge::DT_BF16:
             return "bfloat16";
+        case ge::DT_UINT8:
+            return "uint8";
         case ge::DT_INT32:
             return "int32";
         case ge::DT_INT64:

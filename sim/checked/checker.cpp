@@ -4,6 +4,7 @@
 #include "global_memory.h"
 #include "ordering.h"
 #include "rules.h"
+#include "sim/chip.h"
 
 namespace mindspeed_sim {
 namespace {
@@ -14,7 +15,7 @@ public:
 
     void BeginCore(const Core& core) override {
         ordering_.Reset(core.unifiedBuffer, core.block);
-        definedness_.Reset(core.unifiedBuffer);
+        definedness_.Reset(core.unifiedBuffer, kUnifiedBufferBytes);
     }
 
     void See(const VectorInstruction& instruction) override {

@@ -2,8 +2,6 @@
 
 #include <cstring>
 
-#include "sim/chip.h"
-
 namespace mindspeed_sim {
 namespace {
 
@@ -11,9 +9,9 @@ constexpr uint32_t kUndefined = UINT32_MAX;
 
 }  // namespace
 
-void Definedness::Reset(const uint8_t* unifiedBuffer) {
-    base_ = unifiedBuffer;
-    shadow_.assign(kUnifiedBufferBytes, 0xFF);
+void Definedness::Reset(const uint8_t* memory, int64_t bytes) {
+    base_ = memory;
+    shadow_.assign(bytes, 0xFF);
 }
 
 void Definedness::Mark(const uint8_t* at, int64_t bytes, bool defined) {

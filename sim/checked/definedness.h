@@ -10,7 +10,7 @@ namespace mindspeed_sim {
 
 class Definedness {
 public:
-    void Reset(const uint8_t* unifiedBuffer);
+    void Reset(const uint8_t* memory, int64_t bytes);
     void Mark(const uint8_t* at, int64_t bytes, bool defined);
     void Require(const uint8_t* at, int64_t bytes, const Access& access);
     void Propagate(const VectorInstruction& instruction, const Footprints& footprints, const Access& access);

@@ -36,9 +36,4 @@ const char* NameOf(VectorOp op) {
     return kNames[static_cast<int>(op)];
 }
 
-const char* NameOf(Pipe pipe) {
-    constexpr const char* kNames[] = {"S", "V", "MTE2", "MTE3", "ALL"};
-    return kNames[static_cast<int>(pipe)];
-}
-
 }  // namespace mindspeed_sim

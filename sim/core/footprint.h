@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "sim/instruction.h"
+#include "sim/vector_instruction.h"
 
 namespace mindspeed_sim {
 
@@ -56,7 +56,6 @@ Footprints FootprintsOf(const VectorInstruction& instruction);
 Footprint FootprintOf(const CopyInstruction& copy);
 
 const char* NameOf(VectorOp op);
-const char* NameOf(Pipe pipe);
 
 inline const char* NameOf(const CopyInstruction& copy) {
     return copy.pipe == Pipe::kMte2 ? "DataCopyPad in" : "DataCopyPad out";

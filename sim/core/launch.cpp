@@ -7,7 +7,7 @@
 
 #include "observer.h"
 #include "sim/chip.h"
-#include "sim/instruction.h"
+#include "sim/vector_instruction.h"
 #include "threads.h"
 #include "vector_unit.h"
 

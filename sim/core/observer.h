@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "sim/instruction.h"
 #include "sim/launch.h"
+#include "sim/vector_instruction.h"
 
 namespace mindspeed_sim {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "prefetch.h"
-#include "sim/instruction.h"
+#include "sim/vector_instruction.h"
 
 namespace mindspeed_sim {
 

@@ -1,8 +1,8 @@
 // What one instruction costs on its own.
 #pragma once
 
-#include "sim/instruction.h"
 #include "sim/launch.h"
+#include "sim/vector_instruction.h"
 
 namespace mindspeed_sim::estimate {
 

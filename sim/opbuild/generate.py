@@ -11,7 +11,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-KERNEL_TYPES = {0: "float", 1: "half", 3: "int32_t", 9: "int64_t", 27: "bfloat16_t"}
+KERNEL_TYPES = {0: "float", 1: "half", 3: "int32_t", 4: "uint8_t", 9: "int64_t", 27: "bfloat16_t"}
 ATTRIBUTE_TYPES = {"bool": "bool", "int": "int64_t", "float": "double"}
 NOTICE = "// Generated from the OpDef by sim/opbuild/generate.py."
 

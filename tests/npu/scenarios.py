@@ -7,7 +7,7 @@ from host_acl import counters, streams_held
 
 import mindspeed_ops
 from mindspeed_ops._dispatch import OPERATORS
-from mindspeed_ops._samples import Samples, run_sample
+from mindspeed_ops._samples import InPlace, Samples, run_sample
 
 every_operator = pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)
 
@@ -25,6 +25,12 @@ def fresh_memory_holds_nan():
 
 def expected(operator):
     return run_sample(operator.reference, operator.sample(Samples("cpu", torch.bfloat16)))
+
+
+def copy_of(value):
+    if isinstance(value, InPlace):
+        return InPlace(copy_of(value.tensor))
+    return value.detach().clone().requires_grad_(value.requires_grad) if torch.is_tensor(value) else value
 
 
 def staged_call(operator, device="npu:0"):
@@ -48,7 +54,7 @@ def test_it_neither_copies_to_the_host_nor_waits(operator):
         before["device_to_host_copies"],
         before["host_waits"],
     )
-    assert_agree(results, expected(operator))
+    assert_agree(results, expected(operator), operator.tolerance)
     assert counters()["device_to_host_copies"] == before["device_to_host_copies"] + len(results)
 
 
@@ -63,13 +69,10 @@ def test_on_a_second_stream(operator):
         long_task = torch.empty(2, 2**23, device="npu")
         with streams_held():
             long_task[0].copy_(long_task[1])
-            copies = {
-                name: value.detach().clone().requires_grad_(value.requires_grad) if torch.is_tensor(value) else value
-                for name, value in arguments.items()
-            }
+            copies = {name: copy_of(value) for name, value in arguments.items()}
             results = run_sample(operator.function, copies, upstream)
             del copies
-        assert_agree(results, expected(operator))
+        assert_agree(results, expected(operator), operator.tolerance)
 
 
 @every_operator
@@ -83,7 +86,7 @@ def test_on_a_second_device(operator):
     assert counters()["tasks_on_1"] > before["tasks_on_1"]
     assert counters()["tasks_on_0"] == before["tasks_on_0"]
     assert {result.device.index for result in results} == {1}
-    assert_agree(results, expected(operator))
+    assert_agree(results, expected(operator), operator.tolerance)
 
 
 @every_operator
@@ -95,7 +98,7 @@ def test_temporaries_may_be_reused_while_the_kernels_wait(operator):
         for size in (2**10, 2**13, 2**16, 2**19, 2**22, 2**23):
             junk[:size].clone()
         again = call()
-    assert_agree(results + again, 2 * expected(operator))
+    assert_agree(results + again, 2 * expected(operator), operator.tolerance)
 
 
 def test_tensors_on_two_devices():

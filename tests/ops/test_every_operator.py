@@ -5,12 +5,12 @@ import warnings
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, KernelCalls, assert_agree, assert_same
+from harness import DEVICE, KernelCalls, assert_agree, assert_same
 from torch.utils.checkpoint import checkpoint
 
 import mindspeed_ops
 from mindspeed_ops._dispatch import OPERATORS
-from mindspeed_ops._samples import Samples, run_sample
+from mindspeed_ops._samples import InPlace, Samples, run_sample
 
 pytestmark = pytest.mark.parametrize("name", OPERATORS)
 
@@ -35,12 +35,13 @@ def test_it_is_exported_with_the_signature_of_its_reference(name):
     assert inspect.signature(OPERATORS[name].function) == inspect.signature(OPERATORS[name].reference)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_the_kernel_agrees_with_the_reference(name, dtype):
-    expected = run(name, OPERATORS[name].reference, dtype=dtype, device="cpu")
-    assert_agree(run(name, dtype=dtype), expected)
-    with pytest.raises(AssertionError, match="differs from the reference by 1 of its size"):
-        assert_agree([torch.zeros_like(result) for result in expected], expected)
+def test_the_kernel_agrees_with_the_reference(name):
+    operator = OPERATORS[name]
+    for dtype in operator.dtypes:
+        expected = run(name, operator.reference, dtype=dtype, device="cpu")
+        assert_agree(run(name, dtype=dtype), expected, operator.tolerance)
+        with pytest.raises(AssertionError, match="differs from the reference by 1 of its size"):
+            assert_agree([torch.zeros_like(result) for result in expected], expected, operator.tolerance)
 
 
 def test_the_same_bits_at_any_thread_count(name):
@@ -77,16 +78,23 @@ def test_fullgraph_compile(name, dynamic):
 
 
 def test_autocast_changes_nothing(name):
+    dtype = OPERATORS[name].dtypes[-1]
     with torch.autocast(DEVICE, dtype=torch.bfloat16):
-        got = run(name, dtype=torch.float32)
-    assert_same(got, run(name, dtype=torch.float32))
+        got = run(name, dtype=dtype)
+    assert_same(got, run(name, dtype=dtype))
 
 
 def test_activation_checkpointing(name):
-    def checkpointed(**arguments):
-        return checkpoint(OPERATORS[name].function, use_reentrant=False, preserve_rng_state=False, **arguments)
+    # As in a model, what changes in place and has a gradient is made inside the checkpoint.
+    made = [key for key, value in sample(name).items() if isinstance(value, InPlace) and value.tensor.requires_grad]
 
-    assert_same(run(name, checkpointed), run(name))
+    def layer(**arguments):
+        return OPERATORS[name].function(**arguments | {key: arguments[key].clone() for key in made})
+
+    def checkpointed(**arguments):
+        return checkpoint(layer, use_reentrant=False, preserve_rng_state=False, **arguments)
+
+    assert_same(run(name, checkpointed), run(name, layer))
 
 
 def test_inference_mode_and_meta_tensors(name):

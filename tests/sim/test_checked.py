@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import DTYPES, assert_same
+from harness import assert_same
 from processes import ROOT, python, run
 
 from mindspeed_ops import sim
@@ -50,11 +50,11 @@ def test_a_missing_sync_is_found_although_the_result_is_right(aclnn):
     assert_same(results, [torch.ones(128)] * 2)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)
-def test_every_mode_gives_the_same_bits(operator, dtype):
+def test_every_mode_gives_the_same_bits(operator):
     def results():
-        return run_sample(operator.function, operator.sample(Samples("cpu", dtype)))
+        samples = [operator.sample(Samples("cpu", dtype)) for dtype in operator.dtypes]
+        return [result for sample in samples for result in run_sample(operator.function, sample)]
 
     with sim.checked(False):
         fast = results()

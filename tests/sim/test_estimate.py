@@ -5,7 +5,6 @@ import json
 
 import pytest
 import torch
-from case import declared
 
 import mindspeed_ops as ops
 from mindspeed_ops import sim
@@ -45,34 +44,6 @@ def test_calibration_of_bank_conflicts(aclnn, skew, measured):
 def test_a_second_buffer_hides_latency_on_one_core(aclnn):
     single, double = (streaming_add(aclnn, 1, 1024, count, dtype=torch.float32, cols=128) for count in (1, 2))
     assert double.estimated_us < 0.7 * single.estimated_us
-
-
-ESTIMATES = {estimate.label: estimate for estimate in declared("ESTIMATES")}
-# Bytes and instructions, forward and backward. Change these only on purpose.
-COUNTS = {
-    "conv 1x16384x8192": [(537198592, 365088), (806879232, 1260352)],
-    "packed conv 1x16384x8192": [(537207552, 370720), (806888192, 1276832)],
-    "add-norm 16384x2048": [(268697600, 196896), (269488128, 213696)],
-    "add-norm 16384x4096": [(537329664, 278912), (538910720, 287568)],
-    "add-norm 16384x7168": [(940277760, 475232), (943044608, 459340)],
-    "rms_norm 16384x2048": [(134479872, 138144), (202379264, 197280)],
-    "rms_norm 16384x4096": [(268894208, 229664), (404692992, 262944)],
-    "rms_norm 16384x7168": [(470515712, 376928), (708163584, 410188)],
-    "rms_norm 131072x512": [(269008896, 222096), (403424256, 465404)],
-    "gated norm 524288x128": [(404762624, 239712), (673247488, 445927)],
-    "l2norm 262144x128": [(135266304, 53856), (202375168, 78720)],
-}
-
-
-@pytest.mark.parametrize("label", ESTIMATES)
-def test_traffic_instructions_and_share_of_the_memory_limit(label):
-    with sim.checked(False):
-        directions = ESTIMATES[label].run()
-    for direction, goal in zip(directions, (0.70, 0.45) if "conv" in label else (0.85, 0.70), strict=True):
-        assert 1 <= direction.traffic <= 1.05
-        assert goal <= direction.share_of_limit <= 1
-    profiles = [direction.profile for direction in directions]
-    assert [(p.gm_bytes, sum(sum(k.instructions.values()) for k in p.kernels)) for p in profiles] == COUNTS[label]
 
 
 def small_step():

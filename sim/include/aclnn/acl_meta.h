@@ -12,7 +12,7 @@ struct aclOpExecutor;
 using aclnnStatus = int32_t;
 using aclrtStream = void*;
 
-enum aclDataType { ACL_FLOAT = 0, ACL_FLOAT16 = 1, ACL_INT32 = 3, ACL_INT64 = 9, ACL_BF16 = 27 };
+enum aclDataType { ACL_FLOAT = 0, ACL_FLOAT16 = 1, ACL_INT32 = 3, ACL_UINT8 = 4, ACL_INT64 = 9, ACL_BF16 = 27 };
 enum aclFormat { ACL_FORMAT_ND = 2 };
 
 MINDSPEED_SIM_API aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDataType dataType,

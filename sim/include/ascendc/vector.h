@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "ascendc/tensor.h"
+#include "sim/vector_instruction.h"
 
 namespace AscendC {
 

@@ -27,6 +27,11 @@ struct Site {
 
 enum class Pipe : uint8_t { kScalar, kVector, kMte2, kMte3, kAll };
 
+constexpr const char* NameOf(Pipe pipe) {
+    constexpr const char* kNames[] = {"S", "V", "MTE2", "MTE3", "ALL"};
+    return kNames[static_cast<int>(pipe)];
+}
+
 enum class Element : uint8_t { kFloat32, kFloat16, kBFloat16, kInt32 };
 
 constexpr uint32_t ElementBytes(Element type) {
@@ -37,56 +42,6 @@ constexpr uint32_t ElementBytes(Element type) {
 struct LocalAddress {
     uint8_t* at = nullptr;
     uint8_t* end = nullptr;
-};
-
-// Strides count 32-byte blocks.
-struct VectorOperand {
-    LocalAddress address;
-    Element type = Element::kFloat32;
-    Field blockStride = 1;
-    Field repeatStride = kBlocksPerRepeat;
-};
-
-enum class VectorOp : uint8_t {
-    kAdd,
-    kSub,
-    kMul,
-    kDiv,
-    kMulAddDst,
-    kAdds,
-    kMuls,
-    kExp,
-    kSqrt,
-    kRsqrt,
-    kReciprocal,
-    kDuplicate,
-    kCast,
-    kCopy,
-    kBrcb,
-    kWholeReduceSum,
-    kGather,
-};
-
-constexpr bool IsBinary(VectorOp op) {
-    return op <= VectorOp::kMulAddDst;
-}
-
-union Immediate {
-    float real;
-    int32_t integer;
-};
-
-// A counted instruction covers `lanes` adjacent elements. Any other covers the first `lanes` of each repeat.
-struct VectorInstruction {
-    VectorOp op;
-    bool counted;
-    Field lanes;
-    Field repeats;
-    VectorOperand dst;
-    VectorOperand src0;
-    VectorOperand src1;
-    Immediate immediate;
-    Site site;
 };
 
 // Moves `bursts` runs of `bytes` between global memory and the unified buffer. Pitches count bytes, start to start.
@@ -119,7 +74,6 @@ struct ScalarInstruction {
     Site site;
 };
 
-MINDSPEED_SIM_API void Issue(const VectorInstruction& instruction);
 MINDSPEED_SIM_API void Issue(const CopyInstruction& instruction);
 MINDSPEED_SIM_API void Issue(const SyncInstruction& instruction);
 MINDSPEED_SIM_API void Issue(const ScalarInstruction& instruction);
