@@ -7,20 +7,28 @@ namespace {
 
 constexpr uint32_t kUndefined = UINT32_MAX;
 
+bool AllZero(const uint8_t* at, int64_t bytes) {
+    return bytes <= 0 || (*at == 0 && std::memcmp(at, at + 1, bytes - 1) == 0);
+}
+
 }  // namespace
 
 void Definedness::Reset(const uint8_t* memory, int64_t bytes) {
     base_ = memory;
+    selects_ = false;
+    reach_ = 0;
     shadow_.assign(bytes, 0xFF);
 }
 
 void Definedness::Mark(const uint8_t* at, int64_t bytes, bool defined) {
+    reach_ = std::max(reach_, at + bytes - base_);
     std::memset(Shadow(at), defined ? 0 : 0xFF, bytes);
 }
 
 void Definedness::Require(const uint8_t* at, int64_t bytes, const Access& access) {
-    if (const void* found = std::memchr(Shadow(at), 0xFF, bytes)) {
-        const int64_t offset = static_cast<const uint8_t*>(found) - shadow_.data();
+    if (!AllZero(Shadow(at), bytes)) {
+        const int64_t offset =
+            std::find_if(Shadow(at), Shadow(at + bytes), [](uint8_t bits) { return bits != 0; }) - shadow_.data();
         access.Fail("the value at byte " + std::to_string(offset) +
                     " of the unified buffer depends on uninitialised memory");
     }
@@ -32,7 +40,7 @@ void Definedness::Elementwise(const Footprints& all, bool readsDst) {
     const int64_t lanes = all.dst.bytes / sizeof(Dst);
     const bool adjacent =
         all.dst.blockStep == kBlockBytes && all.src0.blockStep == kBlockBytes && second.blockStep == kBlockBytes;
-    const int64_t run = adjacent ? lanes : kBlockBytes / sizeof(Dst);
+    const int64_t run = adjacent ? lanes : kBlockBytes / std::max(sizeof(Dst), sizeof(Src));
     const Dst kept = readsDst ? Dst(kUndefined) : 0;
     for (int64_t repeat = 0; repeat < all.dst.repeats; ++repeat) {
         for (int64_t first = 0; first < lanes; first += run) {
@@ -46,11 +54,52 @@ void Definedness::Elementwise(const Footprints& all, bool readsDst) {
     }
 }
 
+void Definedness::Compare(const Footprints& all) {
+    const Footprint& second = all.src1.Empty() ? all.src0 : all.src1;
+    for (int64_t repeat = 0; repeat < all.dst.repeats; ++repeat) {
+        for (int64_t block = 0; block < all.dst.bytes; ++block) {
+            const uint32_t* a = Shadow<uint32_t>(all.src0.At(repeat, block * kBlockBytes));
+            const uint32_t* b = Shadow<uint32_t>(second.At(repeat, block * kBlockBytes));
+            uint8_t bits = 0;
+            for (int lane = 0; lane < 8; ++lane) bits |= ((a[lane] | b[lane]) != 0) << lane;
+            *Shadow(all.dst.At(repeat, block)) = bits;
+        }
+    }
+}
+
+// Junk on the side that is not chosen does not reach dst.
+void Definedness::Select(const Footprints& all) {
+    for (int64_t repeat = 0; repeat < all.dst.repeats; ++repeat) {
+        for (int64_t byte = 0; byte < all.dst.bytes; byte += sizeof(float)) {
+            const uint8_t* bits = all.bits.At(repeat, byte / kBlockBytes);
+            const int bit = 1 << byte % kBlockBytes / sizeof(float);
+            const Footprint& chosen = *bits & bit ? all.src0 : all.src1;
+            const bool undefined =
+                (*Shadow(bits) & bit) || (!chosen.Empty() && *Shadow<uint32_t>(chosen.At(repeat, byte)));
+            *Shadow<uint32_t>(all.dst.At(repeat, byte)) = undefined ? kUndefined : 0;
+        }
+    }
+}
+
+void Definedness::KeepSelectScratchFree(const VectorInstruction& in, const Footprints& all, const Access& access) {
+    selects_ |= IsSelect(in.op);
+    for (const Footprint* footprint : {&all.dst, &all.src0, &all.src1, &all.bits}) {
+        if (!footprint->Empty()) reach_ = std::max(reach_, footprint->address.end - base_);
+    }
+    if (selects_ && reach_ > static_cast<int64_t>(shadow_.size() - kSelectScratchBytes)) {
+        access.Fail("buffer overflow: a buffer reaches byte " + std::to_string(reach_) +
+                    ", and Select overwrites the last 8 KiB of the unified buffer");
+    }
+}
+
 void Definedness::Propagate(const VectorInstruction& in, const Footprints& all, const Access& access) {
     if (all.dst.Empty()) return;
+    KeepSelectScratchFree(in, all, access);
+    if (IsCompare(in.op)) return Compare(all);
+    if (IsSelect(in.op)) return Select(all);
     switch (in.op) {
         case VectorOp::kDuplicate:
-            return Mark(all.dst.address.at, all.dst.bytes, true);
+            return all.dst.ForEachRun([this](const uint8_t* at, int64_t bytes) { Mark(at, bytes, true); });
         case VectorOp::kCopy:
             return void(std::memmove(Shadow(all.dst.address.at), Shadow(all.src0.address.at), all.dst.bytes));
         case VectorOp::kBrcb:
@@ -60,11 +109,11 @@ void Definedness::Propagate(const VectorInstruction& in, const Footprints& all, 
             }
             return;
         case VectorOp::kWholeReduceSum:
+        case VectorOp::kWholeReduceMax:
             for (int64_t repeat = 0; repeat < in.repeats; ++repeat) {
                 bool defined = true;
-                all.src0.ForEachRun(repeat, [&](const uint8_t* at, int64_t bytes) {
-                    defined &= !std::memchr(Shadow(at), 0xFF, bytes);
-                });
+                all.src0.ForEachRun(repeat,
+                                    [&](const uint8_t* at, int64_t bytes) { defined &= AllZero(Shadow(at), bytes); });
                 Mark(all.dst.At(repeat, 0), sizeof(float), defined);
             }
             return;
@@ -77,7 +126,7 @@ void Definedness::Propagate(const VectorInstruction& in, const Footprints& all, 
             }
             return;
         default:
-            const bool readsDst = in.op == VectorOp::kMulAddDst;
+            const bool readsDst = ReadsDestination(in.op);
             const bool wideSource = ElementBytes(in.src0.type) == 4;
             if (ElementBytes(in.dst.type) == 4) {
                 return wideSource ? Elementwise<uint32_t, uint32_t>(all, readsDst)

@@ -23,9 +23,16 @@ private:
 
     template <typename Dst, typename Src>
     void Elementwise(const Footprints& footprints, bool readsDst);
+    void Compare(const Footprints& footprints);
+    void Select(const Footprints& footprints);
+    void KeepSelectScratchFree(const VectorInstruction& instruction, const Footprints& footprints,
+                               const Access& access);
 
     const uint8_t* base_ = nullptr;
-    // Nonzero where the byte is undefined.
+    // Whether this core has run Select, and how far the buffers that it has used reach.
+    bool selects_ = false;
+    int64_t reach_ = 0;
+    // A bit is set where the buffer's bit is undefined.
     std::vector<uint8_t> shadow_;
 };
 

@@ -17,17 +17,22 @@ void CheckField(const char* field, int64_t value, int64_t least, int64_t most, c
 }
 
 void CheckFields(const VectorInstruction& in, const Access& access) {
-    const int64_t lanesPerRepeat = kRepeatBytes / ElementBytes(in.dst.type);
+    const int64_t lanesPerRepeat = kRepeatBytes / std::max(ElementBytes(in.dst.type), ElementBytes(in.src0.type));
+    if (IsCompare(in.op) && in.lanes % lanesPerRepeat != 0) {
+        access.Fail("field out of range: a comparison covers whole repeats of 64 lanes, not " +
+                    std::to_string(in.lanes));
+    }
     if (in.counted) {
         const int64_t most = in.op == VectorOp::kGather ? kMaxRepeats * lanesPerRepeat : INT32_MAX;
         return CheckField("the count", in.lanes, 0, most, access);
     }
-    CheckField("the mask", in.lanes, 0, lanesPerRepeat, access);
+    CheckField("the mask", in.lanes, IsCompare(in.op), lanesPerRepeat, access);
     CheckField("the repeat count", in.repeats, 0, kMaxRepeats, access);
-    const int64_t mostStride = IsBinary(in.op) ? UINT8_MAX : UINT16_MAX;
+    const int64_t mostBlockStride = IsBinary(in.op) || IsSelect(in.op) ? UINT8_MAX : UINT16_MAX;
+    const int64_t mostRepeatStride = IsReduction(in.op) || in.op == VectorOp::kBrcb ? UINT16_MAX : UINT8_MAX;
     for (const VectorOperand* operand : {&in.dst, &in.src0, &in.src1}) {
-        CheckField("a block stride", operand->blockStride, operand == &in.dst, mostStride, access);
-        CheckField("a repeat stride", operand->repeatStride, 0, mostStride, access);
+        CheckField("a block stride", operand->blockStride, operand == &in.dst, mostBlockStride, access);
+        CheckField("a repeat stride", operand->repeatStride, 0, mostRepeatStride, access);
     }
 }
 
@@ -67,7 +72,8 @@ void CheckOverlaps(const VectorInstruction& in, const Footprints& all, const Acc
     const bool mayChain = accumulates && (in.dst.repeatStride == 0 || in.src1.repeatStride == 0);
     CheckOverlap(all.dst, all.src0, mayCoincide, false, access);
     CheckOverlap(all.dst, all.src1, mayCoincide, mayChain, access);
-    if (in.op == VectorOp::kMulAddDst && all.dst.repeatStep < all.dst.bytes)
+    CheckOverlap(all.dst, all.bits, false, false, access);
+    if (ReadsDestination(in.op) && all.dst.repeatStep < all.dst.bytes)
         CheckOverlap(all.dst, all.dst, true, false, access);
 }
 
@@ -105,8 +111,9 @@ Footprints CheckRules(const VectorInstruction& in, const Access& access) {
     }
     CheckFields(in, access);
     Footprints all = FootprintsOf(in);
-    CheckPlacement(all.dst, "dst", in.op == VectorOp::kWholeReduceSum ? sizeof(float) : kBlockBytes, access);
+    CheckPlacement(all.dst, "dst", IsReduction(in.op) ? sizeof(float) : kBlockBytes, access);
     CheckPlacement(all.src1, "src1", kBlockBytes, access);
+    CheckPlacement(all.bits, "the bits", kBlockBytes, access);
     if (in.op == VectorOp::kGather) all.src0 = GatherSource(in, access);
     CheckPlacement(all.src0, "src0", kBlockBytes, access);
     CheckOverlaps(in, all, access);

@@ -7,20 +7,31 @@ Footprints FootprintsOf(const VectorInstruction& in) {
         return Footprint{operand.address, in.repeats, operand.repeatStride * kBlockBytes,
                          in.lanes * ElementBytes(operand.type), operand.blockStride * kBlockBytes};
     };
+    const auto bitsAt = [&in](const LocalAddress& address) {
+        return Footprint{address, in.repeats, kRepeatBytes / sizeof(float) / 8, (in.lanes + 7) / 8};
+    };
+    const Footprint second = IsBinary(in.op) ? of(in.src1) : Footprint{};
     switch (in.op) {
+        case VectorOp::kCompare:
+        case VectorOp::kCompareScalar:
+            return {bitsAt(in.dst.address), of(in.src0), second};
+        case VectorOp::kSelect:
+        case VectorOp::kSelectScalar:
+            return {of(in.dst), of(in.src0), second, bitsAt(in.bits)};
         case VectorOp::kDuplicate:
             return {of(in.dst), {}, {}};
         case VectorOp::kGather:
             return {of(in.dst), {}, of(in.src1)};
         case VectorOp::kBrcb:
             return {of(in.dst), {in.src0.address, in.repeats, kBlockBytes, kBlockBytes}, {}};
-        case VectorOp::kWholeReduceSum: {
+        case VectorOp::kWholeReduceSum:
+        case VectorOp::kWholeReduceMax: {
             constexpr int64_t bytes = sizeof(float);
             return {
                 {in.dst.address, in.repeats, in.dst.repeatStride * bytes, in.lanes > 0 ? bytes : 0}, of(in.src0), {}};
         }
         default:
-            return {of(in.dst), of(in.src0), IsBinary(in.op) ? of(in.src1) : Footprint{}};
+            return {of(in.dst), of(in.src0), second};
     }
 }
 
@@ -29,9 +40,35 @@ Footprint FootprintOf(const CopyInstruction& copy) {
 }
 
 const char* NameOf(VectorOp op) {
-    constexpr const char* kNames[] = {
-        "Add",   "Sub",        "Mul",       "Div",  "MulAddDst", "Adds", "Muls",           "Exp",   "Sqrt",
-        "Rsqrt", "Reciprocal", "Duplicate", "Cast", "DataCopy",  "Brcb", "WholeReduceSum", "Gather"};
+    constexpr const char* kNames[] = {"Add",
+                                      "Sub",
+                                      "Mul",
+                                      "Div",
+                                      "Max",
+                                      "Min",
+                                      "MulAddDst",
+                                      "Compare",
+                                      "Select",
+                                      "Adds",
+                                      "Muls",
+                                      "Maxs",
+                                      "Mins",
+                                      "Axpy",
+                                      "CompareScalar",
+                                      "Select",
+                                      "Abs",
+                                      "Exp",
+                                      "Ln",
+                                      "Sqrt",
+                                      "Rsqrt",
+                                      "Reciprocal",
+                                      "Cast",
+                                      "DataCopy",
+                                      "Duplicate",
+                                      "Brcb",
+                                      "WholeReduceSum",
+                                      "WholeReduceMax",
+                                      "Gather"};
     static_assert(sizeof(kNames) / sizeof(*kNames) == static_cast<int>(VectorOp::kGather) + 1);
     return kNames[static_cast<int>(op)];
 }

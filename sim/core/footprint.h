@@ -48,6 +48,7 @@ struct Footprints {
     Footprint dst;
     Footprint src0;
     Footprint src1;
+    Footprint bits = {};
 };
 
 Footprints FootprintsOf(const VectorInstruction& instruction);

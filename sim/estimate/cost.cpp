@@ -10,10 +10,12 @@ double CyclesPerRepeat(VectorOp op) {
     switch (op) {
         case VectorOp::kDiv:
         case VectorOp::kExp:
+        case VectorOp::kLn:
         case VectorOp::kSqrt:
         case VectorOp::kMulAddDst:
             return kSlowCycles;
         case VectorOp::kWholeReduceSum:
+        case VectorOp::kWholeReduceMax:
             return kReduceCycles;
         case VectorOp::kGather:
             return kGatherCycles;
@@ -71,7 +73,7 @@ double VectorCycles(const VectorInstruction& in, const uint8_t* unifiedBuffer) {
         const int64_t lanes = std::min(in.lanes, kRepeatBytes / (std::max(all.dst.bytes, all.src0.bytes) / in.lanes));
         repeats = (in.lanes + lanes - 1) / lanes;
         for (Footprint* footprint : {&all.dst, &all.src0, &all.src1}) {
-            footprint->repeatStep = footprint->bytes = footprint->bytes / in.lanes * lanes;
+            footprint->repeatStep = footprint->bytes = footprint->bytes * lanes / in.lanes;
         }
     }
     // The pattern of conflicts comes round within a few repeats; samples from both ends catch a change of bank.
@@ -82,7 +84,8 @@ double VectorCycles(const VectorInstruction& in, const uint8_t* unifiedBuffer) {
         const int64_t repeat = sample < kSamples / 2 ? sample : repeats - samples + sample;
         cycles += std::max<double>(CyclesPerRepeat(in.op), ConflictCycles(all, repeat, unifiedBuffer));
     }
-    return kVectorStartCycles + cycles / samples * repeats;
+    // Select first issues an instruction that fills its scratch space.
+    return kVectorStartCycles * (1 + IsSelect(in.op)) + cycles / samples * repeats;
 }
 
 double CopyLoad(const CopyInstruction& copy, const Launch& launch) {

@@ -3,6 +3,13 @@
 
 #include "sim/instruction.h"
 
+namespace AscendC {
+
+enum class RoundMode : uint8_t { CAST_NONE, CAST_RINT, CAST_FLOOR, CAST_CEIL, CAST_ROUND, CAST_TRUNC };
+enum class CMPMODE : uint8_t { LT, GT, EQ, LE, GE, NE };
+
+}  // namespace AscendC
+
 namespace mindspeed_sim {
 
 // Strides count 32-byte blocks.
@@ -14,28 +21,63 @@ struct VectorOperand {
 };
 
 enum class VectorOp : uint8_t {
+    // Two tensors.
     kAdd,
     kSub,
     kMul,
     kDiv,
+    kMax,
+    kMin,
     kMulAddDst,
+    kCompare,
+    kSelect,
+    // A tensor and a scalar.
     kAdds,
     kMuls,
+    kMaxs,
+    kMins,
+    kAxpy,
+    kCompareScalar,
+    kSelectScalar,
+    // One tensor.
+    kAbs,
     kExp,
+    kLn,
     kSqrt,
     kRsqrt,
     kReciprocal,
-    kDuplicate,
     kCast,
     kCopy,
+    // Not lane by lane.
+    kDuplicate,
     kBrcb,
     kWholeReduceSum,
+    kWholeReduceMax,
     kGather,
 };
 
 constexpr bool IsBinary(VectorOp op) {
-    return op <= VectorOp::kMulAddDst;
+    return op <= VectorOp::kSelect;
 }
+
+constexpr bool IsCompare(VectorOp op) {
+    return op == VectorOp::kCompare || op == VectorOp::kCompareScalar;
+}
+
+constexpr bool IsSelect(VectorOp op) {
+    return op == VectorOp::kSelect || op == VectorOp::kSelectScalar;
+}
+
+constexpr bool IsReduction(VectorOp op) {
+    return op == VectorOp::kWholeReduceSum || op == VectorOp::kWholeReduceMax;
+}
+
+constexpr bool ReadsDestination(VectorOp op) {
+    return op == VectorOp::kMulAddDst || op == VectorOp::kAxpy;
+}
+
+// Select works in the last bytes of the unified buffer, so a kernel that calls it must leave them unallocated.
+constexpr uint32_t kSelectScratchBytes = 8 * 1024;
 
 union Immediate {
     float real;
@@ -53,6 +95,10 @@ struct VectorInstruction {
     VectorOperand src1;
     Immediate immediate;
     Site site;
+    // Cast's RoundMode, or a comparison's CMPMODE.
+    uint8_t mode = 0;
+    // Select's bits. Like a comparison's dst, they have one bit for each lane of each repeat, the lowest first.
+    LocalAddress bits = {};
 };
 
 MINDSPEED_SIM_API void Issue(const VectorInstruction& instruction);

@@ -1,0 +1,142 @@
+// Arithmetic lane by lane.
+#pragma once
+
+#include <c10/util/bit_cast.h>
+
+#include "lanes.h"
+
+namespace mindspeed_sim::CPU_CAPABILITY {
+namespace {
+
+// Lanes that follow each other in memory.
+struct Adjacent {
+    static Vec Load(const float* start, int64_t lane) { return Vec::loadu(start + lane); }
+    static Vec Load(const float* start, int64_t lane, int64_t count) { return Vec::loadu(start + lane, count); }
+};
+
+// One block read again and again, as a block stride of zero asks.
+struct RepeatedBlock {
+    static Vec Load(const float* start, [[maybe_unused]] int64_t lane, int64_t = 0) {
+#if defined(CPU_CAPABILITY_AVX512)
+        return _mm512_broadcast_f32x8(_mm256_loadu_ps(start));
+#else
+        return Vec::loadu(start + lane % kBlockLanes);
+#endif
+    }
+};
+
+// `maths` takes the old dst, src0 and src1. The compiler drops the loads that it ignores.
+template <typename Second, typename Maths>
+C10_ALWAYS_INLINE void MapRepeat(float* dst, const float* src0, const float* src1, Maths maths) {
+    Vec results[kRepeatLanes / kWidth];
+    for (int64_t lane = 0; lane < kRepeatLanes; lane += kWidth) {
+        results[lane / kWidth] = maths(Vec::loadu(dst + lane), Vec::loadu(src0 + lane), Second::Load(src1, lane));
+    }
+    for (int64_t lane = 0; lane < kRepeatLanes; lane += kWidth) results[lane / kWidth].store(dst + lane);
+}
+
+template <typename Second, typename Maths>
+void MapSomeLanes(float* dst, const float* src0, const float* src1, int64_t lanes, Maths maths) {
+    for (int64_t lane = 0; lane < lanes; lane += kWidth) {
+        const int64_t count = std::min(kWidth, lanes - lane);
+        maths(Vec::loadu(dst + lane, count), Vec::loadu(src0 + lane, count), Second::Load(src1, lane, count))
+            .store(dst + lane, count);
+    }
+}
+
+template <typename Second, typename Maths>
+C10_NOINLINE void Map(const VectorInstruction& in, const VectorOperand& first, const VectorOperand& second,
+                      Prefetcher& prefetcher, Maths maths) {
+    float* dst = Data(in.dst);
+    const float* src0 = Data(first);
+    const float* src1 = Data(second);
+    const int64_t dstStep = in.dst.repeatStride * kBlockLanes;
+    const int64_t src0Step = first.repeatStride * kBlockLanes;
+    const int64_t src1Step = second.repeatStride * kBlockLanes;
+    const auto advance = [&] { dst += dstStep, src0 += src0Step, src1 += src1Step; };
+    const int64_t wholeRepeats = in.counted ? in.lanes / kRepeatLanes : in.lanes == kRepeatLanes ? in.repeats : 0;
+    ForEachRepeat(wholeRepeats, prefetcher, [&](int64_t) {
+        MapRepeat<Second>(dst, src0, src1, maths);
+        advance();
+    });
+    if (const int64_t lanes = in.lanes % kRepeatLanes; lanes > 0) {
+        for (int64_t repeat = 0; repeat < in.repeats; ++repeat, advance())
+            MapSomeLanes<Second>(dst, src0, src1, lanes, maths);
+    }
+}
+
+template <typename Maths>
+void MapStrided(const VectorInstruction& in, const VectorOperand& first, const VectorOperand& second,
+                Prefetcher& prefetcher, Maths maths) {
+    if (in.dst.blockStride == 1 && first.blockStride == 1 && second.blockStride <= 1) {
+        return second.blockStride == 1 ? Map<Adjacent>(in, first, second, prefetcher, maths)
+                                       : Map<RepeatedBlock>(in, first, second, prefetcher, maths);
+    }
+    ForEachRun(in, [&](int64_t repeat, int64_t lane, int64_t count) {
+        MapSomeLanes<Adjacent>(&Lane(in.dst, repeat, lane), &Lane(first, repeat, lane), &Lane(second, repeat, lane),
+                               count, maths);
+    });
+}
+
+template <typename Maths>
+void MapBinary(const VectorInstruction& in, Prefetcher& prefetcher, Maths maths) {
+    MapStrided(in, in.src0, in.src1, prefetcher, maths);
+}
+
+// The source goes second, where a repeated block is fast.
+template <typename Maths>
+void MapUnary(const VectorInstruction& in, Prefetcher& prefetcher, Maths maths) {
+    MapStrided(in, in.dst, in.src0, prefetcher, [maths](Vec, Vec, Vec value) { return maths(value); });
+}
+
+template <typename Maths>
+void MapWithFloat(const VectorInstruction& in, Prefetcher& prefetcher, Maths maths) {
+    MapUnary(in, prefetcher, [maths, scalar = Vec(in.immediate.real)](Vec value) { return maths(value, scalar); });
+}
+
+template <typename Maths>
+void MapWithScalar(const VectorInstruction& in, Prefetcher& prefetcher, Maths maths) {
+    if (in.dst.type == Element::kFloat32) return MapWithFloat(in, prefetcher, maths);
+    // Unsigned, so that overflow wraps as it does on the chip.
+    const auto scalar = static_cast<uint32_t>(in.immediate.integer);
+    ForEachRun(in, [&](int64_t repeat, int64_t lane, int64_t count) {
+        const uint32_t* src = &Lane<uint32_t>(in.src0, repeat, lane);
+        std::transform(src, src + count, &Lane<uint32_t>(in.dst, repeat, lane),
+                       [=](uint32_t value) { return maths(value, scalar); });
+    });
+}
+
+void Axpy(const VectorInstruction& in, Prefetcher& prefetcher) {
+    MapStrided(in, in.dst, in.src0, prefetcher, [scalar = Vec(in.immediate.real)](Vec sum, Vec, Vec value) {
+        return at::vec::fmadd(value, scalar, sum);
+    });
+}
+
+// On NaN, or on zeros of both signs, the two orders return one operand each. Their union is then NaN, or -0.
+C10_ALWAYS_INLINE Vec Min(Vec a, Vec b) {
+    return at::vec::clamp_max(a, b) | at::vec::clamp_max(b, a);
+}
+
+C10_ALWAYS_INLINE Vec Max(Vec a, Vec b) {
+    return Min(a.neg(), b.neg()).neg();
+}
+
+// exp_u20 is inline and twice as fast, but clamps its argument, which loses NaN, overflow and subnormal results.
+C10_ALWAYS_INLINE Vec Exp(Vec value) {
+    const Vec ordinary = value.abs() < Vec(80.0f);
+    return C10_LIKELY(ordinary.zero_mask() == 0) ? value.exp_u20()
+                                                 : Vec::blendv(value.exp(), value.exp_u20(), ordinary);
+}
+
+// The manual says only that the chip's Rsqrt and Reciprocal miss four digits. This keeps ten bits.
+Vec Coarse(Vec value) {
+    return value & Vec(c10::bit_cast<float>(~uint32_t{0} << 13));
+}
+
+void AddHalves(const VectorInstruction& in) {
+    const auto add = [](auto a, auto b) { return a + b; };
+    at::vec::map2(add, Data<c10::Half>(in.dst), Data<c10::Half>(in.src0), Data<c10::Half>(in.src1), in.lanes);
+}
+
+}  // namespace
+}  // namespace mindspeed_sim::CPU_CAPABILITY

@@ -1,0 +1,44 @@
+// Reducing each repeat to one value.
+#pragma once
+
+#include "lanes.h"
+
+namespace mindspeed_sim::CPU_CAPABILITY {
+namespace {
+
+template <typename Join>
+Vec JoinNeighbours(const float* values, Join join) {
+    const auto [even, odd] = at::vec::deinterleave2(Vec::loadu(values), Vec::loadu(values + kWidth));
+    return join(even, odd);
+}
+
+// The chip joins neighbours, level by level. Doing a vector's worth of repeats together keeps every level in SIMD.
+template <typename Join>
+void WholeReduce(const VectorInstruction& in, float neutral, Join join) {
+    const bool whole = in.lanes == kRepeatLanes && in.src0.blockStride == 1;
+    constexpr int64_t kPairs = kRepeatLanes / 2;
+    for (int64_t first = 0; first < in.repeats; first += kWidth) {
+        const int64_t repeats = std::min(kWidth, in.repeats - first);
+        alignas(64) float joined[kWidth * kPairs];
+        for (int64_t repeat = 0; repeat < repeats; ++repeat) {
+            float masked[kRepeatLanes];
+            for (int64_t lane = 0; !whole && lane < kRepeatLanes; ++lane) {
+                masked[lane] = lane < in.lanes ? Lane(in.src0, first + repeat, lane) : neutral;
+            }
+            const float* lanes = whole ? &Lane(in.src0, first + repeat, 0) : masked;
+            for (int64_t pair = 0; pair < kPairs; pair += kWidth) {
+                JoinNeighbours(lanes + 2 * pair, join).store(joined + repeat * kPairs + pair);
+            }
+        }
+        for (int64_t left = kPairs / 2; left >= 1; left /= 2) {
+            for (int64_t pair = 0; pair < repeats * left; pair += kWidth)
+                JoinNeighbours(joined + 2 * pair, join).store(joined + pair);
+        }
+        for (int64_t repeat = 0; repeat < repeats; ++repeat) {
+            Data(in.dst)[(first + repeat) * in.dst.repeatStride] = joined[repeat];
+        }
+    }
+}
+
+}  // namespace
+}  // namespace mindspeed_sim::CPU_CAPABILITY

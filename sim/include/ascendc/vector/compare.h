@@ -1,0 +1,111 @@
+// Comparisons write one bit for each lane, and Select reads them.
+//
+// A comparison covers whole repeats: its count is a multiple of 64, and its mask is 64. Its bits lie one after the
+// other whatever dst's strides say. Every comparison with NaN is false, NE too. Select needs kSelectScratchBytes left
+// free.
+#pragma once
+
+#include "ascendc/vector/operands.h"
+
+namespace AscendC {
+
+enum class SELMODE : uint8_t { VSEL_TENSOR_SCALAR_MODE = 1, VSEL_TENSOR_TENSOR_MODE };
+
+}  // namespace AscendC
+
+namespace mindspeed_sim {
+
+template <typename T>
+void IssueCompare(VectorInstruction compare, AscendC::CMPMODE mode) {
+    RequireFloat<T>();
+    compare.mode = static_cast<uint8_t>(mode);
+    Issue(compare);
+}
+
+template <typename T, typename U>
+void IssueSelect(VectorInstruction select, const AscendC::LocalTensor<U>& bits, AscendC::SELMODE mode) {
+    RequireFloat<T>();
+    static_assert(kIsOneOf<U, uint8_t, uint16_t, uint32_t, uint64_t>, "Select's bits have an unsigned type");
+    if ((select.op == VectorOp::kSelect) != (mode == AscendC::SELMODE::VSEL_TENSOR_TENSOR_MODE)) {
+        Fault("Select: illegal select mode: it does not match the kind of src1", select.site);
+    }
+    select.bits = TensorAccess::Address(bits);
+    Issue(select);
+}
+
+}  // namespace mindspeed_sim
+
+namespace AscendC {
+
+template <typename T>
+void Compare(const LocalTensor<uint8_t>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, CMPMODE mode,
+             uint32_t count, MINDSPEED_SIM_SITE) {
+    using namespace mindspeed_sim;
+    IssueCompare<T>(Counted(VectorOp::kCompare, count, OperandOf(dst.ReinterpretCast<T>()), OperandOf(src0),
+                            OperandOf(src1), {}, site),
+                    mode);
+}
+
+template <typename T>
+void Compare(const LocalTensor<uint8_t>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, CMPMODE mode,
+             uint64_t mask, mindspeed_sim::Field repeatTime, const BinaryRepeatParams& strides, MINDSPEED_SIM_SITE) {
+    using namespace mindspeed_sim;
+    IssueCompare<T>(Strided(VectorOp::kCompare, mask, repeatTime, dst.ReinterpretCast<T>(), src0, src1, strides, site),
+                    mode);
+}
+
+template <typename T>
+void CompareScalar(const LocalTensor<uint8_t>& dst, const LocalTensor<T>& src, T scalar, CMPMODE mode, uint32_t count,
+                   MINDSPEED_SIM_SITE) {
+    using namespace mindspeed_sim;
+    IssueCompare<T>(Counted(VectorOp::kCompareScalar, count, OperandOf(dst.ReinterpretCast<T>()), OperandOf(src), {},
+                            ImmediateOf(scalar), site),
+                    mode);
+}
+
+template <typename T>
+void CompareScalar(const LocalTensor<uint8_t>& dst, const LocalTensor<T>& src, T scalar, CMPMODE mode, uint64_t mask,
+                   mindspeed_sim::Field repeatTime, const UnaryRepeatParams& strides, MINDSPEED_SIM_SITE) {
+    using namespace mindspeed_sim;
+    IssueCompare<T>(Strided(VectorOp::kCompareScalar, mask, repeatTime, dst.ReinterpretCast<T>(), src, strides,
+                            ImmediateOf(scalar), site),
+                    mode);
+}
+
+// dst is src0 where the bit is set, and src1 elsewhere. Each repeat uses 64 bits, whatever the mask.
+template <typename T, typename U>
+void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTensor<T>& src0,
+            const LocalTensor<T>& src1, SELMODE mode, uint32_t count, MINDSPEED_SIM_SITE) {
+    using namespace mindspeed_sim;
+    IssueSelect<T>(Counted(VectorOp::kSelect, count, OperandOf(dst), OperandOf(src0), OperandOf(src1), {}, site), bits,
+                   mode);
+}
+
+template <typename T, typename U>
+void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTensor<T>& src0,
+            const LocalTensor<T>& src1, SELMODE mode, uint64_t mask, mindspeed_sim::Field repeatTime,
+            const BinaryRepeatParams& strides, MINDSPEED_SIM_SITE) {
+    using namespace mindspeed_sim;
+    IssueSelect<T>(Strided(VectorOp::kSelect, mask, repeatTime, dst, src0, src1, strides, site), bits, mode);
+}
+
+template <typename T, typename U>
+void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTensor<T>& src0, T src1, SELMODE mode,
+            uint32_t count, MINDSPEED_SIM_SITE) {
+    using namespace mindspeed_sim;
+    IssueSelect<T>(
+        Counted(VectorOp::kSelectScalar, count, OperandOf(dst), OperandOf(src0), {}, ImmediateOf(src1), site), bits,
+        mode);
+}
+
+template <typename T, typename U>
+void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTensor<T>& src0, T src1, SELMODE mode,
+            uint64_t mask, mindspeed_sim::Field repeatTime, const BinaryRepeatParams& strides, MINDSPEED_SIM_SITE) {
+    using namespace mindspeed_sim;
+    const UnaryRepeatParams used(strides.dstBlkStride, strides.src0BlkStride, strides.dstRepStride,
+                                 strides.src0RepStride);
+    IssueSelect<T>(Strided(VectorOp::kSelectScalar, mask, repeatTime, dst, src0, used, ImmediateOf(src1), site), bits,
+                   mode);
+}
+
+}  // namespace AscendC

@@ -1,0 +1,123 @@
+"""Each vector instruction against what Huawei's manual says of it, special values included."""
+
+import math
+import operator
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from mindspeed_ops import sim
+
+SOURCE = (Path(__file__).parent / "op_kernel/mindspeed_vector.cpp").read_text()
+CASES = [(int(key), comment) for key, comment in re.findall(r"KEY_IS\((\d+)\).*// (.*)", SOURCE)]
+KEYS = {comment: key for key, comment in CASES}
+SPECIAL = torch.tensor(
+    [0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 1e-30, 7.25, 3e38, -3e38, math.inf, -math.inf, math.nan]
+)
+# Every pair of the special values.
+A, B = SPECIAL.repeat_interleave(16), SPECIAL.repeat(16)
+RAMP = torch.arange(256.0) * (-1) ** torch.arange(256)
+# In the order of CMPMODE. On the chip, NaN is not unequal to anything.
+COMPARISONS = [operator.lt, operator.gt, operator.eq, operator.le, operator.ge, lambda a, b: (a < b) | (a > b)]
+
+
+@pytest.fixture
+def run(aclnn):
+    def call(case, variant=0, a=A, b=B):
+        y = torch.empty(256)
+        with sim.checked():
+            aclnn("MindspeedVector", a, b, KEYS.get(case, case), variant, y)
+        return y
+
+    return call
+
+
+def assert_equal(actual, expected):
+    """With the sign of zero, and any NaN for a NaN."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(actual.signbit()[expected == 0], expected.signbit()[expected == 0])
+
+
+def larger(a, b):
+    return torch.where(a == b, torch.where(a.signbit(), b, a), torch.maximum(a, b))
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ("Max", larger(A, B)),
+        ("Min", -larger(-A, -B)),
+        ("Maxs", larger(A, torch.zeros(256))),
+        ("Mins", -larger(-A, -torch.zeros(256))),
+        ("Abs", A.abs()),
+        ("Axpy", B + A * 0.5),
+        ("spread", A[:32].view(4, 8).repeat(1, 8).flatten()),
+    ],
+)
+def test_exact_arithmetic(run, case, expected):
+    assert_equal(run(case), expected)
+
+
+def test_ln(run):
+    torch.testing.assert_close(run("Ln"), A.double().log().float(), rtol=3e-7, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("mode", "holds"), list(enumerate(COMPARISONS)))
+def test_compare_and_select(run, mode, holds):
+    assert_equal(run("Compare", mode), torch.cat([torch.where(holds(A, B), A, 77)[:250], B[250:]]))
+    assert_equal(run("CompareScalar", mode), torch.where(holds(A, 0), A, B))
+
+
+@pytest.mark.parametrize(
+    ("mode", "whole"),
+    list(enumerate([torch.round, torch.floor, torch.ceil, lambda x: (x + x.sign() / 2).trunc(), torch.trunc], 1)),
+)
+def test_a_cast_to_int32_rounds_and_saturates(run, mode, whole):
+    expected = whole(A.double()).nan_to_num(0).clamp(-(2**31), 2**31 - 1).int()
+    assert torch.equal(run("to int32", mode).view(torch.int32), expected)
+
+
+def test_a_cast_from_int32_rounds_to_even(run):
+    integers = (torch.arange(256) + 2**24 - 100).int() * RAMP.sign().int()
+    assert_equal(run("from int32", a=integers.view(torch.float32)), integers.float())
+
+
+@pytest.mark.parametrize("mask", [1, 13, 64])
+@pytest.mark.parametrize("a", [A, B, -RAMP.abs()])
+def test_whole_reduce_max(run, mask, a):
+    expected = B.clone()
+    expected[1:8:2] = a.view(4, 64)[:, :mask].amax(1)
+    torch.testing.assert_close(run("WholeReduceMax", mask, a), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("block_stride", [0, 1, 3])
+@pytest.mark.parametrize(
+    ("case", "maths"),
+    [
+        ("Abs", lambda a, y: a.abs()),
+        ("Axpy", lambda a, y: y + a / 2),
+        ("integer Adds", lambda a, y: (a.view(torch.int32) + 1).view(torch.float32)),
+        ("Duplicate", lambda a, y: 3.0),
+        ("Cast", lambda a, y: a),
+        ("Select", lambda a, y: torch.where(a > 0, a, 77)),
+    ],
+)
+def test_strides_and_masks(run, case, maths, block_stride):
+    repeat, lane = torch.arange(2)[:, None], torch.arange(43)
+    source, target = (
+        (3 * repeat + lane // 8 * block_stride) * 8 + lane % 8,
+        (16 * repeat + lane // 8 * 2) * 8 + lane % 8,
+    )
+    expected = RAMP.flip(0)
+    expected[target] = maths(RAMP[source], expected[target])
+    assert_equal(run(f"strided {case}", block_stride, RAMP, RAMP.flip(0)), expected)
+
+
+@pytest.mark.parametrize(("key", "message"), [case for case in CASES if ": " in case[1]])
+def test_each_bug_is_caught_and_its_repair_is_clean(run, key, message):
+    ones = torch.ones(256)
+    run(key, 0, ones, ones)
+    with pytest.raises(RuntimeError, match=rf"^MindspeedVector, core 0, \S+: {message}"):
+        run(key, 1, ones, ones)
