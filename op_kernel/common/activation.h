@@ -5,9 +5,10 @@
 
 namespace mindspeed_ops {
 
-// data *= sigmoid(z). `denominator` is left holding 1 + exp(-z). data may be z, which gives silu(z).
-__aicore__ inline void TimesSigmoid(const Floats& data, const Floats& z, const Floats& denominator, int32_t count) {
-    AscendC::Muls(denominator, z, -1.0f, count);
+// data *= sigmoid(slope * z). `denominator` is left holding 1 + exp(-slope * z). data may be z, which gives silu(z).
+__aicore__ inline void TimesSigmoid(const Floats& data, const Floats& z, const Floats& denominator, int32_t count,
+                                    float slope = 1.0f) {
+    AscendC::Muls(denominator, z, -slope, count);
     AscendC::Exp(denominator, denominator, count);
     AscendC::Adds(denominator, denominator, 1.0f, count);
     AscendC::Div(data, data, denominator, count);

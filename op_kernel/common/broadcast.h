@@ -1,4 +1,4 @@
-// Arithmetic between tiles, single rows and per-row values, and sums along either axis.
+// Arithmetic between tiles, single rows and per-row values, and reductions along either axis.
 #pragma once
 
 #include "tile.h"
@@ -35,7 +35,7 @@ __aicore__ inline void Spread(const Floats& blocks, const Floats& values, const 
     AscendC::Brcb(blocks, values, (tile.rows + 7) / 8, AscendC::BrcbRepeatParams(1, 8));
 }
 
-enum class Arithmetic { kAdd, kMul, kMulAdd };
+enum class Arithmetic { kAdd, kSub, kMul, kDiv, kMax, kMulAdd };
 
 template <Arithmetic op>
 __aicore__ inline void Repeat(const Floats& dst, const Floats& a, const Floats& b, uint32_t lanes, uint32_t repeats,
@@ -44,6 +44,12 @@ __aicore__ inline void Repeat(const Floats& dst, const Floats& a, const Floats& 
     const uint64_t mask = lanes;
     if constexpr (op == Arithmetic::kAdd) {
         AscendC::Add(dst, a, b, mask, repeats, strides);
+    } else if constexpr (op == Arithmetic::kSub) {
+        AscendC::Sub(dst, a, b, mask, repeats, strides);
+    } else if constexpr (op == Arithmetic::kDiv) {
+        AscendC::Div(dst, a, b, mask, repeats, strides);
+    } else if constexpr (op == Arithmetic::kMax) {
+        AscendC::Max(dst, a, b, mask, repeats, strides);
     } else if constexpr (op == Arithmetic::kMul) {
         AscendC::Mul(dst, a, b, mask, repeats, strides);
     } else {
@@ -51,7 +57,7 @@ __aicore__ inline void Repeat(const Floats& dst, const Floats& a, const Floats& 
     }
 }
 
-// dst = a + b, a * b, or dst + a * b, on the tile's own elements and none of its junk. Only b may be PerRow.
+// dst = a op b, or dst + a * b, on the tile's own elements and none of its junk. Only b may be PerRow.
 template <Arithmetic op>
 __aicore__ inline void Sweep(const Operand& dst, const Operand& a, const Operand& b, const Tile& tile) {
     if (tile.pitch <= kNarrowCols) {

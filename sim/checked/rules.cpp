@@ -68,7 +68,8 @@ void CheckOverlap(const Footprint& dst, const Footprint& src, bool mayCoincide, 
 
 void CheckOverlaps(const VectorInstruction& in, const Footprints& all, const Access& access) {
     const bool mayCoincide = in.op != VectorOp::kBrcb && in.op != VectorOp::kGather;
-    const bool accumulates = in.op == VectorOp::kAdd || in.op == VectorOp::kSub || in.op == VectorOp::kMul;
+    const bool accumulates = in.op == VectorOp::kAdd || in.op == VectorOp::kSub || in.op == VectorOp::kMul ||
+                             in.op == VectorOp::kMax || in.op == VectorOp::kMin;
     const bool mayChain = accumulates && (in.dst.repeatStride == 0 || in.src1.repeatStride == 0);
     CheckOverlap(all.dst, all.src0, mayCoincide, false, access);
     CheckOverlap(all.dst, all.src1, mayCoincide, mayChain, access);

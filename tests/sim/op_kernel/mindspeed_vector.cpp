@@ -84,7 +84,7 @@ extern "C" __global__ __aicore__ void mindspeed_vector(GM_ADDR aAddress, GM_ADDR
     } else if (TILING_KEY_IS(26)) {  // Axpy: partial overlap: a repeat reads what an earlier repeat wrote
         Axpy(y, a, 1.0f, 64, 2, UnaryRepeatParams(1, 1, bug ? 0 : 8, 8));
     } else if (TILING_KEY_IS(27)) {  // Max: partial overlap: a repeat reads what an earlier repeat wrote
-        Max(y, a, y, 64, 2, BinaryRepeatParams(1, 1, 1, bug ? 0 : 8, 8, bug ? 0 : 8));
+        Max(y, bug ? y : a, bug ? a : y, 64, 2, BinaryRepeatParams(1, 1, 1, 0, bug ? 0 : 8, bug ? 8 : 0));
     } else if (TILING_KEY_IS(28)) {  // DataCopyPad out: .* depends on uninitialised memory
         // Only the bits of junk lanes are junk.
         Duplicate(fresh, 1.0f, 5);

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "../common/layout.h"
+
+namespace mindspeed_ops {
+
+struct SwigluTiling {
+    int64_t rows;
+    // Of each half.
+    int64_t cols;
+    TileShape tile;
+    FloatType type;
+    float alpha;
+    float limit;
+    float upBias;
+};
+
+}  // namespace mindspeed_ops
