@@ -1,0 +1,28 @@
+"""Index tensors: on the CPU, bad contents raise; on a device, they select nothing, as in the kernels."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def readable(ids: Tensor) -> bool:
+    """Whether looking at the contents needs no wait for a device."""
+    return ids.is_cpu and not torch.compiler.is_compiling()
+
+
+def refuse(bad: Tensor, values: Tensor, expectation: str) -> None:
+    if readable(bad) and bad.any():
+        raise ValueError(f"{expectation}, got {values[bad][0].tolist()}")
+
+
+def within(ids: Tensor, count: int) -> Tensor:
+    return (ids >= 0) & (ids < count)
+
+
+def blocks_at(pool: Tensor, ids: Tensor) -> Tensor:
+    """`pool[ids]`, with zeros for an id outside the pool."""
+    if pool.shape[0] == 0:
+        return pool.new_zeros(*ids.shape, *pool.shape[1:])
+    named = within(ids, pool.shape[0])
+    return torch.where(named[(..., *[None] * (pool.dim() - 1))], pool[ids * named], pool.new_zeros(()))

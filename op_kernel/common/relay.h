@@ -1,0 +1,37 @@
+// Two buffers that pass bytes from global memory to global memory, with no work for the vector unit.
+#pragma once
+
+#include "matrix.h"
+
+namespace mindspeed_ops {
+
+class Relay {
+public:
+    __aicore__ inline Relay(AscendC::TPipe& pipe, uint32_t bytes) {
+        if (bytes == 0) return;
+        AscendC::TBuf<AscendC::TPosition::VECIN> buffer;
+        pipe.InitBuffer(buffer, 2 * bytes);
+        filling_ = buffer.Get<uint8_t>();
+        draining_ = filling_[bytes];
+    }
+
+    // Where copies in go.
+    __aicore__ inline const Bytes& Filling() const { return filling_; }
+
+    // Swaps the buffers, and returns the filled one. The caller copies it out before the next turn.
+    // The two pipes meet here, so one buffer fills while the other drains.
+    __aicore__ inline const Bytes& Turn() {
+        Order<AscendC::HardEvent::MTE2_MTE3>();
+        Order<AscendC::HardEvent::MTE3_MTE2>();
+        const Bytes filled = filling_;
+        filling_ = draining_;
+        draining_ = filled;
+        return draining_;
+    }
+
+private:
+    Bytes filling_;
+    Bytes draining_;
+};
+
+}  // namespace mindspeed_ops
