@@ -8,9 +8,10 @@ endif()
 
 include(cmake/options.cmake)
 include(cmake/torch.cmake)
+include(cmake/catlass.cmake)
 
 if(CANN_ROOT)
-    # cmake/cann has built the vendor package already.
+    # cmake/cann and cmake/catlass have built the kernels already.
     add_library(cust_opapi_headers INTERFACE)
     target_include_directories(cust_opapi_headers SYSTEM
                                INTERFACE "${CMAKE_INSTALL_PREFIX}/${VENDOR_DIR}/op_api/include" "${CANN_ROOT}/include")
@@ -21,6 +22,9 @@ endif()
 
 add_subdirectory(sim)
 add_host_op_package(cust_opapi "${PROJECT_SOURCE_DIR}")
+if(CATLASS_INCLUDE)
+    add_catlass_libraries("${PROJECT_SOURCE_DIR}" add_host_direct_library)
+endif()
 add_subdirectory(csrc)
 install(TARGETS mindspeed_sim DESTINATION lib)
 install(TARGETS cust_opapi DESTINATION "${VENDOR_DIR}/op_api/lib")

@@ -69,7 +69,8 @@ class Direction:
 
     @property
     def traffic(self) -> float:
-        return self.profile.gm_bytes / self.work.least_bytes
+        """The cube reads its operands many times over, so for it only what misses the L2 cache counts."""
+        return (self.profile.missed_bytes if self.work.flops else self.profile.gm_bytes) / self.work.least_bytes
 
     @property
     def share_of_limit(self) -> float:

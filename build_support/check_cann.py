@@ -9,10 +9,12 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from sim.opbuild.direct import rewrite
 from sim.opbuild.generate import read_operators
 
 from . import ROOT, BuildError, max_jobs, run, say
 from .cann import find_cann
+from .catlass import find_catlass
 
 # From 8.5 on the kernel headers lie under asc/, and before that under compiler/.
 HEADER_FOLDERS = [
@@ -52,6 +54,10 @@ def type_macros(kernels: list[Path]) -> dict[str, list[dict[str, str]]]:
         return {op.kernel: op.variants(sources.get(op.kernel, "")) for op in read_operators(ops)}
 
 
+def is_direct(source: Path) -> bool:
+    return source.parent.name == "catlass"
+
+
 def check_cann() -> int:
     cann = find_cann(oldest=(8, 1), purpose="--check-cann")
     folders = [cann.home / folder for folder in HEADER_FOLDERS if (cann.home / folder).is_dir()]
@@ -61,6 +67,10 @@ def check_cann() -> int:
     base = [*compiler(), "-fsyntax-only", *(word for folder in folders for word in ("-isystem", str(folder)))]
 
     kernels = sorted((ROOT / "op_kernel").rglob("*.cpp"))
+    if catlass := find_catlass() if any(map(is_direct, kernels)) else None:
+        base += ["-isystem", str(catlass.include), "-DCATLASS_ARCH=2201"]
+    else:
+        kernels = [kernel for kernel in kernels if not is_direct(kernel)]
     variants = type_macros(kernels)
     prelude = ["-include", str(ROOT / "build_support/check_cann_prelude.h")]
     checks = [
@@ -76,7 +86,9 @@ def check_cann() -> int:
 
     def passes(check: tuple[Path, list[str], list[str]]) -> bool:
         source, types, flags = check
-        result = subprocess.run([*base, *flags, source], capture_output=True, text=True)
+        text = rewrite(source.read_text(encoding="utf-8"), str(source))
+        command = [*base, *flags, "-iquote", str(source.parent), "-x", "c++", "-"]
+        result = subprocess.run(command, input=text, capture_output=True, encoding="utf-8")
         verdict = "ok    " if result.returncode == 0 else "FAILED"
         print(" ".join([verdict, str(source.relative_to(ROOT)), *types]), flush=True)
         print(result.stderr if result.returncode else "", end="", flush=True)

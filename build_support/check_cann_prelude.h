@@ -10,3 +10,18 @@
 #undef GET_TILING_DATA
 #define REGISTER_TILING_DEFAULT(type) using DefaultTilingData = type
 #define GET_TILING_DATA(name, address) const DefaultTilingData name = *reinterpret_cast<DefaultTilingData*>(address)
+
+// What only CANN's compiler knows, and CATLASS and the direct launches use.
+#ifndef __forceinline__
+#define __forceinline__ inline
+#endif
+#ifndef __mix__
+#define __mix__(cubes, vectors)
+#endif
+
+namespace mindspeed_sim {
+template <typename Parameter>
+auto Direct(const char*, void (*kernel)(Parameter), uint32_t, std::nullptr_t, void*) {
+    return kernel;
+}
+}  // namespace mindspeed_sim

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from . import BUILD, ROOT, BuildError, max_jobs, run
 from .cann import find_torch_npu
+from .catlass import find_catlass
 from .stage import remove_tree
 from .target import Target
 from .toolchain import Toolchain
@@ -43,12 +44,21 @@ def build_folder(target: Target, toolchain: Toolchain) -> Path:
     return BUILD / f"{target.name}-{sys.implementation.cache_tag}-torch{toolchain.torch_minor}"
 
 
+def catlass_definitions() -> dict[str, str | Path]:
+    catlass = find_catlass()
+    return {
+        "CATLASS_INCLUDE": catlass.include if catlass else "",
+        "CATLASS_LICENCE": catlass.licence if catlass else "",
+    }
+
+
 def build_project(target: Target, toolchain: Toolchain, extra: Mapping[str, str | Path], *goals: str) -> Path:
     """Builds the top-level CMake project, and returns its folder."""
     folder = build_folder(target, toolchain)
     ninja = find_tool("ninja")
     definitions = {
         **toolchain.cmake_definitions(),
+        **catlass_definitions(),
         "CMAKE_MAKE_PROGRAM": ninja or "make",
         "CMAKE_INSTALL_PREFIX": folder / "installed",
         "MINDSPEED_WERROR": os.environ.get("MINDSPEED_BUILD_WERROR", "0"),
@@ -61,7 +71,7 @@ def build_project(target: Target, toolchain: Toolchain, extra: Mapping[str, str 
     return folder / "cmake"
 
 
-def build_vendor_package(target: Target, folder: Path) -> None:
+def build_for_chip(target: Target, folder: Path) -> None:
     assert target.cann is not None
     if re.search(r"[^\w@%+=,./-]", str(ROOT)):
         raise BuildError(
@@ -78,6 +88,10 @@ def build_vendor_package(target: Target, folder: Path) -> None:
     configure(ROOT / "cmake/cann", vendor, "Unix Makefiles", definitions)
     for goal in ("all", "binary", "install"):
         cmake("--build", vendor, "--parallel", str(max_jobs()), "--target", goal)
+    if find_catlass():
+        remove_tree(direct := folder / "catlass")
+        configure(ROOT / "cmake/catlass", direct, "Unix Makefiles", definitions | catlass_definitions())
+        cmake("--build", direct, "--parallel", str(max_jobs()), "--target", "install")
 
 
 def build(target: Target, toolchain: Toolchain) -> Path:
@@ -87,6 +101,6 @@ def build(target: Target, toolchain: Toolchain) -> Path:
     extra = {}
     if target.cann is not None:
         extra = {"CANN_ROOT": target.cann.home, "TORCH_NPU_ROOT": find_torch_npu(toolchain.torch_minor)}
-        build_vendor_package(target, folder)
+        build_for_chip(target, folder)
     build_project(target, toolchain, extra, "install")
     return folder / "installed"

@@ -66,6 +66,7 @@ def describe_libraries(package: Path, paths: list[Path]) -> list[dict[str, objec
 def entry_points_of(source: Path) -> set[str]:
     text = source.read_text(encoding="utf-8")
     names = set(re.findall(r"MINDSPEED_LAUNCH\(\s*(aclnn[A-Z]\w*)\s*,(?!\s*\.\.\.)", text))
+    names |= {f"mindspeed_catlass_{name}" for name in re.findall(r"(?<!define )MINDSPEED_CATLASS\((\w+)\)", text)}
     for header in re.findall(r'#include "(\w+\.h)"', text):
         if (ROOT / "csrc" / header).exists():
             names |= entry_points_of(ROOT / "csrc" / header)
@@ -76,9 +77,14 @@ def describe_operators() -> dict[str, dict[str, list[str]]]:
     """Each operator of csrc/ops, with the symbols that its file launches, by the library that has them."""
     operators = {}
     for source in sorted((ROOT / "csrc/ops").glob("*.cpp")):
-        symbols = [name + phase for name in sorted(entry_points_of(source)) for phase in ("GetWorkspaceSize", "")]
+        symbols: dict[str, list[str]] = {}
+        for name in sorted(entry_points_of(source)):
+            if name.startswith("aclnn"):
+                symbols.setdefault(str(OP_API), []).extend([f"{name}GetWorkspaceSize", name])
+            else:
+                symbols[f"lib/lib{name}.so"] = [name]
         for name in re.findall(r'\.def\(\s*"(\w+)\(', source.read_text(encoding="utf-8")):
-            operators[name] = {str(OP_API): symbols}
+            operators[name] = symbols
     return operators
 
 
@@ -122,13 +128,15 @@ def stage(installed: Path | None, package: Path, target: Target, toolchain: Tool
         if (installed / "lib").exists():
             copy_plain(installed / "lib", package / "lib")
         bundled = sorted(path.relative_to(package) for path in package.glob("lib/*.so*"))
+        operators, built = describe_operators(), {str(path) for path in [*bundled, OP_API]}
         manifest |= {
             "python_abi": toolchain.extension_suffix,
             "torch_version": toolchain.torch_version,
             "cxx11_abi": toolchain.cxx11_abi,
             "cann_version": target.cann.version if target.cann else None,
             "libraries": describe_libraries(package, [*bundled, OP_API, extension]),
-            "operators": describe_operators(),
+            "operators": operators,
+            "left_out": [name for name, libraries in operators.items() if not built.issuperset(libraries)],
         }
         manifest["libraries"] += sibling_extensions(package, manifest)
     (package / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n")

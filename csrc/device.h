@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
+#include <vector>
 
 namespace mindspeed_ops::device {
 
@@ -16,11 +17,20 @@ struct Cores {
 
 Cores CoresOf(c10::DeviceIndex index);
 
-// The same values in the plain row-major layout that kernels read. Copies only if it must.
-at::Tensor Dense(const at::Tensor& tensor);
+// The same values, lying as the strides say. Copies only if it must.
+at::Tensor Plain(const at::Tensor& tensor);
 
 // Uninitialised memory for an output or a workspace.
 at::Tensor Empty(c10::SymIntArrayRef sizes, const at::TensorOptions& options);
+
+struct Use {
+    const char* name;
+    at::Tensor tensor;
+    bool written;
+};
+
+// Names the memory that this thread's next direct launch may use, for a target that can hold it to that.
+void Declare(const std::vector<Use>& uses);
 
 // Runs `launch` with the current stream, in order with PyTorch's own work, and maybe on another thread.
 void Submit(const char* name, std::function<void(void* stream)> launch);

@@ -3,6 +3,7 @@
 
 #include "device.h"
 #include "sim/chip.h"
+#include "sim/direct.h"
 
 namespace mindspeed_ops::device {
 namespace {
@@ -27,14 +28,26 @@ Cores CoresOf(c10::DeviceIndex) {
     return {chip.cubeCores, chip.vectorCores};
 }
 
-at::Tensor Dense(const at::Tensor& tensor) {
-    return tensor.contiguous();
+at::Tensor Plain(const at::Tensor& tensor) {
+    return tensor;
 }
 
 at::Tensor Empty(c10::SymIntArrayRef sizes, const at::TensorOptions& options) {
     const at::Tensor tensor = at::empty_symint(sizes, options);
     if (tensor.is_cpu()) AskForHugePages(tensor);
     return tensor;
+}
+
+void Declare(const std::vector<Use>& uses) {
+    std::vector<mindspeed_sim::Argument> arguments;
+    for (const auto& [name, tensor, written] : uses) {
+        int64_t span = tensor.numel() > 0;
+        for (int64_t axis = 0; span > 0 && axis < tensor.dim(); ++axis)
+            span += (tensor.size(axis) - 1) * tensor.stride(axis);
+        auto* data = static_cast<uint8_t*>(const_cast<void*>(tensor.const_data_ptr()));
+        arguments.push_back({name, data, static_cast<uint64_t>(span * tensor.element_size()), written});
+    }
+    mindspeed_sim::DeclareArguments(std::move(arguments));
 }
 
 void Submit(const char*, std::function<void(void*)> launch) {

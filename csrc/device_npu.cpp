@@ -30,15 +30,17 @@ Cores CoresOf(c10::DeviceIndex index) {
     return {Capability(index, ACL_DEVICE_INFO_AI_CORE_NUM), Capability(index, ACL_DEVICE_INFO_VECTOR_CORE_NUM)};
 }
 
-at::Tensor Dense(const at::Tensor& tensor) {
+at::Tensor Plain(const at::Tensor& tensor) {
     // In a private format such as FRACTAL_NZ, a tensor claims to be contiguous and is not.
     const bool isPrivate = tensor.is_privateuseone() && !IsPlain(at_npu::native::get_npu_format(tensor));
-    return (isPrivate ? at_npu::native::npu_format_cast(tensor, ACL_FORMAT_ND) : tensor).contiguous();
+    return isPrivate ? at_npu::native::npu_format_cast(tensor, ACL_FORMAT_ND) : tensor;
 }
 
 at::Tensor Empty(c10::SymIntArrayRef sizes, const at::TensorOptions& options) {
     return at::empty_symint(sizes, options);
 }
+
+void Declare(const std::vector<Use>&) {}
 
 void Submit(const char* name, std::function<void(void*)> launch) {
     // With `false`, this does not wait for the task queue to drain.

@@ -4,18 +4,36 @@
 #include <dlfcn.h>
 
 #include <atomic>
+#include <vector>
 
 namespace mindspeed_ops::op_api {
 namespace {
 
 std::atomic<void*> library = nullptr;
+// Filled during the import, before any operator runs.
+std::vector<void*> bundled;
+
+void* Open(const std::string& path) {
+    void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+    TORCH_CHECK(handle != nullptr, "mindspeed_ops: ", dlerror());
+    return handle;
+}
 
 }  // namespace
 
 void Bind(const std::string& path) {
-    void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-    TORCH_CHECK(handle != nullptr, "mindspeed_ops: ", dlerror());
-    library = handle;
+    library = Open(path);
+}
+
+void BindBundled(const std::string& path) {
+    bundled.push_back(Open(path));
+}
+
+void* FindBundled(const char* symbol) {
+    for (void* handle : bundled) {
+        if (void* address = dlsym(handle, symbol)) return address;
+    }
+    TORCH_CHECK(false, "mindspeed_ops: lib/lib", symbol, ".so is not loaded; see `python -m mindspeed_ops doctor`");
 }
 
 void* Find(const char* symbol) {

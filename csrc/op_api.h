@@ -11,6 +11,10 @@ void Bind(const std::string& path);
 // Looks in the library and then in what it depends on. Throws if the symbol is in neither.
 void* Find(const char* symbol);
 
+// The same two for the libraries of lib/.
+void BindBundled(const std::string& path);
+void* FindBundled(const char* symbol);
+
 // CANN's description of this thread's last failure.
 std::string RecentError();
 

@@ -37,7 +37,7 @@ inline at::Tensor Output(const at::Tensor& like, c10::SymIntArrayRef shape, at::
 }
 
 inline at::Tensor Dense(const at::Tensor& tensor) {
-    return device::Dense(tensor);
+    return device::Plain(tensor).contiguous();
 }
 
 inline OptionalTensor Dense(const OptionalTensor& tensor) {

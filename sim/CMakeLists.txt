@@ -2,7 +2,7 @@ add_library(sim_headers INTERFACE)
 target_include_directories(sim_headers INTERFACE include)
 
 file(GLOB sources CONFIGURE_DEPENDS aclnn/*.cpp checked/*.cpp core/*.cpp estimate/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/vector_unit.cpp$")
+list(FILTER sources EXCLUDE REGEX "/(cube|vector)_unit.cpp$")
 add_library(mindspeed_sim SHARED ${sources})
 target_include_directories(mindspeed_sim PRIVATE .)
 target_compile_options(mindspeed_sim PRIVATE -fno-strict-aliasing)
@@ -10,22 +10,22 @@ target_link_libraries(mindspeed_sim PUBLIC sim_headers PRIVATE pytorch)
 target_link_options(mindspeed_sim PRIVATE "LINKER:-z,defs")
 hide_internal_symbols(mindspeed_sim)
 
-function(add_vector_unit capability)
-    add_library(vector_unit_${capability} OBJECT core/vector_unit.cpp)
-    target_link_libraries(vector_unit_${capability} PRIVATE sim_headers pytorch)
-    target_compile_definitions(vector_unit_${capability} PRIVATE CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
-    target_compile_options(vector_unit_${capability} PRIVATE -ffp-contract=off -fno-strict-aliasing ${ARGN})
+function(add_units capability)
+    add_library(units_${capability} OBJECT core/cube_unit.cpp core/vector_unit.cpp)
+    target_link_libraries(units_${capability} PRIVATE sim_headers pytorch)
+    target_compile_definitions(units_${capability} PRIVATE CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
+    target_compile_options(units_${capability} PRIVATE -ffp-contract=off -fno-strict-aliasing ${ARGN})
     # GCC 12 warns about its own AVX-512 headers.
-    target_compile_options(vector_unit_${capability}
+    target_compile_options(units_${capability}
                            PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized;-Wno-psabi>")
-    target_sources(mindspeed_sim PRIVATE $<TARGET_OBJECTS:vector_unit_${capability}>)
+    target_sources(mindspeed_sim PRIVATE $<TARGET_OBJECTS:units_${capability}>)
 endfunction()
 
 # The plainest build links first, so that the linker keeps its copy of any inline function that they share.
-add_vector_unit(DEFAULT)
+add_units(DEFAULT)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    add_vector_unit(AVX2 -mavx2 -mfma -mf16c -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
-    add_vector_unit(AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+    add_units(AVX2 -mavx2 -mfma -mf16c -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
+    add_units(AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
 endif()
 
 # Builds root/op_host and root/op_kernel into a library of aclnn entry points, as CANN's op compiler does for a chip.
@@ -67,4 +67,22 @@ function(add_host_op_package name root)
     target_link_libraries(${name} PRIVATE ${name}_op_host ${name}_headers mindspeed_sim)
     hide_internal_symbols(${name})
     hide_from_bare_name_loads(${name})
+endfunction()
+
+# Builds a source with direct launches into a library, as CANN's compiler does for a chip.
+function(add_host_direct_library name source)
+    set(rewrite "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/opbuild/direct.py")
+    set(rewritten "${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp")
+    file(RELATIVE_PATH shown "${PROJECT_SOURCE_DIR}" "${source}")
+    get_filename_component(folder "${source}" DIRECTORY)
+    add_custom_command(
+        OUTPUT "${rewritten}"
+        COMMAND "${PYTHON_EXECUTABLE}" "${rewrite}" "${source}" "${shown}" "${rewritten}"
+        DEPENDS "${source}" "${rewrite}"
+        VERBATIM)
+    add_library(${name} SHARED "${rewritten}")
+    target_include_directories(${name} PRIVATE "${folder}")
+    target_link_libraries(${name} PRIVATE mindspeed_sim)
+    target_link_options(${name} PRIVATE "LINKER:-z,defs")
+    hide_internal_symbols(${name})
 endfunction()

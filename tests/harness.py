@@ -25,7 +25,7 @@ def lay_out(values, layout="contiguous"):
         return values.clone().to(DEVICE)
     if layout == "transposed":
         reverse = list(reversed(range(values.dim())))
-        return values.permute(reverse).contiguous().to(DEVICE).permute(reverse)
+        return values.permute(reverse).clone(memory_format=torch.contiguous_format).to(DEVICE).permute(reverse)
     *leading, last = values.shape
     shape, view = {
         "offset": ([values.numel() + 3], lambda whole: whole[3:].view(values.shape)),

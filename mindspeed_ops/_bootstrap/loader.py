@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 
 from . import compatibility, environment
-from .manifest import EXTENSION, OP_API, Library, Manifest, find_manifest
+from .manifest import CATLASS, EXTENSION, OP_API, Library, Manifest, find_manifest
 from .problem import REBUILD, REINSTALL, Problem
 
 logger = logging.getLogger("mindspeed_ops")
@@ -68,6 +68,9 @@ def import_extension(runtime: Runtime, manifest: Manifest) -> ModuleType:
         raise Problem(f"{manifest.root / EXTENSION} cannot be imported ({error})", REINSTALL) from error
     if isinstance(runtime.libraries.get(OP_API), ctypes.CDLL):
         extension.bind_op_api(os.fsencode(manifest.root / OP_API))
+    for path, library in runtime.libraries.items():
+        if path.startswith(CATLASS) and isinstance(library, ctypes.CDLL):
+            extension.bind_bundled(os.fsencode(manifest.root / path))
     return extension
 
 
@@ -109,6 +112,11 @@ def load_native(runtime: Runtime, manifest: Manifest) -> None:
     for name in manifest.operators:
         if not hasattr(torch.ops.mindspeed_ops, name):
             runtime.report(Problem(f"the extension in {manifest.root} did not register {name}", REBUILD))
+            continue
+        if name in manifest.left_out:
+            runtime.operators[name] = Problem(
+                "this wheel was built without CATLASS", "Build it again without MINDSPEED_BUILD_CATLASS=0."
+            )
             continue
         cause = verify_operator(runtime, manifest, name)
         runtime.operators[name] = cause and runtime.report(cause)

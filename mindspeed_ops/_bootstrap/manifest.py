@@ -15,6 +15,7 @@ PACKAGE = Path(__file__).resolve().parent.parent
 VENDOR = "_cann_ops_custom/vendors/mindspeed_transformer"
 EXTENSION = "mindspeed_ops_C" + importlib.machinery.EXTENSION_SUFFIXES[0]
 OP_API = f"{VENDOR}/op_api/lib/libcust_opapi.so"
+CATLASS = "lib/libmindspeed_catlass_"
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Manifest:
     libraries: list[Library] = field(default_factory=list)
     # For each operator, the symbols that it launches, by library.
     operators: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    # The operators whose kernels the build was told to go without.
+    left_out: list[str] = field(default_factory=list)
     default_env: dict[str, str] = field(default_factory=dict)
 
     @property

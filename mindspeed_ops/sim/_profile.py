@@ -15,22 +15,28 @@ from .._status import format_table
 from . import _settings
 
 PIPES = ("S", "V", "MTE2", "MTE3")
+CUBE_PIPES = ("cube S", "cube MTE2", "MTE1", "M", "FIX")
 
 
 @dataclass(frozen=True)
 class KernelEstimate:
-    """One launch. The dictionaries are by pipe: S (scalar), V (vector), MTE2 (copies in) and MTE3 (copies out)."""
+    """One launch. The dictionaries are by pipe: S (scalar), V (vector), MTE2 (copies in) and MTE3 (copies out).
+
+    A launch that uses the cube also has cube S, cube MTE2, MTE1 (from L1 to L0), M (products) and FIX (results out).
+    """
 
     name: str
     blocks: int
     read_bytes: int
     written_bytes: int
+    # Of those, the ones that the L2 cache does not spare HBM.
+    missed_bytes: int
     estimated_us: float
     # Over all cores, without flags and barriers.
     instructions: dict[str, int]
     # On the core where the pipe is busiest. A copy is busy while it waits for the shared memory.
     busy_us: dict[str, float]
-    # The first core's instructions, as (name, pipe, start, duration) in microseconds; at most 20,000 of them.
+    # Up to 20,000 instructions of the first vector core and cube, as (name, pipe, start, duration) in microseconds.
     timeline: list[tuple[str, str, float, float]] = field(repr=False)
 
     @property
@@ -39,7 +45,7 @@ class KernelEstimate:
 
     @property
     def limiting_pipe(self) -> str:
-        return max(PIPES, key=self.busy_us.__getitem__)
+        return max(self.busy_us, key=self.busy_us.__getitem__)
 
 
 class Profile:
@@ -64,20 +70,29 @@ class Profile:
         return sum(kernel.gm_bytes for kernel in self.kernels)
 
     @property
+    def missed_bytes(self) -> int:
+        return sum(kernel.missed_bytes for kernel in self.kernels)
+
+    @property
+    def _pipes(self) -> tuple[str, ...]:
+        return PIPES + CUBE_PIPES * any("M" in kernel.busy_us for kernel in self.kernels)
+
+    @property
     def estimated_us(self) -> float:
         return sum(kernel.estimated_us for kernel in self.kernels)
 
     def __str__(self) -> str:
-        rows = [["kernel", "cores", "MB", "us", *(f"{pipe} us" for pipe in PIPES), "limit"]]
+        pipes = self._pipes
+        rows = [["kernel", "cores", "MB", "us", *(f"{pipe} us" for pipe in pipes), "limit"]]
         for kernel in self.kernels:
-            times = [f"{us:.1f}" for us in (kernel.estimated_us, *map(kernel.busy_us.__getitem__, PIPES))]
+            times = [f"{us:.1f}" for us in (kernel.estimated_us, *(kernel.busy_us.get(pipe, 0) for pipe in pipes))]
             rows.append([kernel.name, str(kernel.blocks), f"{kernel.gm_bytes / 1e6:.2f}", *times, kernel.limiting_pipe])
-        rows.append(["total", "", f"{self.gm_bytes / 1e6:.2f}", f"{self.estimated_us:.1f}", *[""] * (len(PIPES) + 1)])
+        rows.append(["total", "", f"{self.gm_bytes / 1e6:.2f}", f"{self.estimated_us:.1f}", *[""] * (len(pipes) + 1)])
         return f"Estimated for {self.soc}, not measured\n{format_table(rows)}"
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes the launches one after another, with the first core's pipes, for Perfetto or chrome://tracing."""
-        tracks = ["kernel", *PIPES]
+        tracks = ["kernel", *self._pipes]
         events: list[dict[str, Any]] = [
             {"ph": "M", "name": "process_name", "pid": 0, "args": {"name": f"{self.soc}, core 0 (estimate)"}},
             *(

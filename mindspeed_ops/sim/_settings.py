@@ -13,14 +13,15 @@ from typing import Any
 from .._bootstrap import process, runtime
 from .._bootstrap.environment import flag
 
-# Cube cores, vector cores and MHz.
+# Cube cores, vector cores, MHz, and MiB of L2 cache.
 CHIPS = {
     name: figures
     for names, figures in {
-        ("ascend910b1", "ascend910_9391", "ascend910_9392"): (24, 48, 1850),
-        ("ascend910b2", "ascend910_9381", "ascend910_9382"): (24, 48, 1800),
-        ("ascend910b3", "ascend910_9372"): (20, 40, 1800),
-        ("ascend910b4", "ascend910_9362"): (20, 40, 1500),
+        ("ascend910b1", "ascend910_9391", "ascend910_9392"): (24, 48, 1850, 192),
+        ("ascend910b2", "ascend910_9381", "ascend910_9382"): (24, 48, 1800, 192),
+        ("ascend910b3", "ascend910_9372"): (20, 40, 1800, 192),
+        ("ascend910b4",): (20, 40, 1500, 96),
+        ("ascend910_9362",): (20, 40, 1500, 168),
     }.items()
     for name in names
 }
@@ -31,6 +32,7 @@ class Settings:
     cube_cores: int = 24
     vector_cores: int = 48
     megahertz: int = 1850
+    cache_mebibytes: int = 192
     checked: bool = False
     estimating: bool = False
 
@@ -64,14 +66,16 @@ def changed(**changes: Any) -> Iterator[None]:
 
 
 def chip(soc: str = "ascend910b1", vector_cores: int | None = None) -> contextlib.AbstractContextManager[None]:
-    """Inside, kernels are tiled for this chip, or for it with another number of vector cores."""
+    """Inside, kernels are tiled for this chip, or for it with another number of vector cores and half as many cubes."""
     name = "ascend" + re.sub(r"^ascend", "", str(soc).strip().lower())
     if name not in CHIPS:
         raise ValueError(f"soc must be one of {', '.join(CHIPS)}, got {soc!r}")
     if vector_cores is not None and not (isinstance(vector_cores, int) and 1 <= vector_cores <= 1024):
         raise ValueError(f"vector_cores must be a whole number from 1 to 1024, got {vector_cores!r}")
-    cube, vector, megahertz = CHIPS[name]
-    return changed(cube_cores=cube, vector_cores=vector_cores or vector, megahertz=megahertz)
+    cube, vector, megahertz, cache = CHIPS[name]
+    if vector_cores is not None:
+        cube, vector = (vector_cores + 1) // 2, vector_cores
+    return changed(cube_cores=cube, vector_cores=vector, megahertz=megahertz, cache_mebibytes=cache)
 
 
 def checked(enabled: bool = True) -> contextlib.AbstractContextManager[None]:

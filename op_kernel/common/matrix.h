@@ -15,6 +15,11 @@ struct Matrix {
     __aicore__ inline bool Present() const { return type != kAbsent; }
     __aicore__ inline uint32_t ElementBytes() const { return type == kFloat32 ? 4 : 2; }
 
+    // The part from this element on.
+    __aicore__ inline Matrix From(int64_t row, int64_t col) const {
+        return {Present() ? data + (row * width + col) * ElementBytes() : data, width, type};
+    }
+
     __aicore__ inline void CopyIn(const Bytes& dst, const Tile& tile) const {
         AscendC::DataCopyPad(dst, At(tile), Bursts(tile, true), AscendC::DataCopyPadExtParams<uint8_t>());
     }
@@ -48,7 +53,7 @@ struct Matrix {
 private:
     __aicore__ inline AscendC::GlobalTensor<uint8_t> At(const Tile& tile) const {
         AscendC::GlobalTensor<uint8_t> start;
-        start.SetGlobalBuffer(data + (tile.row * width + tile.col) * ElementBytes());
+        start.SetGlobalBuffer(From(tile.row, tile.col).data);
         return start;
     }
 

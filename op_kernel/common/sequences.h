@@ -1,6 +1,7 @@
 // The sequences of a batch, as ranges of the flattened tokens.
 #pragma once
 
+#include "read_index.h"
 #include "tile.h"
 
 namespace mindspeed_ops {
@@ -11,6 +12,8 @@ namespace mindspeed_ops {
 // between its predecessor and that count, so the sequences always cover the tokens exactly once.
 class SequenceWalk {
 public:
+    __aicore__ inline SequenceWalk() {}
+
     __aicore__ inline SequenceWalk(GM_ADDR offsets, const SequenceLayout& layout, const Range& slice)
         : offsets_(offsets), layout_(layout), slice_(slice) {
         if (layout.offsetBytes == 0 && layout.length > 0) {
@@ -43,14 +46,7 @@ private:
     __aicore__ inline int64_t End() const {
         if (index_ + 1 == layout_.count) return layout_.tokens;
         if (layout_.offsetBytes == 0) return tokens_.end + layout_.length;
-        return layout_.offsetBytes == 4 ? Offset<int32_t>(index_ + 1) : Offset<int64_t>(index_ + 1);
-    }
-
-    template <typename Integer>
-    __aicore__ inline int64_t Offset(int64_t index) const {
-        AscendC::GlobalTensor<Integer> offsets;
-        offsets.SetGlobalBuffer(reinterpret_cast<__gm__ Integer*>(offsets_));
-        return offsets.GetValue(index);
+        return ReadIndex(offsets_, layout_.offsetBytes, index_ + 1);
     }
 
     GM_ADDR offsets_;

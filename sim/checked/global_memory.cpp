@@ -29,9 +29,9 @@ int64_t GlobalMemory::RequireOrder(const Spans& spans, const uint8_t* at, int64_
     int64_t covered = 0;
     for (auto span = spans.lower_bound(at + bytes); span != spans.begin() && (--span)->second.end > at;) {
         const Access& earlier = span->second.access;
-        if (earlier.core != access.core) {
-            access.Fail("race between cores: core " + std::to_string(earlier.core) + " uses the same bytes of " + name +
-                        " in " + earlier.Describe());
+        if (earlier.block != access.block) {
+            access.Fail("race between cores: core " + std::to_string(earlier.block) + " uses the same bytes of " +
+                        name + " in " + earlier.Describe());
         }
         ordering.RequireOrder(earlier, access, name);
         covered += std::min(span->second.end, at + bytes) - std::max(span->first, at);
@@ -57,24 +57,29 @@ bool GlobalMemory::Read(const uint8_t* at, int64_t bytes, const Access& access, 
     const Argument* output = Find(at, bytes, true);
     if (input == nullptr && output == nullptr) FailOutside(at, bytes, access);
     if (output == nullptr) return true;
-    if (!ownReads_.empty() && ownReads_.begin()->second.access.core != access.core) {
-        for (const auto& [start, span] : ownReads_) Record(earlierReads_, start, span.end - start, span.access);
-        ownReads_.clear();
-    }
-    Record(ownReads_, at, bytes, access);
+    Record(ownReads_[access.member], at, bytes, access);
     return RequireOrder(writes_, at, bytes, output->name, access, ordering) == bytes || input != nullptr;
 }
 
-void GlobalMemory::Write(const uint8_t* at, int64_t bytes, const Access& access, const Ordering& ordering) {
+bool GlobalMemory::Write(const uint8_t* at, int64_t bytes, const Access& access, const Ordering& ordering) {
     const Argument* output = Find(at, bytes, true);
     if (output == nullptr) {
         if (const Argument* input = Find(at, bytes, false))
             access.Fail(std::string("a write to the input ") + input->name);
         FailOutside(at, bytes, access);
     }
-    for (const Spans* spans : {&writes_, &ownReads_, &earlierReads_})
-        RequireOrder(*spans, at, bytes, output->name, access, ordering);
+    const bool written = RequireOrder(writes_, at, bytes, output->name, access, ordering) == bytes;
+    for (const Spans& reads : ownReads_) RequireOrder(reads, at, bytes, output->name, access, ordering);
+    RequireOrder(earlierReads_, at, bytes, output->name, access, ordering);
     Record(writes_, at, bytes, access);
+    return written || Find(at, bytes, false) != nullptr;
+}
+
+void GlobalMemory::EndBlock() {
+    for (Spans& reads : ownReads_) {
+        for (const auto& [start, span] : reads) Record(earlierReads_, start, span.end - start, span.access);
+        reads.clear();
+    }
 }
 
 }  // namespace mindspeed_sim

@@ -12,9 +12,10 @@ class GlobalMemory {
 public:
     explicit GlobalMemory(const Launch& launch) : launch_(launch) {}
 
-    // Returns whether the bytes hold values: an input's, or ones that this core wrote.
+    // Both return whether the bytes held values: an input's, or ones that this block wrote.
     bool Read(const uint8_t* at, int64_t bytes, const Access& access, const Ordering& ordering);
-    void Write(const uint8_t* at, int64_t bytes, const Access& access, const Ordering& ordering);
+    bool Write(const uint8_t* at, int64_t bytes, const Access& access, const Ordering& ordering);
+    void EndBlock();
 
 private:
     struct Span {
@@ -32,8 +33,8 @@ private:
 
     const Launch& launch_;
     Spans writes_;
-    // Only reads of what the launch may also write. A core's own would hide those of the cores before it.
-    Spans ownReads_;
+    // Only reads of what the launch may also write. One core's would hide those of another.
+    Spans ownReads_[kGroupCores];
     Spans earlierReads_;
 };
 

@@ -15,24 +15,34 @@ void Join(Clock& clock, const Clock& other) {
 
 }  // namespace
 
-void Ordering::Reset(const uint8_t* unifiedBuffer, uint32_t core) {
-    base_ = unifiedBuffer;
-    core_ = core;
+void Ordering::Reset(const Core& core) {
+    base_ = core.IsCube() ? core.cubeBuffers : core.unifiedBuffer;
+    block_ = core.block;
+    member_ = core.member;
+    users_ = core.IsCube() ? std::array{Pipe::kMte2, Pipe::kMte1, Pipe::kCube, Pipe::kFix}
+                           : std::array{Pipe::kScalar, Pipe::kVector, Pipe::kMte2, Pipe::kMte3};
     known_ = {};
     for (auto& accesses : history_) accesses.clear();
-    blocks_.assign(kUnifiedBufferBytes / kBlockBytes, {});
+    blocks_.assign((core.IsCube() ? kCubeBufferBytes : kUnifiedBufferBytes) / kBlockBytes, {});
+}
+
+void Ordering::RequirePipe(Pipe pipe, const Access& access) const {
+    if (pipe != Pipe::kScalar && std::find(users_.begin(), users_.end(), pipe) == users_.end())
+        access.Fail(std::string("wrong core: this one has no pipe ") + NameOf(pipe));
 }
 
 Access Ordering::Begin(const char* name, Site site, Pipe pipe) {
     auto& accesses = history_[static_cast<int>(pipe)];
-    return accesses.emplace_back(Access{name, site, pipe, core_, static_cast<uint32_t>(accesses.size() + 1)});
+    const Access access{name, site, pipe, block_, member_, static_cast<uint32_t>(accesses.size() + 1)};
+    RequirePipe(pipe, access);
+    return accesses.emplace_back(access);
 }
 
 // What is over once `pipe` has finished all that it was given. The scalar unit gave it that, after its own waits.
 Ordering::Clock Ordering::Finished(int pipe) const {
     Clock clock = known_[pipe];
     Join(clock, known_[kScalar]);
-    clock[pipe] = history_[pipe].size();
+    clock[Lane(pipe)] = history_[pipe].size();
     return clock;
 }
 
@@ -40,9 +50,9 @@ Ordering::Clock Ordering::Finished(int pipe) const {
 Ordering::Clock Ordering::Ordered(Pipe pipe) const {
     Clock clock = known_[static_cast<int>(pipe)];
     Join(clock, known_[kScalar]);
-    clock[kScalar] = UINT32_MAX;
-    if (pipe == Pipe::kVector) clock[kVector] = UINT32_MAX;
-    if (pipe == Pipe::kScalar) clock.fill(UINT32_MAX);
+    clock[Lane(kScalar)] = UINT32_MAX;
+    if (pipe == Pipe::kVector) clock[Lane(kVector)] = UINT32_MAX;
+    if (pipe == Pipe::kScalar && member_ != kCubeMember) std::fill_n(&clock[Lane(0)], kPipes, UINT32_MAX);
     return clock;
 }
 
@@ -55,6 +65,7 @@ void Ordering::Apply(const SyncInstruction& sync) {
     }
     const bool set = sync.kind == SyncInstruction::Kind::kSetFlag;
     const Access access{set ? "SetFlag" : "WaitFlag", sync.site, set ? sync.from : sync.to};
+    for (const Pipe pipe : {sync.from, sync.to}) RequirePipe(pipe, access);
     const auto name = [&sync] {
         return std::string(NameOf(sync.from)) + "_" + NameOf(sync.to) + " " + std::to_string(sync.event);
     };
@@ -71,6 +82,29 @@ void Ordering::Apply(const SyncInstruction& sync) {
     flag.reset();
 }
 
+void Ordering::Apply(const CrossCoreInstruction& flag, Ordering* group) {
+    const Access access{flag.set ? "CrossCoreSetFlag" : "CrossCoreWaitFlag", flag.site, flag.pipe};
+    RequirePipe(flag.pipe, access);
+    for (uint32_t other = 0; other < kGroupCores; ++other) {
+        if ((other == kCubeMember) == (member_ == kCubeMember)) continue;
+        if (flag.set) {
+            group[other].arrived_[member_][flag.id].push_back({Finished(static_cast<int>(flag.pipe)), access});
+        } else {
+            Join(known_[kScalar], arrived_[other][flag.id].front().clock);
+            arrived_[other][flag.id].pop_front();
+        }
+    }
+}
+
+void Ordering::RequireCrossCoreFlagsPaired() const {
+    for (const auto& ids : arrived_) {
+        for (const auto& flags : ids) {
+            if (!flags.empty())
+                flags.front().set.Fail("unpaired flag: the kernel ends with no CrossCoreWaitFlag for it");
+        }
+    }
+}
+
 void Ordering::RequireFlagsPaired() const {
     for (const auto& targets : flags_) {
         for (const auto& ids : targets) {
@@ -82,23 +116,27 @@ void Ordering::RequireFlagsPaired() const {
 }
 
 void Ordering::RequireOrder(const Access& earlier, const Access& later, const char* memory) const {
-    if (earlier.order <= Ordered(later.pipe)[static_cast<int>(earlier.pipe)]) return;
+    if (earlier.order <= Ordered(later.pipe)[earlier.member * kPipes + static_cast<int>(earlier.pipe)]) return;
     const std::string from = NameOf(earlier.pipe);
-    const std::string remedy = earlier.pipe == later.pipe ? "PipeBarrier<PIPE_" + from + ">"
-                                                          : "a queue or the flag " + from + "_" + NameOf(later.pipe);
+    const std::string remedy = earlier.member != later.member ? "a cross-core flag that follows " + from
+                               : earlier.pipe == later.pipe ? "PipeBarrier<PIPE_" + from + ">"
+                                                            : "a queue or the flag " + from + "_" + NameOf(later.pipe);
     later.Fail("missing sync: " + earlier.Describe() + " may still be using the same bytes of " + memory +
                "; order them with " + remedy);
 }
 
-void Ordering::Touch(const Footprint& footprint, bool write, const Access& access) {
-    const int own = static_cast<int>(access.pipe);
-    const Clock ordered = Ordered(access.pipe);
+void Ordering::Touch(const Footprint& footprint, bool write, const Access& access, const char* memory) {
+    const int own = std::find(users_.begin(), users_.end(), access.pipe) - users_.begin();
+    const Clock clock = Ordered(access.pipe);
+    uint32_t ordered[kUsers];
+    for (int user = 0; user < kUsers; ++user) ordered[user] = clock[Lane(static_cast<int>(users_[user]))];
     footprint.ForEachRun([&](const uint8_t* at, int64_t bytes) {
         Block* const last = &blocks_[(at + bytes - 1 - base_) / kBlockBytes];
         for (Block* block = &blocks_[(at - base_) / kBlockBytes]; block <= last; ++block) {
-            for (int pipe = 0; pipe < kPipes; ++pipe) {
-                const uint32_t rival = write ? std::max(block->writes[pipe], block->reads[pipe]) : block->writes[pipe];
-                if (rival > ordered[pipe]) RequireOrder(history_[pipe][rival - 1], access, "the unified buffer");
+            for (int user = 0; user < kUsers; ++user) {
+                const uint32_t rival = write ? std::max(block->writes[user], block->reads[user]) : block->writes[user];
+                if (rival > ordered[user])
+                    RequireOrder(history_[static_cast<int>(users_[user])][rival - 1], access, memory);
             }
             (write ? block->writes : block->reads)[own] = access.order;
         }

@@ -1,51 +1,66 @@
-// Happens-before between the pipes of one core, as vector clocks that flags and barriers pass on.
+// Happens-before between the pipes of a block's cores, as vector clocks that flags and barriers pass on.
 #pragma once
 
 #include <array>
+#include <deque>
 #include <optional>
 #include <vector>
 
 #include "access.h"
+#include "sim/launch.h"
 
 namespace mindspeed_sim {
 
+// One core's view.
 class Ordering {
 public:
-    void Reset(const uint8_t* unifiedBuffer, uint32_t core);
+    void Reset(const Core& core);
 
     // Gives the next instruction its place on its pipe.
     Access Begin(const char* name, Site site, Pipe pipe);
     void Apply(const SyncInstruction& sync);
+    // `group` is the orderings of the block's cores, by member.
+    void Apply(const CrossCoreInstruction& flag, Ordering* group);
     void RequireFlagsPaired() const;
+    // Once all the block's cores have ended.
+    void RequireCrossCoreFlagsPaired() const;
 
-    // For two instructions that touch the same bytes, at least one of them writing.
+    // For two instructions of this block that touch the same bytes, at least one of them writing.
     void RequireOrder(const Access& earlier, const Access& later, const char* memory) const;
-    void Touch(const Footprint& footprint, bool write, const Access& access);
+    void Touch(const Footprint& footprint, bool write, const Access& access, const char* memory = "the unified buffer");
 
 private:
-    static constexpr int kPipes = 4;
-    // For each pipe, how many of its instructions are known to have finished.
-    using Clock = std::array<uint32_t, kPipes>;
+    // For each pipe of each core, how many of its instructions are known to have finished.
+    using Clock = std::array<uint32_t, kGroupCores * kPipes>;
 
     struct Flag {
         Clock clock;
         Access set;
     };
 
-    // The latest instruction of each pipe to touch a block of the unified buffer.
+    // On either kind of core, four pipes touch the buffers.
+    static constexpr int kUsers = 4;
+
+    // The latest instruction of each of those to touch a block.
     struct Block {
-        Clock reads;
-        Clock writes;
+        std::array<uint32_t, kUsers> reads;
+        std::array<uint32_t, kUsers> writes;
     };
 
+    int Lane(int pipe) const { return member_ * kPipes + pipe; }
+    void RequirePipe(Pipe pipe, const Access& access) const;
     Clock Finished(int pipe) const;
     Clock Ordered(Pipe pipe) const;
 
     const uint8_t* base_ = nullptr;
-    uint32_t core_ = 0;
+    uint32_t block_ = 0;
+    uint32_t member_ = 0;
+    std::array<Pipe, kUsers> users_;
     std::array<std::vector<Access>, kPipes> history_;
     std::array<Clock, kPipes> known_;
     std::optional<Flag> flags_[kPipes][kPipes][kEventIds];
+    // The cross-core flags that this core has yet to wait for, by the core that set them.
+    std::deque<Flag> arrived_[kGroupCores][kCrossCoreFlags];
     std::vector<Block> blocks_;
 };
 

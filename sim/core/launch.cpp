@@ -5,8 +5,11 @@
 #include <stdexcept>
 #include <string>
 
+#include "cube_unit.h"
+#include "group.h"
 #include "observer.h"
 #include "sim/chip.h"
+#include "sim/direct.h"
 #include "sim/vector_instruction.h"
 #include "threads.h"
 #include "vector_unit.h"
@@ -19,15 +22,22 @@ using Observers = std::vector<std::unique_ptr<Observer>>;
 thread_local Core* currentCore = nullptr;
 thread_local const Observers* currentObservers = nullptr;
 thread_local Prefetcher prefetcher;
+thread_local std::vector<Argument> declaredArguments;
 
-struct alignas(512) UnifiedBuffer {
-    uint8_t bytes[kUnifiedBufferBytes];
-};
-
-// Cores that run one after another share a buffer, which then stays in the thread's cache.
+// Blocks that run one after another share their buffers, which then stay in the thread's cache.
+template <uint32_t size, uint32_t member>
 uint8_t* ThreadBuffer() {
-    thread_local const auto buffer = std::make_unique<UnifiedBuffer>();
+    struct alignas(1024) Bytes {
+        uint8_t bytes[size];
+    };
+    thread_local const auto buffer = std::make_unique<Bytes>();
     return buffer->bytes;
+}
+
+Core MakeCore(const Launch& launch, uint32_t block, uint32_t member) {
+    if (member == kCubeMember) return {&launch, block, member, nullptr, ThreadBuffer<kCubeBufferBytes, kCubeMember>()};
+    uint8_t* buffer = member == 0 ? ThreadBuffer<kUnifiedBufferBytes, 0>() : ThreadBuffer<kUnifiedBufferBytes, 1>();
+    return {&launch, block, member, buffer, nullptr};
 }
 
 const VectorUnit& Unit() {
@@ -48,9 +58,11 @@ Core& CurrentCore() {
 }
 
 void Fault(const char* what, Site site) {
+    constexpr const char* kMembers[] = {" (vector 0)", " (vector 1)", " (cube)"};
     const Core& core = CurrentCore();
-    throw std::runtime_error(std::string(core.launch->kernel) + ", core " + std::to_string(core.block) + ", " +
-                             site.file + ":" + std::to_string(site.line) + ": " + what);
+    throw std::runtime_error(std::string(core.launch->kernel) + ", core " + std::to_string(core.block) +
+                             (core.launch->mixed ? kMembers[core.member] : "") + ", " + site.file + ":" +
+                             std::to_string(site.line) + ": " + what);
 }
 
 void Run(const Launch& launch) {
@@ -58,16 +70,36 @@ void Run(const Launch& launch) {
     for (const Argument& argument : launch.arguments) addresses.push_back(argument.data);
     const Observers observers = MakeObservers(launch);
     const auto runBlock = [&](int64_t block) {
-        Core core{&launch, static_cast<uint32_t>(block), ThreadBuffer(), nullptr};
-        currentCore = &core;
+        Core cores[kGroupCores];
+        const auto runCore = [&](uint32_t member, Group* group) {
+            currentCore = &(cores[member] = MakeCore(launch, block, member));
+            currentCore->group = group;
+            for (const auto& observer : observers) observer->BeginCore(cores[member]);
+            launch.entry(addresses.data());
+            for (const auto& observer : observers) observer->EndCore();
+        };
         currentObservers = observers.empty() ? nullptr : &observers;
-        for (const auto& observer : observers) observer->BeginCore(core);
-        launch.entry(addresses.data());
-        for (const auto& observer : observers) observer->EndCore();
+        if (launch.mixed) {
+            Group group;
+            group.Run([&](uint32_t member) { runCore(member, &group); });
+        } else {
+            runCore(0, nullptr);
+        }
+        for (const auto& observer : observers) observer->EndBlock();
     };
     if (observers.empty()) return ParallelFor(launch.blocks, runBlock);
     for (uint32_t block = 0; block < launch.blocks; ++block) runBlock(block);
     for (const auto& observer : observers) observer->EndLaunch();
+}
+
+void DeclareArguments(std::vector<Argument> arguments) {
+    declaredArguments = std::move(arguments);
+}
+
+void Submit(Launch launch, void* stream) {
+    launch.arguments = declaredArguments;
+    if (stream == nullptr) return Run(launch);
+    static_cast<Stream*>(stream)->Enqueue([launch] { Run(launch); });
 }
 
 void Issue(const VectorInstruction& instruction) {
@@ -83,6 +115,39 @@ void Issue(const CopyInstruction& instruction) {
 // Instructions run in program order here, which obeys every flag and barrier.
 void Issue(const SyncInstruction& instruction) {
     Show(instruction);
+}
+
+void Issue(const FractalCopy& instruction) {
+    Show(instruction);
+    Cube().copyIn(instruction);
+}
+
+void Issue(const FractalLoad& instruction) {
+    Show(instruction);
+    Cube().load(instruction);
+}
+
+void Issue(const CubeMultiply& instruction) {
+    Show(instruction);
+    Cube().multiply(instruction);
+}
+
+void Issue(const ResultCopy& instruction) {
+    Show(instruction);
+    Cube().copyOut(instruction);
+}
+
+void Issue(const CrossCoreInstruction& flag) {
+    Core& core = CurrentCore();
+    if (core.group == nullptr) Fault("wrong core: a cross-core flag needs a mixed launch", flag.site);
+    if (flag.set) {
+        core.group->Set(core.member, flag);
+    } else {
+        const bool arrived = core.group->Wait(core.member, flag);
+        currentCore = &core;
+        if (!arrived) Fault(("deadlock: no core sets cross-core flag " + std::to_string(flag.id)).c_str(), flag.site);
+    }
+    Show(flag);
 }
 
 void Issue(const ScalarInstruction& access) {

@@ -4,12 +4,14 @@
 #include <memory>
 #include <vector>
 
+#include "sim/cube_instruction.h"
 #include "sim/launch.h"
 #include "sim/vector_instruction.h"
 
 namespace mindspeed_sim {
 
-// The cores of an observed launch run one after another. Each See comes before its instruction runs.
+// The blocks of an observed launch run one after another. The cores of a mixed block take turns, and CurrentCore()
+// tells whose it is. Each See comes before its instruction runs, and for a wait, once the flag is there.
 class Observer {
 public:
     virtual ~Observer() = default;
@@ -18,7 +20,13 @@ public:
     virtual void See(const CopyInstruction& instruction) = 0;
     virtual void See(const SyncInstruction& instruction) = 0;
     virtual void See(const ScalarInstruction& instruction) = 0;
+    virtual void See(const FractalCopy& instruction) = 0;
+    virtual void See(const FractalLoad& instruction) = 0;
+    virtual void See(const CubeMultiply& instruction) = 0;
+    virtual void See(const ResultCopy& instruction) = 0;
+    virtual void See(const CrossCoreInstruction& instruction) = 0;
     virtual void EndCore() = 0;
+    virtual void EndBlock() {}
     virtual void EndLaunch() {}
 };
 

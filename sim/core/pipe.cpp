@@ -10,7 +10,11 @@ namespace mindspeed_sim {
 using AscendC::HardEvent;
 using State = QueueBuffer::State;
 
-PipeState::PipeState() = default;
+// On a cube core CANN's TPipe holds the first three M_MTE1 flags, set, for as long as it lives.
+PipeState::PipeState() {
+    for (uint32_t i = 0; i < (CurrentCore().IsCube() ? 3 : 0); ++i)
+        Signal(buffers_[bufferCount_++], HardEvent::M_MTE1, Site::Here());
+}
 
 PipeState::~PipeState() {
     if (std::uncaught_exceptions() > 0) return;
@@ -19,18 +23,23 @@ PipeState::~PipeState() {
     }
 }
 
-QueueBuffer* PipeState::Reserve(uint32_t count, uint32_t bytes, Site site) {
+QueueBuffer* PipeState::Reserve(Buffer buffer, uint32_t count, uint32_t bytes, Site site) {
+    const BufferSpan& span = SpanOf(buffer);
+    uint8_t* const memory = buffer == Buffer::kUnified ? CurrentCore().unifiedBuffer : CurrentCore().cubeBuffers;
+    uint32_t& reserved = reservedBytes_[static_cast<int>(buffer)];
     const uint64_t aligned = (uint64_t{bytes} + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
-    const uint64_t needed = reservedBytes_ + count * aligned;
+    const uint64_t needed = reserved + count * aligned;
+    if (memory == nullptr) Fault((std::string("wrong core: this one lacks ") + span.name).c_str(), site);
     if (count == 0 || bytes == 0) Fault("InitBuffer needs a count and a length above zero", site);
     if (bufferCount_ + count > kMaxBuffers) Fault("a kernel has at most 64 buffers", site);
-    if (needed > kUnifiedBufferBytes) {
-        const std::string sizes = std::to_string(needed) + " of " + std::to_string(kUnifiedBufferBytes);
-        Fault(("buffer overflow: InitBuffer brings the unified buffer to " + sizes + " bytes").c_str(), site);
+    if (needed > span.bytes) {
+        const std::string sizes =
+            std::string(span.name) + " to " + std::to_string(needed) + " of " + std::to_string(span.bytes);
+        Fault(("buffer overflow: InitBuffer brings " + sizes + " bytes").c_str(), site);
     }
     QueueBuffer* first = &buffers_[bufferCount_];
-    for (uint32_t i = 0; i < count; ++i, reservedBytes_ += aligned) {
-        uint8_t* at = CurrentCore().unifiedBuffer + reservedBytes_;
+    for (uint32_t i = 0; i < count; ++i, reserved += aligned) {
+        uint8_t* at = memory + span.offset + reserved;
         buffers_[bufferCount_++].address = {at, at + aligned};
     }
     return first;
@@ -42,10 +51,15 @@ AscendC::TEventID PipeState::SpareEventId(HardEvent event, Site site) const {
     return static_cast<AscendC::TEventID>(id);
 }
 
+AscendC::TEventID PipeState::TakeEventId(HardEvent event, Site site) {
+    const AscendC::TEventID id = SpareEventId(event, site);
+    busyEventIds_[static_cast<int>(event)] |= 1 << id;
+    return id;
+}
+
 void PipeState::Signal(QueueBuffer& buffer, HardEvent event, Site site) {
-    buffer.eventId = SpareEventId(event, site);
+    buffer.eventId = TakeEventId(event, site);
     buffer.event = event;
-    busyEventIds_[static_cast<int>(event)] |= 1 << buffer.eventId;
     IssueFlag(SyncInstruction::Kind::kSetFlag, event, buffer.eventId, site);
 }
 
@@ -58,7 +72,7 @@ void PipeState::Await(QueueBuffer& buffer, Site site) {
 
 void QueueState::Attach(PipeState& pipe, uint32_t count, uint32_t bytes, Site site) {
     pipe_ = &pipe;
-    buffers_ = pipe.Reserve(count, bytes, site);
+    buffers_ = pipe.Reserve(Buffer::kUnified, count, bytes, site);
     count_ = count;
 }
 

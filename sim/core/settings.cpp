@@ -10,13 +10,14 @@ namespace {
 std::atomic<uint32_t> cubeCores = 24;
 std::atomic<uint32_t> vectorCores = 48;
 std::atomic<uint32_t> megahertz = 1850;
+std::atomic<uint32_t> cacheMebibytes = 192;
 std::atomic<bool> checked = false;
 std::atomic<bool> estimating = false;
 
 }  // namespace
 
 Chip CurrentChip() {
-    return {cubeCores, vectorCores, megahertz};
+    return {cubeCores, vectorCores, megahertz, cacheMebibytes};
 }
 
 std::vector<std::unique_ptr<Observer>> MakeObservers(const Launch& launch) {
@@ -26,10 +27,12 @@ std::vector<std::unique_ptr<Observer>> MakeObservers(const Launch& launch) {
     return observers;
 }
 
-extern "C" MINDSPEED_SIM_API void mindspeed_sim_configure(int cube, int vector, int clock, int check, int estimate) {
+extern "C" MINDSPEED_SIM_API void mindspeed_sim_configure(int cube, int vector, int clock, int cache, int check,
+                                                          int estimate) {
     cubeCores = cube;
     vectorCores = vector;
     megahertz = clock;
+    cacheMebibytes = cache;
     checked = check != 0;
     estimating = estimate != 0;
 }

@@ -8,6 +8,7 @@
 #include "core/footprint.h"
 #include "core/observer.h"
 #include "cost.h"
+#include "cube_constants.h"
 #include "schedule.h"
 #include "sim/chip.h"
 
@@ -17,8 +18,12 @@ namespace {
 using namespace estimate;
 using Kind = Step::Kind;
 
-constexpr uint8_t kAllPipes = 0xF;
+constexpr uint8_t kAllPipes = (1 << kPipes) - 1;
 constexpr uint8_t kVectorPipe = 1 << static_cast<int>(Pipe::kVector);
+
+// Null for a pipe that the core lacks.
+constexpr const char* kTrackNames[kTracks] = {"S",      "V",     "MTE2",      "MTE3",  nullptr, nullptr, nullptr,
+                                              "cube S", nullptr, "cube MTE2", nullptr, "MTE1",  "M",     "FIX"};
 
 std::mutex reportsLock;
 std::string reports;
@@ -27,28 +32,54 @@ class Estimator final : public Observer {
 public:
     explicit Estimator(const Launch& launch)
         : launch_(launch),
-          cycleNs_(1000.0 / CurrentChip().megahertz),
-          cores_(std::min(launch.blocks, CurrentChip().vectorCores)) {}
-
-    // Blocks beyond the chip's cores run in rounds.
-    void BeginCore(const Core& core) override {
-        program_ = &cores_[core.block % cores_.size()];
-        unifiedBuffer_ = core.unifiedBuffer;
-        cachedLines_.clear();
+          chip_(CurrentChip()),
+          cycleNs_(1000.0 / chip_.megahertz),
+          members_(launch.mixed ? kGroupCores : 1) {
+        recording_.mixed = launch.mixed;
+        recording_.cores.resize(members_ * std::min(launch.blocks, launch.mixed ? chip_.cubeCores : chip_.vectorCores));
+        for (const Argument& argument : launch.arguments) {
+            addresses_.push_back(recording_.memoryBytes);
+            recording_.memoryBytes += (argument.bytes / kLineBytes + 1) * kLineBytes;
+        }
     }
+
+    void BeginCore(const Core& core) override { cachedLines_[core.member].clear(); }
 
     void See(const VectorInstruction& instruction) override {
-        Count(Kind::kWork, Pipe::kVector, VectorCycles(instruction, unifiedBuffer_) * cycleNs_, NameOf(instruction.op));
+        Work(Pipe::kVector, VectorCycles(instruction, CurrentCore().unifiedBuffer), NameOf(instruction.op));
     }
 
-    void See(const CopyInstruction& copy) override {
-        (copy.pipe == Pipe::kMte2 ? readBytes_ : writtenBytes_) += copy.bursts * copy.bytes;
-        Count(Kind::kCopy, copy.pipe, CopyLoad(copy, launch_), NameOf(copy));
+    void See(const CopyInstruction& copy) override { Copy(copy, NameOf(copy)); }
+
+    void See(const FractalCopy& copy) override {
+        Copy({Pipe::kMte2, {}, copy.global, copy.rows, copy.cols * 2, 0, copy.globalPitch * 2, copy.site},
+             "DataCopy Nd2Nz");
+    }
+
+    void See(const ResultCopy& copy) override {
+        const int64_t bytes = ElementBytes(copy.type);
+        const CopyInstruction rows{
+            Pipe::kFix, {}, copy.global, copy.rows, copy.cols * bytes, 0, copy.globalPitch * bytes, copy.site};
+        Copy(rows, "Fixpipe", copy.atomicAdd);
+    }
+
+    void See(const FractalLoad& load) override {
+        const bool left = load.dst.at < CurrentCore().cubeBuffers + SpanOf(Buffer::kL0B).offset;
+        const double rate = left ? kL0ABytesPerCycle : kL0BBytesPerCycle;
+        Work(Pipe::kMte1, kLoadStartCycles + load.repeats * kFractalBytes / rate, "LoadData");
+    }
+
+    void See(const CubeMultiply& in) override {
+        Work(Pipe::kCube, kMultiplyStartCycles + Fractals(in.m) * Fractals(in.n) * Fractals(in.k), "Mmad");
+    }
+
+    void See(const CrossCoreInstruction& flag) override {
+        Add(flag.set ? Kind::kSetAcross : Kind::kWaitAcross, flag.pipe, flag.id);
     }
 
     void See(const SyncInstruction& sync) override {
-        const auto flag = static_cast<uint8_t>(
-            (static_cast<int>(sync.from) * kPipes + static_cast<int>(sync.to)) * kEventIds + sync.event);
+        const uint32_t flag =
+            (static_cast<int>(sync.from) * kPipes + static_cast<int>(sync.to)) * kEventIds + sync.event;
         switch (sync.kind) {
             case SyncInstruction::Kind::kSetFlag:
                 return Add(Kind::kSetFlag, sync.from, flag);
@@ -64,61 +95,87 @@ public:
     void See(const ScalarInstruction& scalar) override {
         if (!scalar.global) Add(Kind::kDrain, Pipe::kScalar, kVectorPipe);
         const auto line = reinterpret_cast<uintptr_t>(scalar.address.at) / kScalarLineBytes;
-        const bool misses = scalar.global && cachedLines_.insert(line).second;
+        const bool misses = scalar.global && cachedLines_[CurrentCore().member].insert(line).second;
         if (scalar.global) (scalar.write ? writtenBytes_ : readBytes_) += scalar.bytes;
-        Count(Kind::kWork, Pipe::kScalar, misses ? kReadLatencyNs : 0, scalar.write ? "SetValue" : "GetValue");
+        Work(Pipe::kScalar, misses ? kReadLatencyNs / cycleNs_ : 0, scalar.write ? "SetValue" : "GetValue");
     }
 
     void EndCore() override { Add(Kind::kDrain, Pipe::kScalar, kAllPipes); }
 
     void EndLaunch() override {
-        const std::string report = Json(Play(cores_, cycleNs_));
+        const std::string report = Json(Play(recording_, cycleNs_, int64_t{chip_.cacheMebibytes} << 20));
         const std::lock_guard guard(reportsLock);
         reports += report + "\n";
     }
 
 private:
-    void Add(Kind kind, Pipe pipe, uint8_t mark) { program_->push_back({kind, pipe, mark, 0, nullptr}); }
+    // Blocks beyond the chip's cores run in rounds.
+    void Add(Kind kind, Pipe pipe, uint32_t mark, float ns = 0, const char* name = nullptr) {
+        const Core& core = CurrentCore();
+        instructions_[TrackOf(pipe, core.IsCube())] += name != nullptr;
+        recording_.cores[(core.block * members_ + core.member) % recording_.cores.size()].push_back(
+            {kind, pipe, mark, ns, name});
+    }
 
-    void Count(Kind kind, Pipe pipe, double cost, const char* name) {
-        ++instructions_[static_cast<int>(pipe)];
-        program_->push_back({kind, pipe, 0, static_cast<float>(cost), name});
+    void Work(Pipe pipe, double cycles, const char* name) { Add(Kind::kWork, pipe, 0, cycles * cycleNs_, name); }
+
+    // An atomic add reads what it writes.
+    void Copy(const CopyInstruction& copy, const char* name, bool atomic = false) {
+        int64_t address = 0;
+        for (size_t i = 0; i < addresses_.size(); ++i) {
+            const Argument& argument = launch_.arguments[i];
+            if (copy.global >= argument.data && copy.global < argument.data + argument.bytes)
+                address = addresses_[i] + (copy.global - argument.data);
+        }
+        const auto load = static_cast<float>(CopyLoad(copy, launch_));
+        for (const bool write : {false, true}) {
+            if (write != (copy.pipe != Pipe::kMte2) && !atomic) continue;
+            (write ? writtenBytes_ : readBytes_) += copy.bursts * copy.bytes;
+            Add(Kind::kCopy, copy.pipe, recording_.transfers.size(), 0, name);
+            const bool fractal = CurrentCore().IsCube() && copy.pipe == Pipe::kMte2;
+            recording_.transfers.push_back({address, copy.bursts, copy.bytes, copy.globalPitch, write, fractal, load});
+        }
     }
 
     std::string Json(const Schedule& schedule) const {
         std::ostringstream out;
         out.imbue(std::locale::classic());
         out.precision(12);
-        const auto byPipe = [&out](const char* key, const auto& values, double scale) {
+        const auto byPipe = [&](const char* key, const auto& values, double scale) {
             out << ", \"" << key << "\": {";
-            for (int pipe = 0; pipe < kPipes; ++pipe) {
-                out << (pipe ? ", \"" : "\"") << NameOf(static_cast<Pipe>(pipe)) << "\": " << values[pipe] * scale;
+            for (int track = 0; track < (launch_.mixed ? kTracks : kPipes); ++track) {
+                if (kTrackNames[track])
+                    out << (track ? ", \"" : "\"") << kTrackNames[track] << "\": " << values[track] * scale;
             }
             out << "}";
         };
         out << "{\"name\": \"" << launch_.kernel << "\", \"blocks\": " << launch_.blocks
             << ", \"read_bytes\": " << readBytes_ << ", \"written_bytes\": " << writtenBytes_
+            << ", \"missed_bytes\": " << schedule.missedBytes
             << ", \"estimated_us\": " << (kLaunchNs + schedule.endNs) / 1000;
         byPipe("instructions", instructions_, 1);
         byPipe("busy_us", schedule.busyNs, 1e-3);
         out << ", \"timeline\": [";
         for (const Span& span : schedule.timeline) {
-            out << (&span == schedule.timeline.data() ? "[\"" : ", [\"") << span.name << "\", \"" << NameOf(span.pipe)
-                << "\", " << (kLaunchNs + span.startNs) / 1000 << ", " << (span.endNs - span.startNs) / 1000 << "]";
+            out << (&span == schedule.timeline.data() ? "[\"" : ", [\"") << span.name << "\", \""
+                << kTrackNames[span.track] << "\", " << (kLaunchNs + span.startNs) / 1000 << ", "
+                << (span.endNs - span.startNs) / 1000 << "]";
         }
         out << "]}";
         return out.str();
     }
 
     const Launch& launch_;
+    Chip chip_;
     double cycleNs_;
-    std::vector<Program> cores_;
-    Program* program_ = nullptr;
-    const uint8_t* unifiedBuffer_ = nullptr;
-    std::set<uintptr_t> cachedLines_;
+    uint32_t members_;
+    Recording recording_ = {};
+    // Where each argument starts in the recording.
+    std::vector<int64_t> addresses_;
+    std::set<uintptr_t> cachedLines_[kGroupCores];
     int64_t readBytes_ = 0;
     int64_t writtenBytes_ = 0;
-    std::array<int64_t, kPipes> instructions_ = {};
+    std::array<int64_t, kTracks> instructions_ = {};
 };
 
 }  // namespace

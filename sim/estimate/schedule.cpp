@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <deque>
-#include <limits>
 #include <map>
-#include <queue>
 #include <stdexcept>
 
 #include "constants.h"
+#include "cube_constants.h"
+#include "sim/launch.h"
 
 namespace mindspeed_sim::estimate {
 namespace {
@@ -28,6 +28,9 @@ struct PipeClock {
     double finished = 0;
     double busy = 0;
     bool copying = false;
+    // Of the copy under way: its load on the cache, which comes after that on HBM, and the soonest that it can end.
+    double cacheLoad = 0;
+    double soonestEnd = 0;
     std::array<double, kQueueDepth> leftQueueAt = {};
     uint64_t issued = 0;
     uint64_t retired = 0;
@@ -38,102 +41,110 @@ struct PipeClock {
     }
 };
 
-// Copies that are under way share the bandwidth equally, so one count of bytes served tells how far each has got.
-class Memory {
-public:
-    struct Copy {
-        double key;
-        double load;
-        size_t core;
-        int pipe;
+class CorePlayer;
 
-        bool operator>(const Copy& other) const { return key > other.key; }
-    };
-
-    explicit Memory(double coreBytesPerNs) : coreBytesPerNs_(coreBytesPerNs) {}
-
-    double Now() const { return now_; }
-    bool Idle() const { return waiting_.empty() && moving_.empty(); }
-    void Request(double startNs, double load, size_t core, int pipe) { waiting_.push({startNs, load, core, pipe}); }
-
-    // Moves on to the time when the next copy ends.
-    Copy NextFinished() {
-        for (;;) {
-            const double rate = std::min(coreBytesPerNs_, kMemoryBytesPerNs / std::max<size_t>(moving_.size(), 1));
-            const double end =
-                moving_.empty() ? std::numeric_limits<double>::infinity() : now_ + (moving_.top().key - served_) / rate;
-            const bool starts = !waiting_.empty() && waiting_.top().key < end;
-            const double next = std::max(now_, starts ? waiting_.top().key : end);
-            served_ += (next - now_) * rate;
-            now_ = next;
-            Heap& heap = starts ? waiting_ : moving_;
-            const Copy copy = heap.top();
-            heap.pop();
-            if (!starts) return copy;
-            moving_.push({served_ + copy.load, copy.load, copy.core, copy.pipe});
-        }
-    }
-
-private:
-    using Heap = std::priority_queue<Copy, std::vector<Copy>, std::greater<>>;
-
-    double coreBytesPerNs_;
-    double now_ = 0;
-    double served_ = 0;
-    // By start time, and by the count of bytes served at which each ends.
-    Heap waiting_;
-    Heap moving_;
+// What the cores have in common.
+struct Stage {
+    const Recording& recording;
+    double cycleNs;
+    Cache cache;
+    Channel hbm{kMemoryBytesPerNs, kCoreBytesPerCycle / cycleNs};
+    Channel l2{kCacheBytesPerNs, kCubeCacheBytesPerCycle / cycleNs};
+    std::vector<CorePlayer*> cores = {};
+    Schedule schedule = {};
 };
 
 // Everything but the end of a copy can be worked out ahead, so a core runs until all its pipes wait for one.
 class CorePlayer {
 public:
-    CorePlayer(const Program& program, size_t index, double issueNs, Memory& memory, std::vector<Span>* timeline)
-        : program_(program), index_(index), issueNs_(issueNs), memory_(memory), timeline_(timeline) {}
+    CorePlayer(Stage& stage, size_t index)
+        : stage_(stage),
+          program_(stage.recording.cores[index]),
+          index_(index),
+          member_(stage.recording.mixed ? index % kGroupCores : 0) {}
 
+    // Runs this core, and those that it wakes, as far as they get.
     void Advance() {
         for (bool moved = true; moved;) {
             moved = false;
-            while (next_ < program_.size() && Issue(program_[next_])) ++next_, moved = true;
-            for (int pipe = 1; pipe < kPipes; ++pipe) {
-                while (RunQueued(pipe)) moved = true;
-            }
+            for (uint32_t member = 0; member < (stage_.recording.mixed ? kGroupCores : 1); ++member)
+                moved |= Peer(member).AdvanceAlone();
         }
     }
 
-    void FinishCopy(int index) {
+    void LeaveChannel(int index, const Channel& channel, double now) {
         PipeClock& pipe = pipes_[index];
-        Occupy(pipe, *pipe.queue.front().step, std::max(pipe.front, pipe.finished), memory_.Now());
+        if (&channel == &stage_.hbm && pipe.cacheLoad > 0) return stage_.l2.Request(now, pipe.cacheLoad, index_, index);
+        const double end = std::max(now, pipe.soonestEnd);
+        Occupy(pipe, *pipe.queue.front().step, std::max(pipe.front, pipe.finished), end);
         pipe.copying = false;
-        pipe.Retire(memory_.Now());
+        pipe.Retire(end);
         Advance();
     }
 
-    void Report(Schedule& schedule) const {
+    void Report() const {
         if (next_ < program_.size()) throw std::runtime_error("deadlock: a pipe waits for a flag that is never set");
+        Schedule& schedule = stage_.schedule;
         schedule.endNs = std::max(schedule.endNs, pipes_[0].front);
-        for (int pipe = 0; pipe < kPipes; ++pipe)
-            schedule.busyNs[pipe] = std::max(schedule.busyNs[pipe], pipes_[pipe].busy);
+        for (int pipe = 0; pipe < kPipes; ++pipe) {
+            double& busiest = schedule.busyNs[TrackOf(static_cast<Pipe>(pipe), IsCube())];
+            busiest = std::max(busiest, pipes_[pipe].busy);
+        }
     }
 
 private:
+    bool IsCube() const { return member_ == kCubeMember; }
+    bool Faces(uint32_t member) const { return (member == kCubeMember) != IsCube(); }
+    CorePlayer& Peer(uint32_t member) const { return *stage_.cores[index_ - member_ + member]; }
+
+    bool AdvanceAlone() {
+        bool moved = false;
+        while (next_ < program_.size() && Issue(program_[next_])) ++next_, moved = true;
+        for (int pipe = 1; pipe < kPipes; ++pipe) {
+            while (RunQueued(pipe)) moved = true;
+        }
+        return moved;
+    }
+
     void Occupy(PipeClock& pipe, const Step& step, double start, double end) {
         pipe.busy += end - start;
         pipe.finished = end;
-        if (timeline_ != nullptr && timeline_->size() < kMaxSpans)
-            timeline_->push_back({step.name, step.pipe, start, end});
+        std::vector<Span>& timeline = stage_.schedule.timeline;
+        if (index_ == (IsCube() ? kCubeMember : 0) && timeline.size() < kMaxSpans)
+            timeline.push_back({step.name, TrackOf(step.pipe, IsCube()), start, end});
+    }
+
+    void StartCopy(const Transfer& transfer, int index) {
+        PipeClock& pipe = pipes_[index];
+        const double start = std::max(pipe.front + (transfer.write ? kWriteLatencyNs : kReadLatencyNs), pipe.finished);
+        const int64_t missed = stage_.cache.Touch(transfer);
+        const int64_t bytes = transfer.bursts * transfer.bytes;
+        const double missLoad = bytes == 0 ? transfer.load : double{transfer.load} * missed / bytes;
+        stage_.schedule.missedBytes += missed;
+        pipe.copying = true;
+        pipe.cacheLoad = (transfer.load - missLoad) * (transfer.fractal ? kFractalCopyCost : 1);
+        pipe.soonestEnd = transfer.fractal ? 0 : start + transfer.load / kCoreBytesPerCycle * stage_.cycleNs;
+        missLoad > 0 ? stage_.hbm.Request(start, missLoad, index_, index)
+                     : stage_.l2.Request(start, pipe.cacheLoad, index_, index);
+    }
+
+    // Takes one arrival of a flag, and holds the pipe until then.
+    static void Await(PipeClock& pipe, std::deque<double>& setAt) {
+        pipe.front = std::max(pipe.front, setAt.front());
+        setAt.pop_front();
     }
 
     bool Issue(const Step& step) {
+        const double issueNs = kIssueCycles * stage_.cycleNs;
         PipeClock& scalar = pipes_[0];
         PipeClock& pipe = pipes_[static_cast<int>(step.pipe)];
         if (step.pipe == Pipe::kScalar ? !Run(step, 0) : pipe.queue.size() == kQueueDepth) return false;
         if (step.pipe != Pipe::kScalar) {
             scalar.front = std::max(scalar.front, pipe.leftQueueAt[pipe.issued++ % kQueueDepth]);
-            pipe.queue.push_back({&step, scalar.front + issueNs_});
+            pipe.queue.push_back({&step, scalar.front + issueNs});
         }
-        scalar.front += issueNs_;
-        scalar.busy += issueNs_;
+        scalar.front += issueNs;
+        scalar.busy += issueNs;
         return true;
     }
 
@@ -151,27 +162,36 @@ private:
         PipeClock& pipe = pipes_[index];
         switch (step.kind) {
             case Kind::kWork:
-                Occupy(pipe, step, pipe.front, pipe.front + step.cost);
+                Occupy(pipe, step, pipe.front, pipe.front + step.ns);
                 [[fallthrough]];
             case Kind::kBarrier:
                 pipe.front = std::max(pipe.front, pipe.finished);
                 return true;
-            case Kind::kCopy: {
-                const double latency = step.pipe == Pipe::kMte2 ? kReadLatencyNs : kWriteLatencyNs;
-                memory_.Request(std::max(pipe.front + latency, pipe.finished), step.cost, index_, index);
-                pipe.copying = true;
+            case Kind::kCopy:
+                StartCopy(stage_.recording.transfers[step.mark], index);
                 return false;
-            }
             case Kind::kSetFlag:
                 flags_[step.mark].push_back(std::max(pipe.front, pipe.finished));
                 return true;
-            case Kind::kWaitFlag: {
-                std::deque<double>& setAt = flags_[step.mark];
-                if (setAt.empty()) return false;
-                pipe.front = std::max(pipe.front, setAt.front());
-                setAt.pop_front();
+            case Kind::kWaitFlag:
+                if (flags_[step.mark].empty()) return false;
+                Await(pipe, flags_[step.mark]);
                 return true;
-            }
+            case Kind::kSetAcross:
+                for (uint32_t member = 0; member < kGroupCores; ++member) {
+                    if (Faces(member))
+                        Peer(member).arrived_[member_][step.mark].push_back(std::max(pipe.front, pipe.finished) +
+                                                                            kCrossCoreNs);
+                }
+                return true;
+            case Kind::kWaitAcross:
+                for (uint32_t member = 0; member < kGroupCores; ++member) {
+                    if (Faces(member) && arrived_[member][step.mark].empty()) return false;
+                }
+                for (uint32_t member = 0; member < kGroupCores; ++member) {
+                    if (Faces(member)) Await(pipe, arrived_[member][step.mark]);
+                }
+                return true;
             case Kind::kDrain:
                 for (int other = 1; other < kPipes; ++other) {
                     if (!(step.mark >> other & 1)) continue;
@@ -183,33 +203,31 @@ private:
         return true;
     }
 
+    Stage& stage_;
     const Program& program_;
     size_t index_;
-    double issueNs_;
-    Memory& memory_;
-    std::vector<Span>* timeline_;
+    uint32_t member_;
     size_t next_ = 0;
     std::array<PipeClock, kPipes> pipes_;
-    std::map<uint8_t, std::deque<double>> flags_;
+    std::map<uint32_t, std::deque<double>> flags_;
+    std::map<uint32_t, std::deque<double>> arrived_[kGroupCores];
 };
 
 }  // namespace
 
-Schedule Play(const std::vector<Program>& programs, double cycleNs) {
-    Schedule schedule;
-    Memory memory(kCoreBytesPerCycle / cycleNs);
+Schedule Play(const Recording& recording, double cycleNs, int64_t cacheBytes) {
+    Stage stage{recording, cycleNs, Cache(recording.memoryBytes, cacheBytes)};
     std::deque<CorePlayer> cores;
-    for (const Program& program : programs) {
-        cores.emplace_back(program, cores.size(), kIssueCycles * cycleNs, memory,
-                           cores.empty() ? &schedule.timeline : nullptr);
-        cores.back().Advance();
+    for (size_t index = 0; index < recording.cores.size(); ++index)
+        stage.cores.push_back(&cores.emplace_back(stage, index));
+    for (CorePlayer& core : cores) core.Advance();
+    while (!stage.hbm.Idle() || !stage.l2.Idle()) {
+        Channel& channel = stage.hbm.NextEventNs() <= stage.l2.NextEventNs() ? stage.hbm : stage.l2;
+        const double now = channel.NextEventNs();
+        if (Channel::Copy copy; channel.Step(copy)) cores[copy.core].LeaveChannel(copy.pipe, channel, now);
     }
-    while (!memory.Idle()) {
-        const Memory::Copy copy = memory.NextFinished();
-        cores[copy.core].FinishCopy(copy.pipe);
-    }
-    for (const CorePlayer& core : cores) core.Report(schedule);
-    return schedule;
+    for (const CorePlayer& core : cores) core.Report();
+    return stage.schedule;
 }
 
 }  // namespace mindspeed_sim::estimate

@@ -5,40 +5,54 @@
 #include <cstdint>
 #include <vector>
 
+#include "memory.h"
 #include "sim/instruction.h"
 
 namespace mindspeed_sim::estimate {
 
-constexpr int kPipes = 4;
-
 struct Step {
     // kDrain stalls the scalar unit until the pipes in `mark`, a bit for each, are idle.
-    enum class Kind : uint8_t { kWork, kCopy, kSetFlag, kWaitFlag, kBarrier, kDrain } kind;
+    enum class Kind : uint8_t { kWork, kCopy, kSetFlag, kWaitFlag, kBarrier, kDrain, kSetAcross, kWaitAcross } kind;
     Pipe pipe;
-    // For a flag, its number.
-    uint8_t mark;
-    // Nanoseconds, or for a copy its bytes of load.
-    float cost;
+    // For a flag, its number. For a copy, which of the transfers it is.
+    uint32_t mark;
+    float ns;
     const char* name;
 };
 
 using Program = std::vector<Step>;
 
+struct Recording {
+    // By block, and in a mixed launch then by member.
+    std::vector<Program> cores;
+    bool mixed;
+    std::vector<Transfer> transfers;
+    int64_t memoryBytes;
+};
+
+// A vector core's pipes, and then a cube core's.
+constexpr int kTracks = 2 * kPipes;
+
+constexpr int TrackOf(Pipe pipe, bool onCube) {
+    return static_cast<int>(pipe) + (onCube ? kPipes : 0);
+}
+
 struct Span {
     const char* name;
-    Pipe pipe;
+    int track;
     double startNs;
     double endNs;
 };
 
 struct Schedule {
     double endNs = 0;
+    int64_t missedBytes = 0;
     // On the core where each pipe is busiest.
-    std::array<double, kPipes> busyNs = {};
-    // The first core's instructions, or the first of them in a long launch.
+    std::array<double, kTracks> busyNs = {};
+    // The instructions of the first vector core and the first cube, or the first of them in a long launch.
     std::vector<Span> timeline;
 };
 
-Schedule Play(const std::vector<Program>& cores, double cycleNs);
+Schedule Play(const Recording& recording, double cycleNs, int64_t cacheBytes);
 
 }  // namespace mindspeed_sim::estimate

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "ascendc/copy.h"
+#include "ascendc/cube.h"
 #include "ascendc/kernel.h"
 #include "ascendc/pipe.h"
 #include "ascendc/sync.h"
 #include "ascendc/tensor.h"
+#include "ascendc/unimplemented.h"
 #include "ascendc/vector.h"

@@ -11,13 +11,18 @@
 #define __global__
 #define __aicore__
 #define __gm__
+#define __mix__(cubes, vectors)
+#define __forceinline__ inline
 #define GM_ADDR uint8_t*
 
 enum KernelMetaType { KERNEL_TYPE_AIV_ONLY };
 
-#define KERNEL_TASK_TYPE_DEFAULT(type) static_assert((type) == KERNEL_TYPE_AIV_ONLY, "sim/ has vector cores only")
+#define KERNEL_TASK_TYPE_DEFAULT(type) \
+    static_assert((type) == KERNEL_TYPE_AIV_ONLY, "sim/ runs an OpDef on vector cores only")
 #define REGISTER_TILING_DEFAULT(type) using DefaultTilingData = type
 #define GET_TILING_DATA(name, address) const auto name = ::mindspeed_sim::ReadTiling<DefaultTilingData>(address)
+#define ASCEND_IS_AIC (::mindspeed_sim::CurrentCore().IsCube())
+#define ASCEND_IS_AIV (!::mindspeed_sim::CurrentCore().IsCube())
 #define TILING_KEY_IS(key) (::mindspeed_sim::CurrentCore().launch->tilingKey == (key))
 
 namespace mindspeed_sim {
@@ -34,8 +39,11 @@ Tiling ReadTiling(const uint8_t* address) {
 
 namespace AscendC {
 
+// In a mixed launch the vector cores are numbered on their own, two for each block.
 inline int64_t GetBlockIdx() {
-    return mindspeed_sim::CurrentCore().block;
+    const mindspeed_sim::Core& core = mindspeed_sim::CurrentCore();
+    const bool paired = core.launch->mixed && !core.IsCube();
+    return paired ? core.block * mindspeed_sim::kGroupVectorCores + core.member : core.block;
 }
 
 inline int64_t GetBlockNum() {

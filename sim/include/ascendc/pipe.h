@@ -1,10 +1,12 @@
-// TPipe hands out the unified buffer and event ids. TQue passes buffers between two pipes, with a flag each way.
+// TPipe hands out a core's buffers and event ids. TQue passes buffers between two pipes, with a flag each way.
 #pragma once
 
 #include <cstdint>
+#include <iterator>
 
 #include "ascendc/sync.h"
 #include "ascendc/tensor.h"
+#include "sim/chip.h"
 #include "sim/launch.h"
 
 namespace mindspeed_sim {
@@ -26,8 +28,9 @@ public:
     PipeState(const PipeState&) = delete;
     PipeState& operator=(const PipeState&) = delete;
 
-    QueueBuffer* Reserve(uint32_t count, uint32_t bytes, Site site);
+    QueueBuffer* Reserve(Buffer buffer, uint32_t count, uint32_t bytes, Site site);
     AscendC::TEventID SpareEventId(AscendC::HardEvent event, Site site) const;
+    AscendC::TEventID TakeEventId(AscendC::HardEvent event, Site site);
     void Signal(QueueBuffer& buffer, AscendC::HardEvent event, Site site);
     void Await(QueueBuffer& buffer, Site site);
 
@@ -36,7 +39,7 @@ private:
 
     QueueBuffer buffers_[kMaxBuffers];
     uint32_t bufferCount_ = 0;
-    uint32_t reservedBytes_ = 0;
+    uint32_t reservedBytes_[std::size(kBuffers)] = {};
     uint8_t busyEventIds_[static_cast<int>(AscendC::HardEvent::MAX)] = {};
 };
 
@@ -68,11 +71,11 @@ private:
 
 namespace AscendC {
 
-enum class TPosition : int32_t { VECIN, VECOUT, VECCALC };
+enum class TPosition : int32_t { GM, A1, A2, B1, B2, C2, CO1, VECIN, VECOUT, VECCALC };
 
 template <TPosition position, int32_t depth>
 class TQue {
-    static_assert(position != TPosition::VECCALC, "a queue lies at VECIN or VECOUT");
+    static_assert(position == TPosition::VECIN || position == TPosition::VECOUT, "a queue lies at VECIN or VECOUT");
     static_assert(depth >= 1 && depth <= int32_t{mindspeed_sim::kEventIds}, "a queue's depth is 1 to 8");
     using Access = mindspeed_sim::TensorAccess;
     using Site = mindspeed_sim::Site;
@@ -137,8 +140,20 @@ public:
 
     template <TPosition position>
     bool InitBuffer(TBuf<position>& buffer, uint32_t len, Site site = Site::Here()) {
-        buffer.address_ = state_.Reserve(1, len, site)->address;
+        using mindspeed_sim::Buffer;
+        static_assert(position != TPosition::GM && position != TPosition::C2, "sim/ has no buffer at this position");
+        constexpr Buffer where = position == TPosition::A1 || position == TPosition::B1 ? Buffer::kL1
+                                 : position == TPosition::A2                            ? Buffer::kL0A
+                                 : position == TPosition::B2                            ? Buffer::kL0B
+                                 : position == TPosition::CO1                           ? Buffer::kL0C
+                                                                                        : Buffer::kUnified;
+        buffer.address_ = state_.Reserve(where, 1, len, site)->address;
         return true;
+    }
+
+    template <HardEvent event>
+    TEventID AllocEventID(Site site = Site::Here()) {
+        return state_.TakeEventId(event, site);
     }
 
     TEventID FetchEventID(HardEvent event, Site site = Site::Here()) { return state_.SpareEventId(event, site); }

@@ -33,6 +33,8 @@ struct TensorAccess;
 
 namespace AscendC {
 
+struct TBuffAddr;
+
 template <typename T>
 class LocalTensor {
     using Site = mindspeed_sim::Site;
@@ -46,6 +48,9 @@ public:
     LocalTensor<U> ReinterpretCast() const {
         return LocalTensor<U>(address_);
     }
+
+    // See unimplemented.h.
+    void SetAddr(const TBuffAddr& address);
 
     T GetValue(uint32_t index, Site site = Site::Here()) const {
         T value;

@@ -12,10 +12,31 @@ constexpr uint32_t kUnifiedBufferBytes = 192 * 1024;
 constexpr uint32_t kSystemWorkspaceBytes = 16 * 1024 * 1024;
 constexpr uint32_t kReservedBufferBytes = 256;
 
+// A vector core has the first of these. A cube core has the others, which sim/ lays one after another.
+enum class Buffer : uint8_t { kUnified, kL1, kL0A, kL0B, kL0C };
+
+struct BufferSpan {
+    const char* name;
+    uint32_t offset;
+    uint32_t bytes;
+};
+
+constexpr BufferSpan kBuffers[] = {{"the unified buffer", 0, kUnifiedBufferBytes},
+                                   {"L1", 0, 512 * 1024},
+                                   {"L0A", 512 * 1024, 64 * 1024},
+                                   {"L0B", 576 * 1024, 64 * 1024},
+                                   {"L0C", 640 * 1024, 128 * 1024}};
+constexpr uint32_t kCubeBufferBytes = 768 * 1024;
+
+constexpr const BufferSpan& SpanOf(Buffer buffer) {
+    return kBuffers[static_cast<int>(buffer)];
+}
+
 struct Chip {
     uint32_t cubeCores;
     uint32_t vectorCores;
     uint32_t megahertz;
+    uint32_t cacheMebibytes;
 };
 
 // The core counts never follow the host's thread count, so neither do the results.

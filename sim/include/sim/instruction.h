@@ -11,6 +11,7 @@ namespace mindspeed_sim {
 constexpr uint32_t kBlockBytes = 32;
 constexpr uint32_t kBlocksPerRepeat = 8;
 constexpr uint32_t kEventIds = 8;
+constexpr uint32_t kCrossCoreFlags = 16;
 
 // A count or a stride. The chip's fields are narrower and would drop the high bits; checked mode needs to see them.
 using Field = int64_t;
@@ -25,10 +26,11 @@ struct Site {
     }
 };
 
-enum class Pipe : uint8_t { kScalar, kVector, kMte2, kMte3, kAll };
+enum class Pipe : uint8_t { kScalar, kVector, kMte2, kMte3, kMte1, kCube, kFix, kAll };
+constexpr int kPipes = static_cast<int>(Pipe::kAll);
 
 constexpr const char* NameOf(Pipe pipe) {
-    constexpr const char* kNames[] = {"S", "V", "MTE2", "MTE3", "ALL"};
+    constexpr const char* kNames[] = {"S", "V", "MTE2", "MTE3", "MTE1", "M", "FIX", "ALL"};
     return kNames[static_cast<int>(pipe)];
 }
 
@@ -38,7 +40,7 @@ constexpr uint32_t ElementBytes(Element type) {
     return type == Element::kFloat16 || type == Element::kBFloat16 ? 2 : 4;
 }
 
-// An address in the unified buffer, and the end of the buffer that it came from.
+// An address in a core's own memory, and the end of the buffer that it came from.
 struct LocalAddress {
     uint8_t* at = nullptr;
     uint8_t* end = nullptr;
@@ -64,6 +66,14 @@ struct SyncInstruction {
     Site site;
 };
 
+// Between a cube core and both of its vector cores. A set follows what `pipe` was given; a wait holds the whole core.
+struct CrossCoreInstruction {
+    bool set;
+    Pipe pipe;
+    uint32_t id;
+    Site site;
+};
+
 // One element read or written by the scalar unit.
 struct ScalarInstruction {
     bool write;
@@ -76,6 +86,7 @@ struct ScalarInstruction {
 
 MINDSPEED_SIM_API void Issue(const CopyInstruction& instruction);
 MINDSPEED_SIM_API void Issue(const SyncInstruction& instruction);
+MINDSPEED_SIM_API void Issue(const CrossCoreInstruction& instruction);
 MINDSPEED_SIM_API void Issue(const ScalarInstruction& instruction);
 
 // Stops the launch. The message gains the kernel, the core and the site.

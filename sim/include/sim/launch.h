@@ -26,10 +26,12 @@ struct Argument {
 
 struct Launch {
     const char* kernel;
-    KernelEntry entry;
+    std::function<void(uint8_t* const*)> entry;
     std::vector<Argument> arguments;
     uint32_t blocks;
     uint64_t tilingKey;
+    // Whether a block is a cube core with its two vector cores, and not one vector core.
+    bool mixed = false;
 };
 
 // Runs every block and returns when all are done. Throws std::runtime_error if a core faults.
@@ -42,12 +44,26 @@ public:
     virtual void Enqueue(std::function<void()> work) = 0;
 };
 
+constexpr uint32_t kGroupVectorCores = 2;
+constexpr uint32_t kCubeMember = kGroupVectorCores;
+constexpr uint32_t kGroupCores = kGroupVectorCores + 1;
+
+class Group;
+
 // All of a core's state lies here and none in its thread, so that cores can take turns on one thread.
 struct Core {
     const Launch* launch;
     uint32_t block;
+    // In a mixed block, the vector cores are 0 and 1.
+    uint32_t member;
+    // A core has one of the two.
     uint8_t* unifiedBuffer;
-    AscendC::TPipe* pipe;
+    uint8_t* cubeBuffers;
+    Group* group = nullptr;
+    AscendC::TPipe* pipe = nullptr;
+    bool atomicAdd = false;
+
+    bool IsCube() const { return member == kCubeMember; }
 };
 
 MINDSPEED_SIM_API Core& CurrentCore();

@@ -1,0 +1,69 @@
+from __future__ import annotations
+
+import torch
+from case import Case, Estimate, Work, floats, ones
+from torch import Tensor
+
+from mindspeed_ops.ops import gemm as ops
+
+
+def gemm(a: Tensor, b: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+    d = a.new_empty(a.shape[0], b.shape[0])
+    ops.bf16_gemm_nt(a, b, d)
+    return (d,)
+
+
+def with_floats(rows: int) -> list[Tensor]:
+    """Eager gets its float32 copies for nothing."""
+    narrow = floats((rows, 2048), (2048, 2048), grad=False)
+    return [*narrow, *(matrix.float() for matrix in narrow)]
+
+
+def matmul_add(x: Tensor, dy: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    ops.npu_matmul_add_fp32(x, dy, grad)
+    return (grad,)
+
+
+def uneven(experts: int, rows: int) -> Tensor:
+    """From a quarter of the mean to nearly twice it, in no order, and none a multiple of a tile."""
+    shares = 0.25 + 1.5 * (torch.arange(experts) * 13 % experts) / (experts - 1)
+    return (shares.cumsum(0) * rows).round().long().diff(prepend=torch.zeros(1, dtype=torch.long))
+
+
+def grouped(n: int, k: int, goals: tuple[float, float]) -> Estimate:
+    experts, rows = 32, 32 * 512
+    x, weight, y, flops = 2 * rows * k, 2 * experts * n * k, 2 * rows * n, 2 * rows * n * k
+    return Estimate(
+        "grouped_matmul",
+        f"{experts} experts of {n}x{k}, {rows} rows",
+        lambda *arguments: (ops.grouped_matmul(*arguments),),
+        lambda: [*ones((rows, k), (experts, n, k)), uneven(experts, 512)],
+        Work(x + weight + y, goals[0], flops),
+        # Each of the two launches starts with an empty cache, so dy is read twice.
+        Work(2 * x + 2 * weight + y, goals[1], 2 * flops, most_traffic=1.3),
+    )
+
+
+CASES = [
+    Case("gemm, float32 mm", gemm, lambda _, __, a, b: (a @ b.t(),), with_floats, 1024, compiles=False, grows=False),
+    Case("gemm, bf16 mm", gemm, lambda a, b, *_: (a @ b.t(),), with_floats, 1024, compiles=False, grows=False),
+]
+SIDE = 4096
+ESTIMATES = [
+    Estimate(
+        "gemm",
+        "4096x4096x4096",
+        gemm,
+        lambda: ones((SIDE, SIDE), (SIDE, SIDE), grad=False),
+        Work(6 * SIDE**2, 0.80, 2 * SIDE**3),
+    ),
+    Estimate(
+        "matmul_add",
+        "4096 rows into 2048x2048",
+        matmul_add,
+        lambda: [*ones((SIDE, 2048), (SIDE, 2048), grad=False), torch.zeros(2048, 2048)],
+        Work(4 * SIDE * 2048 + 8 * 2048**2, 0.5, 2 * SIDE * 2048**2),
+    ),
+    grouped(2048, 512, (0.5, 0.5)),
+    grouped(512, 2048, (0.5, 0.5)),
+]

@@ -1,0 +1,79 @@
+// Launching a kernel of lib/libmindspeed_catlass_*.so, which takes a plan of bare addresses and sizes.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+
+#include "op_kernel/common/layout.h"
+#include "operator.h"
+
+namespace mindspeed_ops {
+
+// What set_num_cores allows.
+inline std::atomic<int64_t> cubeCoreCap = INT64_MAX;
+
+class DirectCall {
+public:
+    DirectCall(const char* op, const at::Tensor& first) : op_(op), device_(first.device()), guard_(device_) {}
+
+    // As many blocks as have a task, within the cube cores that we may use.
+    int64_t Blocks(int64_t tasks) const {
+        return std::clamp<int64_t>(tasks, 1, std::min<int64_t>(device::CoresOf(device_.index()).cube, cubeCoreCap));
+    }
+
+    // Each gives the address for the plan, or 0 for no tensor, and keeps the tensor until the call ends.
+    uint64_t Reads(const char* name, const OptionalTensor& tensor) { return Use(name, tensor, false); }
+    uint64_t Writes(const char* name, const OptionalTensor& tensor) { return Use(name, tensor, true); }
+
+    FloatType TypeOf(const char* name, const OptionalTensor& tensor) const {
+        if (!tensor) return kAbsent;
+        const at::ScalarType type = tensor->scalar_type();
+        TORCH_CHECK_TYPE(type == at::kBFloat16 || type == at::kHalf || type == at::kFloat, op_, ": ", name,
+                         " must be bfloat16, float16 or float32, got ", type);
+        return type == at::kBFloat16 ? kBFloat16 : type == at::kHalf ? kFloat16 : kFloat32;
+    }
+
+    int64_t IndexBytes(const char* name, const OptionalTensor& tensor) const {
+        if (!tensor) return 0;
+        TORCH_CHECK_TYPE(tensor->scalar_type() == at::kInt || tensor->scalar_type() == at::kLong, op_, ": ", name,
+                         " must be int32 or int64, got ", tensor->scalar_type());
+        return tensor->element_size();
+    }
+
+    template <typename Plan>
+    void Launch(void (*launcher)(const Plan*, uint32_t, void*), const Plan& plan, int64_t blocks) {
+        device::Declare(uses_);
+        device::Submit(op_, [launcher, plan, blocks](void* stream) { launcher(&plan, blocks, stream); });
+    }
+
+private:
+    uint64_t Use(const char* name, const OptionalTensor& tensor, bool written) {
+        if (!tensor) return 0;
+        TORCH_CHECK_VALUE(tensor->device() == device_, op_, ": ", name, " must be on ", device_, ", got ",
+                          tensor->device());
+        uses_.push_back({name, *tensor, written});
+        return reinterpret_cast<uint64_t>(tensor->const_data_ptr());
+    }
+
+    const char* op_;
+    c10::Device device_;
+    c10::DeviceGuard guard_;
+    std::vector<device::Use> uses_;
+};
+
+inline void ExpectCubeType(const char* op, const char* name, const at::Tensor& tensor, const at::Tensor& like) {
+    TORCH_CHECK_TYPE(tensor.scalar_type() == at::kBFloat16 || tensor.scalar_type() == at::kHalf, op, ": ", name,
+                     " must be bfloat16 or float16, got ", tensor.scalar_type());
+    TORCH_CHECK_TYPE(tensor.scalar_type() == like.scalar_type(), op, ": ", name, " must be ", like.scalar_type(),
+                     ", got ", tensor.scalar_type());
+}
+
+}  // namespace mindspeed_ops
+
+// The launcher of op_kernel/catlass/<name>.cpp.
+#define MINDSPEED_CATLASS(name)                                                             \
+    [] {                                                                                    \
+        static const auto launcher = reinterpret_cast<decltype(&mindspeed_catlass_##name)>( \
+            ::mindspeed_ops::op_api::FindBundled("mindspeed_catlass_" #name));              \
+        return launcher;                                                                    \
+    }()

@@ -1,0 +1,1 @@
+"""Import paths of the operators that MindSpeed takes from ATB."""

@@ -1,0 +1,76 @@
+"""Matrix products in plain PyTorch. Those that read the groups wait for the device."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ._precision import wide
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    dtype = torch.promote_types(wide(a).dtype, b.dtype)
+    if a.is_meta:
+        return a.to(dtype) @ b.to(dtype)
+    with torch.autocast(a.device.type, enabled=False):
+        return a.to(dtype) @ b.to(dtype)
+
+
+@torch.no_grad()
+def gemm(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
+    d.copy_(_product(a, b) if c is None else _product(a, b) + c)
+
+
+def bf16_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
+    gemm(a, b.t(), d, c)
+
+
+def bf16_gemm_nn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
+    gemm(a, b, d, c)
+
+
+def bf16_gemm_tn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
+    gemm(a.t(), b, d, c)
+
+
+def bf16_gemm_tt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
+    gemm(a.t(), b.t(), d, c)
+
+
+def npu_matmul_add_fp32(total_input: Tensor, grad_output: Tensor, grad: Tensor) -> None:
+    gemm(grad_output.flatten(0, -2).t(), total_input.flatten(0, -2), grad, grad)
+
+
+def npu_matmul_add_fp16(total_input: Tensor, grad_output: Tensor, grad: Tensor) -> None:
+    npu_matmul_add_fp32(total_input, grad_output, grad)
+
+
+@torch.no_grad()
+def m_grouped_bf16_gemm_nt_contiguous(a: Tensor, b: Tensor, d: Tensor, m_indices: Tensor) -> None:
+    groups = m_indices.unique().tolist()
+    if wrong := [group for group in groups if not -1 <= group < len(b)]:
+        raise ValueError(
+            f"m_grouped_bf16_gemm_nt_contiguous: m_indices must be -1 or a group below {len(b)}, got {wrong[0]}"
+        )
+    for group in groups:
+        rows = m_indices == group
+        d[rows] = 0 if group == -1 else _product(a[rows], b[group].t()).to(d.dtype)
+
+
+def m_grouped_bf16_gemm_nt_masked(a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int) -> None:
+    limits = masked_m.tolist()
+    if wrong := [rows for rows in limits if not 0 <= rows <= a.shape[1]]:
+        raise ValueError(f"m_grouped_bf16_gemm_nt_masked: masked_m must be 0 to {a.shape[1]}, got {wrong[0]}")
+    for group, rows in enumerate(limits):
+        gemm(a[group, :rows], b[group].t(), d[group, :rows], None)
+
+
+def grouped_matmul(x: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:
+    sizes = group_sizes.tolist()
+    if min(sizes, default=0) < 0 or sum(sizes) > len(x):
+        raise ValueError(
+            f"grouped_matmul: group_sizes must add up to at most the {len(x)} rows of x, with none negative"
+        )
+    *parts, rest = x.split([*sizes, len(x) - sum(sizes)])
+    products = [_product(part, matrix.t()).to(x.dtype) for part, matrix in zip(parts, weight.unbind(), strict=True)]
+    return torch.cat([*products, x.new_zeros(len(rest), weight.shape[1])])

@@ -1,0 +1,188 @@
+// CPU_CAPABILITY names the instruction set of this build of the file.
+#include "cube_unit.h"
+
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+
+#include "sim/chip.h"
+
+namespace mindspeed_sim::CPU_CAPABILITY {
+namespace {
+
+using Vec = at::vec::Vectorized<float>;
+
+constexpr int64_t kSide = kFractalSide;
+constexpr int64_t kFractalElements = kSide * kSide;
+constexpr int64_t kWidth = Vec::size();
+constexpr int64_t kVecsPerRow = kSide / kWidth;
+
+void CopyIn(const FractalCopy& copy) {
+    // Rows lie too far apart for the CPU to guess the next.
+    constexpr int64_t kRowsAhead = 8;
+    const int64_t bytes = copy.cols * 2;
+    const int64_t pitch = copy.globalPitch * 2;
+    const int64_t step = copy.blockStride * kBlockBytes;
+    // Four rows at a time fill whole cache lines: a row's blocks tend to share one cache set.
+    for (int64_t first = 0; first < copy.rows; first += 4) {
+        const int64_t rows = std::min<int64_t>(4, copy.rows - first);
+        const uint8_t* src = copy.global + first * pitch;
+        uint8_t* dst = copy.local.at + first * copy.rowStride * kBlockBytes;
+        for (int64_t done = 0; done < bytes; done += kBlockBytes, dst += step) {
+            for (int64_t row = 0; row < rows; ++row) {
+                const uint8_t* from = src + row * pitch + done;
+                uint8_t* block = dst + row * copy.rowStride * kBlockBytes;
+                __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + kRowsAhead * pitch));
+                if (done + kBlockBytes <= bytes) {
+                    std::memcpy(block, from, kBlockBytes);
+                } else {
+                    std::memset(block, 0, kBlockBytes);
+                    std::memcpy(block, from, bytes - done);
+                }
+            }
+        }
+    }
+}
+
+// Interleaving the halves of a fractal four times transposes it, and compilers turn each round into SIMD shuffles.
+C10_ALWAYS_INLINE void Interleave(uint16_t* __restrict dst, const uint16_t* __restrict src) {
+    for (int64_t i = 0; i < kFractalElements / 2; ++i) {
+        dst[2 * i] = src[i];
+        dst[2 * i + 1] = src[i + kFractalElements / 2];
+    }
+}
+
+void Load(const FractalLoad& load) {
+    for (int64_t repeat = 0; repeat < load.repeats; ++repeat) {
+        auto* dst = reinterpret_cast<uint16_t*>(load.dst.at + repeat * (load.dstGap + 1) * kFractalBytes);
+        const auto* src = reinterpret_cast<const uint16_t*>(load.src.at + repeat * load.srcStride * kFractalBytes);
+        if (!load.transpose) {
+            for (int64_t i = 0; i < kFractalElements; i += 2 * kWidth) std::memcpy(dst + i, src + i, sizeof(Vec));
+            continue;
+        }
+        alignas(64) uint16_t even[kFractalElements];
+        alignas(64) uint16_t odd[kFractalElements];
+        Interleave(even, src);
+        Interleave(odd, even);
+        Interleave(even, odd);
+        Interleave(dst, even);
+    }
+}
+
+template <typename Narrow>
+C10_ALWAYS_INLINE void WidenFractal(float* dst, int64_t pitch, const uint8_t* fractal) {
+    const auto* src = reinterpret_cast<const Narrow*>(fractal);
+    for (int64_t i = 0; i < kFractalElements; i += 2 * kWidth) {
+        const auto [low, high] = at::vec::convert_to_float<Narrow>(at::vec::Vectorized<Narrow>::loadu(src + i));
+        low.store(dst + i / kSide * pitch + i % kSide);
+        high.store(dst + (i + kWidth) / kSide * pitch + (i + kWidth) % kSide);
+    }
+}
+
+// `rows` rows of one strip of c, kept in registers. Each sum runs in the order of k, so the bits never vary.
+template <int64_t rows>
+C10_ALWAYS_INLINE void MultiplyRows(float* c, const float* a, int64_t pitch, const float* b, int64_t k,
+                                    bool accumulate) {
+    Vec sums[rows * kVecsPerRow];
+#pragma GCC unroll 32
+    for (int64_t i = 0; i < rows * kVecsPerRow; ++i) sums[i] = accumulate ? Vec::loadu(c + i * kWidth) : Vec(0.0f);
+#pragma GCC unroll 4
+    for (int64_t step = 0; step < k; ++step) {
+#pragma GCC unroll 16
+        for (int64_t row = 0; row < rows; ++row) {
+            const Vec factor(a[row * pitch + step]);
+#pragma GCC unroll 4
+            for (int64_t part = 0; part < kVecsPerRow; ++part) {
+                Vec& sum = sums[row * kVecsPerRow + part];
+                sum = at::vec::fmadd(factor, Vec::loadu(b + step * kSide + part * kWidth), sum);
+            }
+        }
+    }
+#pragma GCC unroll 32
+    for (int64_t i = 0; i < rows * kVecsPerRow; ++i) sums[i].store(c + i * kWidth);
+}
+
+// The steps of k that are widened at once. The odd pitch keeps the rows of a in different cache sets.
+constexpr int64_t kDepth = 128;
+constexpr int64_t kPitch = kDepth + kSide;
+constexpr int64_t kMaxRows = 128;
+
+C10_NOINLINE void MultiplyStrip(float* c, const float* a, const float* b, int64_t rows, int64_t k, bool accumulate) {
+    constexpr int64_t kMany = kVecsPerRow == 1 ? 16 : 6;
+    int64_t row = 0;
+    for (; row + kMany <= rows && rows - row != 8; row += kMany)
+        MultiplyRows<kMany>(c + row * kSide, a + row * kPitch, kPitch, b, k, accumulate);
+    for (; row < rows; row += 4) MultiplyRows<4>(c + row * kSide, a + row * kPitch, kPitch, b, k, accumulate);
+}
+
+template <typename Narrow>
+void MultiplyAs(const CubeMultiply& in) {
+    struct alignas(64) Widened {
+        float a[kMaxRows * kPitch];
+        float b[kDepth * kSide];
+        float fractal[kFractalElements];
+    };
+    thread_local const auto widened = std::make_unique<Widened>();
+    auto& [a, b, fractal] = *widened;
+    for (int64_t top = 0; top < in.m; top += kMaxRows) {
+        const int64_t rows = std::min(kMaxRows, Fractals(in.m - top) * kSide);
+        for (int64_t front = 0; front < in.k; front += kDepth) {
+            const int64_t k = std::min(kDepth, in.k - front);
+            for (int64_t row = 0; row < rows; row += kSide) {
+                for (int64_t step = 0; step < k; step += kSide)
+                    WidenFractal<Narrow>(a + row * kPitch + step, kPitch, in.A(top + row, (front + step) / kSide));
+            }
+            for (int64_t strip = 0; strip < Fractals(in.n); ++strip) {
+                for (int64_t step = 0; step < k; step += kSide) {
+                    WidenFractal<Narrow>(fractal, kSide, in.B(strip * kSide, (front + step) / kSide));
+                    constexpr int kSquare = std::max<int64_t>(kWidth, 8);
+                    for (int64_t i = 0; i < kSide; i += kSquare) {
+                        for (int64_t j = 0; j < kSide; j += kSquare) {
+                            at::vec::transpose_mxn<float, kSquare, kSquare>(fractal + i * kSide + j, kSide,
+                                                                            b + (step + j) * kSide + i, kSide);
+                        }
+                    }
+                }
+                MultiplyStrip(reinterpret_cast<float*>(in.C(top, strip)), a, b, rows, k, in.accumulate || front > 0);
+            }
+        }
+    }
+}
+
+void Multiply(const CubeMultiply& in) {
+    in.type == Element::kFloat16 ? MultiplyAs<c10::Half>(in) : MultiplyAs<c10::BFloat16>(in);
+}
+
+template <typename T>
+void CopyOutAs(const ResultCopy& copy) {
+    for (int64_t row = 0; row < copy.rows; ++row) {
+        T* dst = reinterpret_cast<T*>(copy.global) + row * copy.globalPitch;
+        const auto at = [&](int64_t col) { return reinterpret_cast<float*>(copy.At(row, col / kSide)) + col % kSide; };
+        int64_t col = 0;
+        for (; col + 2 * kWidth <= copy.cols; col += 2 * kWidth) {
+            const Vec low = Vec::loadu(at(col));
+            const Vec high = Vec::loadu(at(col + kWidth));
+            if constexpr (std::is_same_v<T, float>) {
+                (copy.atomicAdd ? low + Vec::loadu(dst + col) : low).store(dst + col);
+                (copy.atomicAdd ? high + Vec::loadu(dst + col + kWidth) : high).store(dst + col + kWidth);
+            } else {
+                at::vec::convert_from_float<T>(low, high).store(dst + col);
+            }
+        }
+        for (; col < copy.cols; ++col) dst[col] = copy.atomicAdd ? *at(col) + float{dst[col]} : *at(col);
+    }
+}
+
+void CopyOut(const ResultCopy& copy) {
+    if (copy.type == Element::kFloat32) return CopyOutAs<float>(copy);
+    copy.type == Element::kFloat16 ? CopyOutAs<c10::Half>(copy) : CopyOutAs<c10::BFloat16>(copy);
+}
+
+}  // namespace
+
+const CubeUnit kCubeUnit{CopyIn, Load, Multiply, CopyOut};
+
+}  // namespace mindspeed_sim::CPU_CAPABILITY

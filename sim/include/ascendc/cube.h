@@ -1,0 +1,138 @@
+// The cube core's calls, for 16-bit operands and float results.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "ascendc/tensor.h"
+#include "sim/cube_instruction.h"
+#include "sim/launch.h"
+
+enum QuantMode_t { NoQuant, F322F16, F322BF16, DEQF16, VDEQF16, QF322B8_PRE, VQF322B8_PRE, REQ8, VREQ8 };
+
+namespace AscendC {
+
+struct Nd2NzParams {
+    mindspeed_sim::Field ndNum = 0;
+    mindspeed_sim::Field nValue = 0;
+    mindspeed_sim::Field dValue = 0;
+    mindspeed_sim::Field srcNdMatrixStride = 0;
+    mindspeed_sim::Field srcDValue = 0;
+    mindspeed_sim::Field dstNzC0Stride = 0;
+    mindspeed_sim::Field dstNzNStride = 0;
+    mindspeed_sim::Field dstNzMatrixStride = 0;
+};
+
+struct LoadData2DParams {
+    mindspeed_sim::Field startIndex = 0;
+    mindspeed_sim::Field repeatTimes = 0;
+    mindspeed_sim::Field srcStride = 0;
+    uint8_t sid = 0;
+    mindspeed_sim::Field dstGap = 0;
+    bool ifTranspose = false;
+    uint8_t addrMode = 0;
+};
+
+struct MmadParams {
+    mindspeed_sim::Field m = 0;
+    mindspeed_sim::Field n = 0;
+    mindspeed_sim::Field k = 0;
+    uint8_t unitFlag = 0;
+    bool cmatrixInitVal = true;
+};
+
+enum class CO2Layout : uint8_t { NZ, ROW_MAJOR };
+
+struct FixpipeConfig {
+    CO2Layout format;
+};
+
+inline constexpr FixpipeConfig CFG_NZ{CO2Layout::NZ};
+inline constexpr FixpipeConfig CFG_ROW_MAJOR{CO2Layout::ROW_MAJOR};
+
+struct FixpipeParamsV220 {
+    mindspeed_sim::Field nSize = 0;
+    mindspeed_sim::Field mSize = 0;
+    mindspeed_sim::Field srcStride = 0;
+    mindspeed_sim::Field dstStride = 0;
+    QuantMode_t quantPre = NoQuant;
+    uint64_t deqScalar = 0;
+    bool reluEn = false;
+    uint8_t unitFlag = 0;
+    bool isChannelSplit = false;
+};
+
+}  // namespace AscendC
+
+namespace mindspeed_sim {
+
+template <typename T>
+constexpr void RequireCubeOperand() {
+    static_assert(kIsOneOf<T, half, bfloat16_t>, "sim/'s cube takes half and bfloat16_t only");
+}
+
+}  // namespace mindspeed_sim
+
+namespace AscendC {
+
+template <typename T>
+void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Nd2NzParams& params,
+              mindspeed_sim::Site site = mindspeed_sim::Site::Here()) {
+    using namespace mindspeed_sim;
+    RequireCubeOperand<T>();
+    if (params.ndNum != 1) Fault("DataCopy: sim/ copies one matrix at a time", site);
+    Issue(FractalCopy{TensorAccess::Address(dst), TensorAccess::Address(src), params.nValue, params.dValue,
+                      params.srcDValue, params.dstNzNStride, params.dstNzC0Stride, site});
+}
+
+template <typename T>
+void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2DParams& params,
+              mindspeed_sim::Site site = mindspeed_sim::Site::Here()) {
+    using namespace mindspeed_sim;
+    RequireCubeOperand<T>();
+    if (params.addrMode != 0) Fault("LoadData: addrMode is 0 between L1 and L0", site);
+    const LocalAddress first = TensorAccess::Address(src[params.startIndex * kFractalBytes / sizeof(T)]);
+    Issue(FractalLoad{TensorAccess::Address(dst), first, params.repeatTimes, params.srcStride, params.dstGap,
+                      params.ifTranspose, site});
+}
+
+template <typename T>
+void Mmad(const LocalTensor<float>& dst, const LocalTensor<T>& fm, const LocalTensor<T>& filter,
+          const MmadParams& params, mindspeed_sim::Site site = mindspeed_sim::Site::Here()) {
+    using namespace mindspeed_sim;
+    RequireCubeOperand<T>();
+    if (params.unitFlag != 0) Fault("Mmad: sim/ has no unitFlag", site);
+    if (params.m == 1) Fault("Mmad: with m = 1 the chip reads its left operand as a vector; ask for more rows", site);
+    Issue(CubeMultiply{TensorAccess::Address(dst), TensorAccess::Address(fm), TensorAccess::Address(filter),
+                       ElementOf<T>(), params.m, params.n, params.k, !params.cmatrixInitVal, site});
+}
+
+template <typename T, typename U, const FixpipeConfig& config = CFG_ROW_MAJOR>
+void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<U>& src, const FixpipeParamsV220& params,
+             mindspeed_sim::Site site = mindspeed_sim::Site::Here()) {
+    using namespace mindspeed_sim;
+    static_assert(std::is_same_v<U, float> && kIsOneOf<T, float, half, bfloat16_t>, "sim/'s results are floats");
+    static_assert(config.format == CO2Layout::ROW_MAJOR, "sim/ writes results as rows only");
+    constexpr QuantMode_t cast = std::is_same_v<T, float> ? NoQuant : std::is_same_v<T, half> ? F322F16 : F322BF16;
+    if (params.quantPre != cast) Fault("Fixpipe: illegal cast mode: quantPre does not give the type of dst", site);
+    if (params.reluEn || params.unitFlag != 0 || params.isChannelSplit)
+        Fault("Fixpipe: sim/ has no ReLU, unitFlag or channel split", site);
+    const bool atomicAdd = CurrentCore().atomicAdd;
+    if (atomicAdd && cast != NoQuant) Fault("Fixpipe: the atomic add is set for float, and dst is not", site);
+    Issue(ResultCopy{TensorAccess::Address(src), TensorAccess::Address(dst), ElementOf<T>(), params.mSize, params.nSize,
+                     params.srcStride, params.dstStride, atomicAdd, site});
+}
+
+template <typename T>
+void SetAtomicAdd(mindspeed_sim::Site site = mindspeed_sim::Site::Here()) {
+    static_assert(std::is_same_v<T, float>, "sim/ adds atomically in float only");
+    mindspeed_sim::Core& core = mindspeed_sim::CurrentCore();
+    if (!core.IsCube()) Fault("SetAtomicAdd: sim/ adds atomically from the cube core only", site);
+    core.atomicAdd = true;
+}
+
+inline void SetAtomicNone() {
+    mindspeed_sim::CurrentCore().atomicAdd = false;
+}
+
+}  // namespace AscendC
