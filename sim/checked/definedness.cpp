@@ -98,6 +98,12 @@ void Definedness::Propagate(const VectorInstruction& in, const Footprints& all, 
     if (IsCompare(in.op)) return Compare(all);
     if (IsSelect(in.op)) return Select(all);
     switch (in.op) {
+        case VectorOp::kSort32:
+        case VectorOp::kMrgSort:
+            // Junk could be NaN, and would decide where every other entry goes.
+            for (const Footprint& source : {all.src0, all.src1})
+                source.ForEachRun([&](const uint8_t* at, int64_t bytes) { Require(at, bytes, access); });
+            [[fallthrough]];
         case VectorOp::kDuplicate:
             return all.dst.ForEachRun([this](const uint8_t* at, int64_t bytes) { Mark(at, bytes, true); });
         case VectorOp::kCopy:

@@ -1,5 +1,6 @@
 #include "rules.h"
 
+#include <cmath>
 #include <vector>
 
 #include "sim/chip.h"
@@ -26,7 +27,7 @@ void CheckFields(const VectorInstruction& in, const Access& access) {
         const int64_t most = in.op == VectorOp::kGather ? kMaxRepeats * lanesPerRepeat : INT32_MAX;
         return CheckField("the count", in.lanes, 0, most, access);
     }
-    CheckField("the mask", in.lanes, IsCompare(in.op), lanesPerRepeat, access);
+    if (!IsSort(in.op)) CheckField("the mask", in.lanes, IsCompare(in.op), lanesPerRepeat, access);
     CheckField("the repeat count", in.repeats, 0, kMaxRepeats, access);
     const int64_t mostBlockStride = IsBinary(in.op) || IsSelect(in.op) ? UINT8_MAX : UINT16_MAX;
     const int64_t mostRepeatStride = IsReduction(in.op) || in.op == VectorOp::kBrcb ? UINT16_MAX : UINT8_MAX;
@@ -67,7 +68,7 @@ void CheckOverlap(const Footprint& dst, const Footprint& src, bool mayCoincide, 
 }
 
 void CheckOverlaps(const VectorInstruction& in, const Footprints& all, const Access& access) {
-    const bool mayCoincide = in.op != VectorOp::kBrcb && in.op != VectorOp::kGather;
+    const bool mayCoincide = in.op != VectorOp::kBrcb && in.op != VectorOp::kGather && !IsSort(in.op);
     const bool accumulates = in.op == VectorOp::kAdd || in.op == VectorOp::kSub || in.op == VectorOp::kMul ||
                              in.op == VectorOp::kMax || in.op == VectorOp::kMin;
     const bool mayChain = accumulates && (in.dst.repeatStride == 0 || in.src1.repeatStride == 0);
@@ -88,6 +89,31 @@ Footprint GatherSource(const VectorInstruction& in, const Access& access) {
         reach = std::max<int64_t>(reach, offset + sizeof(float));
     }
     return {in.src0.address, 1, 0, reach};
+}
+
+// The manual gives no order for NaN, nor for lists that are not sorted.
+void CheckScores(const VectorInstruction& in, const Footprint& src, const Access& access) {
+    const bool merges = in.op == VectorOp::kMrgSort;
+    const int64_t step = merges ? 2 : 1;
+    for (int64_t repeat = 0; repeat < in.repeats; ++repeat) {
+        const float* score = reinterpret_cast<const float*>(src.At(repeat, 0));
+        for (int64_t lane = 0; lane < in.lanes; ++lane, score += step) {
+            if (std::isnan(*score)) access.Fail("undefined order: a score is NaN");
+            if (merges && lane % (in.lanes / kMergedLists) > 0 && *score > score[-step])
+                access.Fail("undefined order: a list is not sorted");
+        }
+    }
+}
+
+struct Alignments {
+    uint32_t dst;
+    uint32_t sources;
+};
+
+Alignments AlignmentsOf(VectorOp op) {
+    if (op == VectorOp::kSort32) return {kRepeatBytes, kRepeatBytes / 2};
+    if (op == VectorOp::kMrgSort) return {kBlockBytes, sizeof(SortEntry)};
+    return {IsReduction(op) ? ElementBytes(Element::kFloat32) : kBlockBytes, kBlockBytes};
 }
 
 }  // namespace
@@ -112,12 +138,14 @@ Footprints CheckRules(const VectorInstruction& in, const Access& access) {
     }
     CheckFields(in, access);
     Footprints all = FootprintsOf(in);
-    CheckPlacement(all.dst, "dst", IsReduction(in.op) ? sizeof(float) : kBlockBytes, access);
-    CheckPlacement(all.src1, "src1", kBlockBytes, access);
+    const Alignments alignments = AlignmentsOf(in.op);
+    CheckPlacement(all.dst, "dst", alignments.dst, access);
+    CheckPlacement(all.src1, "src1", alignments.sources, access);
     CheckPlacement(all.bits, "the bits", kBlockBytes, access);
     if (in.op == VectorOp::kGather) all.src0 = GatherSource(in, access);
-    CheckPlacement(all.src0, "src0", kBlockBytes, access);
+    CheckPlacement(all.src0, "src0", alignments.sources, access);
     CheckOverlaps(in, all, access);
+    if (IsSort(in.op)) CheckScores(in, all.src0, access);
     return all;
 }
 

@@ -10,6 +10,10 @@ Footprints FootprintsOf(const VectorInstruction& in) {
     const auto bitsAt = [&in](const LocalAddress& address) {
         return Footprint{address, in.repeats, kRepeatBytes / sizeof(float) / 8, (in.lanes + 7) / 8};
     };
+    const auto entriesOf = [&in](const VectorOperand& operand) {
+        return Footprint{operand.address, in.repeats, operand.repeatStride * kBlockBytes,
+                         in.lanes * Field{sizeof(SortEntry)}};
+    };
     const Footprint second = IsBinary(in.op) ? of(in.src1) : Footprint{};
     switch (in.op) {
         case VectorOp::kCompare:
@@ -20,6 +24,10 @@ Footprints FootprintsOf(const VectorInstruction& in) {
             return {of(in.dst), of(in.src0), second, bitsAt(in.bits)};
         case VectorOp::kDuplicate:
             return {of(in.dst), {}, {}};
+        case VectorOp::kSort32:
+            return {entriesOf(in.dst), of(in.src0), of(in.src1)};
+        case VectorOp::kMrgSort:
+            return {entriesOf(in.dst), entriesOf(in.src0), {}};
         case VectorOp::kGather:
             return {of(in.dst), {}, of(in.src1)};
         case VectorOp::kBrcb:
@@ -68,6 +76,8 @@ const char* NameOf(VectorOp op) {
                                       "Brcb",
                                       "WholeReduceSum",
                                       "WholeReduceMax",
+                                      "Sort32",
+                                      "MrgSort",
                                       "Gather"};
     static_assert(sizeof(kNames) / sizeof(*kNames) == static_cast<int>(VectorOp::kGather) + 1);
     return kNames[static_cast<int>(op)];

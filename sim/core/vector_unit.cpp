@@ -5,6 +5,7 @@
 #include "vector/compare.h"
 #include "vector/move.h"
 #include "vector/reduce.h"
+#include "vector/sort.h"
 
 namespace mindspeed_sim::CPU_CAPABILITY {
 namespace {
@@ -67,6 +68,10 @@ void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
             return WholeReduce(in, 0.0f, [](Vec a, Vec b) { return a + b; });
         case VectorOp::kWholeReduceMax:
             return WholeReduce(in, -INFINITY, [](Vec a, Vec b) { return Max(a, b); });
+        case VectorOp::kSort32:
+            return Sort32(in, prefetcher);
+        case VectorOp::kMrgSort:
+            return MrgSort(in, prefetcher);
         case VectorOp::kGather:
             return Gather(in);
     }

@@ -14,6 +14,8 @@ constexpr double kSimpleCycles = 1;
 constexpr double kSlowCycles = 2;  // Div, Exp, Ln, Sqrt, MulAddDst
 constexpr double kReduceCycles = 7;
 constexpr double kGatherCycles = 64.0 / 5;
+// manual, the same table: for each entry of Sort32 or MrgSort.
+constexpr double kSortCyclesPerEntry = 0.5;
 
 // manual, "avoiding bank conflicts": blocks go round 16 bank groups, and each 64 KiB has its own bank in each group.
 constexpr int64_t kBankGroups = 16;

@@ -68,6 +68,7 @@ int ConflictCycles(const Footprints& all, int64_t repeat, const uint8_t* unified
 double VectorCycles(const VectorInstruction& in, const uint8_t* unifiedBuffer) {
     Footprints all = FootprintsOf(in);
     if (all.dst.Empty()) return kVectorStartCycles;
+    if (IsSort(in.op)) return kVectorStartCycles + kSortCyclesPerEntry * in.lanes * in.repeats;
     int64_t repeats = in.repeats;
     if (in.counted) {
         const int64_t lanes = std::min(in.lanes, kRepeatBytes / (std::max(all.dst.bytes, all.src0.bytes) / in.lanes));

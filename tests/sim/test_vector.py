@@ -115,6 +115,25 @@ def test_strides_and_masks(run, case, maths, block_stride):
     assert_equal(run(f"strided {case}", block_stride, RAMP, RAMP.flip(0)), expected)
 
 
+def entries(scores, indices, length):
+    """(score, index) pairs, sorted in runs of `length`."""
+    scores, order = scores.view(-1, length).sort(descending=True, stable=True)
+    return torch.stack([scores, indices.view(-1, length).gather(1, order)], -1).flatten()
+
+
+def test_sort32_is_descending_and_stable(run):
+    scores, indices = SPECIAL[torch.randint(15, (256,))], torch.arange(256.0)
+    assert_equal(run("Sort32", 0, scores, indices), entries(scores[:128], indices[:128], 32))
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 12, 32])
+def test_a_merge_prefers_the_earlier_list(run, length):
+    used = 32 // length * length * 4
+    lists = entries(SPECIAL[torch.randint(15, (used,))], torch.arange(float(used)), length)
+    merged = run("MrgSort", length, torch.cat([lists, B[2 * used :]]))
+    assert_equal(merged, torch.cat([entries(*lists.view(-1, 2).T.contiguous(), 4 * length), B[2 * used :]]))
+
+
 @pytest.mark.parametrize(("key", "message"), [case for case in CASES if ": " in case[1]])
 def test_each_bug_is_caught_and_its_repair_is_clean(run, key, message):
     ones = torch.ones(256)

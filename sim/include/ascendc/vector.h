@@ -5,5 +5,6 @@
 #include "ascendc/vector/compare.h"
 #include "ascendc/vector/move.h"
 #include "ascendc/vector/reduce.h"
+#include "ascendc/vector/sort.h"
 
 #undef MINDSPEED_SIM_SITE

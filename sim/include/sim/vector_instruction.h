@@ -53,6 +53,8 @@ enum class VectorOp : uint8_t {
     kBrcb,
     kWholeReduceSum,
     kWholeReduceMax,
+    kSort32,
+    kMrgSort,
     kGather,
 };
 
@@ -72,12 +74,26 @@ constexpr bool IsReduction(VectorOp op) {
     return op == VectorOp::kWholeReduceSum || op == VectorOp::kWholeReduceMax;
 }
 
+constexpr bool IsSort(VectorOp op) {
+    return op == VectorOp::kSort32 || op == VectorOp::kMrgSort;
+}
+
 constexpr bool ReadsDestination(VectorOp op) {
     return op == VectorOp::kMulAddDst || op == VectorOp::kAxpy;
 }
 
 // Select works in the last bytes of the unified buffer, so a kernel that calls it must leave them unallocated.
 constexpr uint32_t kSelectScratchBytes = 8 * 1024;
+
+// What the sorts write, and what MrgSort reads. Their `lanes` count the entries of one repeat.
+struct SortEntry {
+    float score;
+    uint32_t index;
+};
+
+constexpr int64_t kMergedLists = 4;
+// The chip merges far longer lists than sim/ does.
+constexpr int64_t kMaxSortEntries = 32 * kMergedLists;
 
 union Immediate {
     float real;

@@ -5,6 +5,13 @@
 
 using namespace AscendC;
 
+__aicore__ inline void Merge(const LocalTensor<float>& dst, const LocalTensor<float>& src, uint16_t length,
+                             int repeats) {
+    const uint16_t lengths[] = {length, length, length, length};
+    const MrgSortSrcList<float> lists(src, src[2 * length], src[4 * length], src[6 * length]);
+    MrgSort(dst, lists, MrgSort4Info(lengths, false, 15, repeats));
+}
+
 // a, b and y have 256 floats. y starts as b, and `fresh` as junk.
 extern "C" __global__ __aicore__ void mindspeed_vector(GM_ADDR aAddress, GM_ADDR bAddress, GM_ADDR yAddress,
                                                        GM_ADDR workspace, GM_ADDR tiling) {
@@ -22,6 +29,7 @@ extern "C" __global__ __aicore__ void mindspeed_vector(GM_ADDR aAddress, GM_ADDR
     Load(b, {bAddress, 256, kFloat32}, all, staging);
     DataCopy(y, b, 256);
     constexpr SELMODE kScalar = SELMODE::VSEL_TENSOR_SCALAR_MODE, kTensor = SELMODE::VSEL_TENSOR_TENSOR_MODE;
+    const LocalTensor<uint32_t> indices = b.ReinterpretCast<uint32_t>();
     const UnaryRepeatParams spaced(2, variant, 16, 3);
 
     if (TILING_KEY_IS(0)) {  // Max
@@ -98,6 +106,30 @@ extern "C" __global__ __aicore__ void mindspeed_vector(GM_ADDR aAddress, GM_ADDR
         Duplicate(fresh, 0.0f, 32, 2, 1, bug ? 8 : 4);
         Axpy(fresh, a, 1.0f, 64);
         WholeReduceMax(y, fresh, 64, 1, 1, 1, 8, ReduceOrder::ORDER_ONLY_VALUE);
+    } else if (TILING_KEY_IS(31)) {  // Sort32
+        Sort32(y, a, indices, 4);
+    } else if (TILING_KEY_IS(32)) {  // MrgSort
+        Merge(y, a, variant, 32 / variant);
+    } else if (TILING_KEY_IS(33)) {  // Sort32: misaligned address: dst .* a multiple of 256
+        Sort32(y[bug ? 32 : 64], a, indices, 1);
+    } else if (TILING_KEY_IS(34)) {  // Sort32: misaligned address: src0 .* a multiple of 128
+        Sort32(y, a[bug ? 8 : 32], indices, 1);
+    } else if (TILING_KEY_IS(35)) {  // Sort32: buffer overflow: dst reaches 256 bytes past
+        Sort32(y, a, indices, 4 + bug);
+    } else if (TILING_KEY_IS(36)) {  // Sort32: undefined order: a score is NaN
+        Adds(a[24], a[24], bug ? -2.0f : 0.0f, 8);
+        Sqrt(a, a, 32);
+        Sort32(y, a, indices, 1);
+    } else if (TILING_KEY_IS(37)) {  // Sort32: .* depends on uninitialised memory
+        Sort32(y, a, bug ? fresh.ReinterpretCast<uint32_t>() : indices, 1);
+    } else if (TILING_KEY_IS(38)) {  // MrgSort: undefined order: a list is not sorted
+        a.SetValue(bug ? 10 : 8, 2.0f);
+        Merge(y, a, 4, 1);
+    } else if (TILING_KEY_IS(39)) {  // MrgSort: partial overlap
+        Merge(bug ? a : y, a, 4, 1);
+    } else if (TILING_KEY_IS(40)) {  // MrgSort: illegal lists
+        const uint16_t lengths[] = {4, 4, 4, 4};
+        MrgSort(y, MrgSortSrcList<float>(a, a[8], a[16], a[bug ? 32 : 24]), MrgSort4Info(lengths, false, 15, 2));
     }
     Store({yAddress, 256, kFloat32}, y, all, staging);
 }
