@@ -1,0 +1,52 @@
+from __future__ import annotations
+
+import torch
+from case import Case, Estimate, Work, ones
+from torch import Tensor
+
+from mindspeed_ops.ops.topk import moe_topk_softmax, topk_softmax
+
+EXPERTS, K, TOKENS = 512, 10, 16384
+
+
+def eager_router(logits: Tensor) -> tuple[Tensor, ...]:
+    """As transformers' Qwen3-Next router computes it."""
+    weights, ids = torch.softmax(logits, dim=-1, dtype=torch.float32).topk(K, dim=-1)
+    return weights / weights.sum(dim=-1, keepdim=True), ids
+
+
+def router(logits: Tensor) -> tuple[Tensor, ...]:
+    return moe_topk_softmax(logits, K, renormalize=True)
+
+
+def eager_vllm_router(logits: Tensor) -> tuple[Tensor, ...]:
+    return torch.softmax(logits, dim=-1, dtype=torch.float32).topk(K, dim=-1)
+
+
+def vllm_router(logits: Tensor) -> tuple[Tensor, ...]:
+    weights, ids, positions = (
+        logits.new_empty(len(logits), K, dtype=t) for t in (torch.float32, torch.int32, torch.int32)
+    )
+    topk_softmax(weights, ids, positions, logits)
+    return weights, ids
+
+
+def untied_logits(tokens: int, grad: bool) -> list[Tensor]:
+    """Each row shuffles the same distinct values, since torch.topk breaks a tie in no stated way."""
+    magnitudes = torch.arange(0x3F00, 0x3F00 + EXPERTS // 2, dtype=torch.int16).view(torch.bfloat16)
+    return [torch.cat([magnitudes, -magnitudes])[torch.rand(tokens, EXPERTS).argsort()].requires_grad_(grad)]
+
+
+LOGITS, CHOSEN = 2 * TOKENS * EXPERTS, 4 * TOKENS * K
+CASES = [
+    Case("top-k", vllm_router, eager_vllm_router, lambda rows: untied_logits(rows, False), rows=4096),
+    Case("top-k, training", router, eager_router, lambda rows: untied_logits(rows, True), rows=4096),
+]
+# The sort, and the scalar unit's scatter, bind long before memory does. These shares guard what is reached.
+ESTIMATES = [
+    Estimate(name, f"{K} of {TOKENS}x{EXPERTS}", function, lambda: ones((TOKENS, EXPERTS)), forward, backward)
+    for name, function, forward, backward in [
+        ("top-k", vllm_router, Work(LOGITS + 3 * CHOSEN, 0.10), None),
+        ("top-k, training", router, Work(LOGITS + 2 * CHOSEN, 0.10), Work(LOGITS + 3 * CHOSEN, 0.10)),
+    ]
+]
