@@ -18,7 +18,13 @@ def oracle(gate_up, swiglu_alpha=1.702, swiglu_limit=7.0, up_bias=1.0):
     return (up + up_bias) * gate * (1 + (swiglu_alpha * gate / 2).tanh()) / 2
 
 
-@pytest.mark.parametrize("function", [clipped_swiglu, reference.clipped_swiglu], ids=["kernel", "reference"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(clipped_swiglu, id="kernel"),
+        pytest.param(reference.clipped_swiglu, id="reference", marks=pytest.mark.builtins),
+    ],
+)
 @settings(max_examples=30)
 @given(
     leading=st.lists(st.integers(1, 9), max_size=2),

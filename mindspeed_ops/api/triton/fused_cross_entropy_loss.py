@@ -1,0 +1,3 @@
+from ...ops.cross_entropy import FusedCrossEntropyLossFunction
+
+__all__ = ["FusedCrossEntropyLossFunction"]

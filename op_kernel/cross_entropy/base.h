@@ -1,0 +1,59 @@
+// What the cross entropy's kernels share: the labels, and the values that they keep for each row.
+#pragma once
+
+#include "../common/reduce.h"
+#include "../common/stream.h"
+#include "tiling.h"
+
+namespace mindspeed_ops {
+
+template <typename T>
+__aicore__ inline T ElementAt(GM_ADDR data, int64_t index) {
+    AscendC::GlobalTensor<T> tensor;
+    tensor.SetGlobalBuffer(reinterpret_cast<__gm__ T*>(data));
+    return tensor.GetValue(index);
+}
+
+// Labels may hold anything. A row counts only if its label is a class, and is not ignore_index.
+class Labels {
+public:
+    __aicore__ inline Labels(GM_ADDR data, const CrossEntropyTiling& plan) : data_(data), plan_(plan) {}
+
+    __aicore__ inline bool Counts(int64_t row) const {
+        const int64_t label = At(row);
+        return label != plan_.ignoreIndex && label >= 0 && label < plan_.classes;
+    }
+
+    // The rows from the first on that all count, or that all do not.
+    __aicore__ inline Range Run(const Range& rows) const {
+        const bool counts = Counts(rows.begin);
+        int64_t end = rows.begin + 1;
+        while (end < rows.end && Counts(end) == counts) ++end;
+        return {rows.begin, end};
+    }
+
+    // Where the label of one of the tile's rows lies in the tile, or -1 if another tile has it.
+    __aicore__ inline int32_t PlaceIn(const Tile& tile, uint32_t row) const {
+        const int64_t col = At(tile.row + row) - tile.col;
+        return col >= 0 && col < tile.cols ? static_cast<int32_t>(row * tile.pitch + col) : -1;
+    }
+
+private:
+    __aicore__ inline int64_t At(int64_t row) const {
+        return plan_.labelBytes == 4 ? ElementAt<int32_t>(data_, row) : ElementAt<int64_t>(data_, row);
+    }
+
+    GM_ADDR data_;
+    const CrossEntropyTiling& plan_;
+};
+
+// Visits a core's rows a batch at a time, as columns of a matrix that has `values` rows.
+__aicore__ inline TileWalk Batches(const CrossEntropyTiling& plan, uint32_t values) {
+    return TileWalk({values, kBatchRows, kBatchRows, 1}, {0, values}, CoreSlice(plan.rows));
+}
+
+__aicore__ inline Range RowsOf(const Tile& batch) {
+    return {batch.col, batch.col + batch.cols};
+}
+
+}  // namespace mindspeed_ops
