@@ -1,0 +1,3 @@
+from ...ops.cumsum import chunk_local_cumsum
+
+__all__ = ["chunk_local_cumsum"]

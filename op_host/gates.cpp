@@ -1,0 +1,97 @@
+// MindspeedGdnBetaDecay and MindspeedGdnBetaDecayGrad: definitions, shape inference and tiling.
+#include "../op_kernel/gates/tiling.h"
+#include "common/mixed_types.h"
+#include "common/slices.h"
+#include "common/tiling.h"
+
+namespace mindspeed_ops {
+namespace {
+
+// The forward has the first four inputs, and the first two outputs as beta and g.
+enum Input : size_t { kB, kA, kALog, kDtBias, kG, kDbeta, kDg };
+enum Output : size_t { kDb, kDa, kDaLog, kDdtBias };
+constexpr size_t kSlicesAttribute = 0;
+
+ge::graphStatus InferForward(gert::InferShapeContext* context) {
+    const gert::Shape& b = *context->GetRequiredInputShape(kB);
+    if (b.GetDimNum() != 2) return ge::GRAPH_FAILED;
+    const gert::Shape heads({b.GetDim(1)});
+    *context->GetOutputShape(kDb) = *context->GetOutputShape(kDa) = b;
+    const bool fits = AbsentOr(context, kA, b) && AbsentOr(context, kALog, heads) && AbsentOr(context, kDtBias, heads);
+    return fits ? ge::GRAPH_SUCCESS : ge::GRAPH_FAILED;
+}
+
+ge::graphStatus InferBackward(gert::InferShapeContext* context) {
+    const gert::Shape& b = *context->GetRequiredInputShape(kB);
+    if (!AbsentOr(context, kG, b) || !AbsentOr(context, kDbeta, b) || !AbsentOr(context, kDg, b))
+        return ge::GRAPH_FAILED;
+    *context->GetOutputShape(kDaLog) = *context->GetOutputShape(kDdtBias) =
+        gert::Shape({*context->GetAttrs()->GetInt(kSlicesAttribute), b.GetDim(1)});
+    return InferForward(context);
+}
+
+// Adds what both directions allocate to `buffers`.
+ge::graphStatus Finish(gert::TilingContext* context, BufferPlan& buffers, int64_t slices) {
+    const int64_t tokens = InputShape(context, kB).GetDim(0);
+    const int64_t heads = InputShape(context, kB).GetDim(1);
+    if (heads > kMaxMatrixCols || slices < 1) return ge::GRAPH_FAILED;
+    const FloatType type = InputType(context, kB);
+    buffers.Read(type).Read(type).Write(type).Tiles(1 + kGateScratchTiles).Rows(kGateParameterRows);
+    const TileShape tile = buffers.Tallest(std::min<int64_t>(heads, kNarrowCols), CeilDiv(tokens, slices));
+    *context->GetTilingData<GatesTiling>() = {
+        tokens, heads, tile, type, InputType(context, kALog), InputType(context, kDtBias)};
+    return SetLaunch(context, slices);
+}
+
+ge::graphStatus TileForward(gert::TilingContext* context) {
+    const Platform platform(context);
+    const gert::Shape& b = InputShape(context, kB);
+    return Finish(context, BufferPlan(platform).Write(kFloat32),
+                  NormSlices(b.GetDim(0), b.GetDim(1), platform.vectorCores));
+}
+
+ge::graphStatus TileBackward(gert::TilingContext* context) {
+    const FloatType type = InputType(context, kB);
+    BufferPlan buffers{Platform(context)};
+    buffers.Read(type).Read(kFloat32).Read(kFloat32).Write(type).Tiles(1).Rows(2);
+    return Finish(context, buffers, *context->GetAttrs()->GetInt(kSlicesAttribute));
+}
+
+class GatesDef : public TypedOpDef<MixedTypes> {
+protected:
+    explicit GatesDef(const char* name) : TypedOpDef(name, MixedCombinations({ge::DT_INT32})) {
+        Required("b", &MixedTypes::x);
+        Required("a", &MixedTypes::x);
+        Required("a_log", &MixedTypes::first);
+        Required("dt_bias", &MixedTypes::second);
+    }
+};
+
+struct MindspeedGdnBetaDecay : GatesDef {
+    explicit MindspeedGdnBetaDecay(const char* name) : GatesDef(name) {
+        Result("beta", &MixedTypes::x);
+        Result("g", &MixedTypes::wide);
+        Implement(InferForward, TileForward);
+    }
+};
+
+struct MindspeedGdnBetaDecayGrad : GatesDef {
+    explicit MindspeedGdnBetaDecayGrad(const char* name) : GatesDef(name) {
+        Required("g", &MixedTypes::wide);
+        Required("dbeta", &MixedTypes::x);
+        Required("dg", &MixedTypes::wide);
+        Attr("slices").Int();
+        Result("db", &MixedTypes::x);
+        Result("da", &MixedTypes::x);
+        Result("da_log", &MixedTypes::wide);
+        Result("ddt_bias", &MixedTypes::wide);
+        Implement(InferBackward, TileBackward);
+    }
+};
+
+}  // namespace
+
+OP_ADD(MindspeedGdnBetaDecay);
+OP_ADD(MindspeedGdnBetaDecayGrad);
+
+}  // namespace mindspeed_ops

@@ -1,0 +1,188 @@
+// MindspeedRecurrentGatedDeltaRule and MindspeedGdnPackedDecode: definitions, shape inference and tiling.
+#include <cmath>
+
+#include "../op_kernel/decode/tiling.h"
+#include "../op_kernel/gates/tiling.h"
+#include "common/mixed_types.h"
+#include "common/sequences.h"
+
+namespace mindspeed_ops {
+namespace {
+
+struct Heads {
+    int64_t key;
+    int64_t value;
+    int64_t keyDim;
+    int64_t valueDim;
+
+    bool Valid() const { return key > 0 && value % key == 0 && keyDim > 0 && keyDim <= kMaxKeyDim; }
+};
+
+// Two repeats wide, or one where two would not fit or would leave half of the cores idle.
+uint32_t StripCols(const Heads& heads, int64_t sequences, int64_t cores) {
+    constexpr int64_t kWide = 2 * kRepeatFloats;
+    const bool fits = heads.keyDim * kWide <= kMaxStateStripFloats;
+    const bool busy = 2 * sequences * heads.value * CeilDiv(heads.valueDim, kWide) > cores;
+    return static_cast<uint32_t>(std::min<int64_t>(heads.valueDim, fits && busy ? kWide : kRepeatFloats));
+}
+
+// What DeltaState and DeltaTokens allocate. Their tiles have three widths, which BufferPlan cannot describe.
+int64_t BufferBytes(const RecurrenceTiling& t, int64_t rows) {
+    const auto bytesOf = [](FloatType type) -> int64_t { return type == kFloat32 ? 4 : 2; };
+    const int64_t keyPitch = t.keyTile.pitch;
+    const int64_t valuePitch = t.valueTile.pitch;
+    const int64_t state = (2 * keyPitch + kStateBandRows) * valuePitch + keyPitch * kBlockFloats;
+    const int64_t tiles = rows * (2 * keyPitch + valuePitch + (1 + kGateScratchTiles) * kPitchMultiple + kRepeatFloats);
+    const int64_t perRow = 3 * (1 + kBlockFloats) * PitchOf(rows);
+    const int64_t fixed = (5 + kGateScratchTiles) * kBankSkewFloats + kGateParameterRows * kPitchMultiple;
+    const int64_t streams =
+        2 * (keyPitch + valuePitch) * bytesOf(t.type) + kPitchMultiple * (bytesOf(t.gType) + bytesOf(t.betaType));
+    return 4 * (state + tiles + perRow + fixed) + rows * streams;
+}
+
+ge::graphStatus Finish(gert::TilingContext* context, RecurrenceTiling& tiling, const Heads& heads) {
+    const Platform platform(context);
+    if (!heads.Valid() || !CoversTokens(tiling.sequences) ||
+        std::max(tiling.keyWidth, tiling.valueWidth) > kMaxMatrixCols) {
+        return ge::GRAPH_FAILED;
+    }
+    tiling.valueHeads = heads.value;
+    tiling.group = heads.value / heads.key;
+    tiling.valueDim = heads.valueDim;
+    const uint32_t strip = StripCols(heads, tiling.sequences.count, platform.vectorCores);
+    tiling.keyTile = {0, static_cast<uint32_t>(heads.keyDim), PitchOf(heads.keyDim), 1};
+    tiling.valueTile = {0, strip, PitchOf(strip), 1};
+    tiling.gateTile = {0, 1, kPitchMultiple, 1};
+
+    const int64_t length = std::max<int64_t>(tiling.sequences.tokens, 1);
+    auto rows = static_cast<uint32_t>(std::min<int64_t>(length, kMaxTileRows));
+    while (rows > 0 && BufferBytes(tiling, rows) > platform.bufferBytes) --rows;
+    if (rows == 0) return ge::GRAPH_FAILED;
+    tiling.keyTile.rows = tiling.valueTile.rows = tiling.gateTile.rows = rows;
+    return SetLaunch(context, std::min(heads.value * CeilDiv(heads.valueDim, strip) * length, platform.vectorCores));
+}
+
+namespace recurrent {
+
+enum Input : size_t { kQ, kK, kV, kG, kBeta, kInitialState, kCuSeqlens };
+enum Attribute : size_t { kScale, kNormalise, kKeepFinalState };
+enum Output : size_t { kO, kFinalState };
+
+ge::graphStatus InferShape(gert::InferShapeContext* context) {
+    const gert::Shape& q = *context->GetRequiredInputShape(kQ);
+    const gert::Shape& v = *context->GetRequiredInputShape(kV);
+    if (q.GetDimNum() != 4 || v.GetDimNum() != 4) return ge::GRAPH_FAILED;
+    const gert::Shape* offsets = context->GetOptionalInputShape(kCuSeqlens);
+    const gert::Shape gate({q.GetDim(0), q.GetDim(1), v.GetDim(2)});
+    const gert::Shape state(
+        {offsets ? offsets->GetShapeSize() - 1 : q.GetDim(0), v.GetDim(2), q.GetDim(3), v.GetDim(3)});
+    *context->GetOutputShape(kO) = gert::Shape({q.GetDim(0), q.GetDim(1), v.GetDim(2), v.GetDim(3)});
+    *context->GetOutputShape(kFinalState) = ShapeIf(*context->GetAttrs()->GetBool(kKeepFinalState), state);
+    const bool fits = v == *context->GetOutputShape(kO) && AbsentOr(context, kK, q) && AbsentOr(context, kG, gate) &&
+                      AbsentOr(context, kBeta, gate) && AbsentOr(context, kInitialState, state);
+    return fits ? ge::GRAPH_SUCCESS : ge::GRAPH_FAILED;
+}
+
+ge::graphStatus Tiling(gert::TilingContext* context) {
+    const gert::Shape& q = InputShape(context, kQ);
+    const gert::Shape& v = InputShape(context, kV);
+    const Heads heads{q.GetDim(2), v.GetDim(2), q.GetDim(3), v.GetDim(3)};
+    RecurrenceTiling& tiling = *context->GetTilingData<RecurrenceTiling>();
+    tiling = RecurrenceTiling{};
+    tiling.sequences = SequencesOf(context, kCuSeqlens, q.GetDim(0), q.GetDim(1));
+    tiling.pool = {tiling.sequences.count, 0};
+    tiling.keyWidth = heads.key * heads.keyDim;
+    tiling.valueWidth = heads.value * heads.valueDim;
+    tiling.scale = *context->GetAttrs()->GetFloat(kScale);
+    tiling.normalise = *context->GetAttrs()->GetBool(kNormalise);
+    tiling.type = InputType(context, kQ);
+    tiling.gType = InputType(context, kG);
+    tiling.betaType = InputType(context, kBeta);
+    tiling.initialType = InputType(context, kInitialState);
+    tiling.finalType = OutputType(context, kFinalState, *context->GetAttrs()->GetBool(kKeepFinalState));
+    return Finish(context, tiling, heads);
+}
+
+}  // namespace recurrent
+
+namespace packed {
+
+enum Input : size_t { kState, kQkv, kB, kA, kALog, kDtBias, kStateIndices };
+enum Output : size_t { kStateOut, kO };
+
+ge::graphStatus InferShape(gert::InferShapeContext* context) {
+    const gert::Shape& state = *context->GetRequiredInputShape(kState);
+    const gert::Shape& qkv = *context->GetRequiredInputShape(kQkv);
+    if (state.GetDimNum() != 4 || qkv.GetDimNum() != 2) return ge::GRAPH_FAILED;
+    const gert::Shape gate({qkv.GetDim(0), state.GetDim(1)});
+    const gert::Shape heads({state.GetDim(1)});
+    *context->GetOutputShape(kStateOut) = state;
+    *context->GetOutputShape(kO) = gert::Shape({qkv.GetDim(0), state.GetDim(1), state.GetDim(3)});
+    const bool fits = AbsentOr(context, kB, gate) && AbsentOr(context, kA, gate) && AbsentOr(context, kALog, heads) &&
+                      AbsentOr(context, kDtBias, heads) &&
+                      AbsentOr(context, kStateIndices, gert::Shape({qkv.GetDim(0)}));
+    return fits ? ge::GRAPH_SUCCESS : ge::GRAPH_FAILED;
+}
+
+ge::graphStatus Tiling(gert::TilingContext* context) {
+    const gert::Shape& state = InputShape(context, kState);
+    const int64_t rows = InputShape(context, kQkv).GetDim(0);
+    const int64_t width = InputShape(context, kQkv).GetDim(1);
+    Heads heads{0, state.GetDim(1), state.GetDim(2), state.GetDim(3)};
+    const int64_t keyCols = width - heads.value * heads.valueDim;
+    if (heads.keyDim < 1 || keyCols % (2 * heads.keyDim) != 0) return ge::GRAPH_FAILED;
+    heads.key = keyCols / (2 * heads.keyDim);
+
+    RecurrenceTiling& tiling = *context->GetTilingData<RecurrenceTiling>();
+    tiling = RecurrenceTiling{};
+    tiling.sequences = {rows, rows, 1, 0};
+    tiling.pool = {state.GetDim(0), IdBytes(context, kStateIndices)};
+    tiling.keyWidth = tiling.valueWidth = width;
+    tiling.keyStart = keyCols / 2;
+    tiling.valueStart = keyCols;
+    tiling.scale = static_cast<float>(1 / std::sqrt(heads.keyDim));
+    tiling.normalise = 1;
+    tiling.type = tiling.gType = tiling.betaType = InputType(context, kQkv);
+    tiling.aLogType = InputType(context, kALog);
+    tiling.dtBiasType = InputType(context, kDtBias);
+    tiling.initialType = tiling.finalType = kFloat32;
+    return Finish(context, tiling, heads);
+}
+
+}  // namespace packed
+
+struct MindspeedRecurrentGatedDeltaRule : TypedOpDef<MixedTypes> {
+    explicit MindspeedRecurrentGatedDeltaRule(const char* name) : TypedOpDef(name, MixedCombinations()) {
+        for (const char* tensor : {"q", "k", "v"}) Required(tensor, &MixedTypes::x);
+        Required("g", &MixedTypes::first);
+        Required("beta", &MixedTypes::second);
+        Optional("initial_state", &MixedTypes::wide);
+        Optional("cu_seqlens", &MixedTypes::index);
+        Attr("scale").Float();
+        Attr("normalise").Bool();
+        Attr("keep_final_state").Bool();
+        Result("o", &MixedTypes::x);
+        Result("final_state", &MixedTypes::wide);
+        Implement(recurrent::InferShape, recurrent::Tiling);
+    }
+};
+
+struct MindspeedGdnPackedDecode : TypedOpDef<MixedTypes> {
+    explicit MindspeedGdnPackedDecode(const char* name) : TypedOpDef(name, MixedCombinations()) {
+        Required("state", &MixedTypes::wide);
+        for (const char* tensor : {"packed_qkv", "b", "a"}) Required(tensor, &MixedTypes::x);
+        Required("a_log", &MixedTypes::first);
+        Required("dt_bias", &MixedTypes::second);
+        Optional("state_indices", &MixedTypes::index);
+        Result("state", &MixedTypes::wide);
+        Result("o", &MixedTypes::x);
+        Implement(packed::InferShape, packed::Tiling);
+    }
+};
+
+}  // namespace
+
+OP_ADD(MindspeedRecurrentGatedDeltaRule);
+OP_ADD(MindspeedGdnPackedDecode);
+
+}  // namespace mindspeed_ops

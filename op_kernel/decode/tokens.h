@@ -1,0 +1,136 @@
+// A few consecutive tokens of one value head, read together and made ready for the state's step.
+#pragma once
+
+#include "../common/stream.h"
+#include "../gates/maths.h"
+#include "state.h"
+#include "unit_rows.h"
+
+namespace mindspeed_ops {
+
+// With A_log and dt_bias, g and beta are the a and b that the gates are computed from.
+struct TokenTensors {
+    GM_ADDR q;
+    GM_ADDR k;
+    GM_ADDR v;
+    GM_ADDR g;
+    GM_ADDR beta;
+    GM_ADDR aLog;
+    GM_ADDR dtBias;
+    GM_ADDR o;
+};
+
+class DeltaTokens {
+public:
+    __aicore__ inline DeltaTokens(AscendC::TPipe& pipe, const RecurrenceTiling& t, const TokenTensors& tensors)
+        : t_(t),
+          qIn_(pipe, {tensors.q, t.keyWidth, t.type}, t.keyTile),
+          kIn_(pipe, {tensors.k, t.keyWidth, t.type}, t.keyTile),
+          vIn_(pipe, {tensors.v, t.valueWidth, t.type}, t.valueTile),
+          gIn_(pipe, {tensors.g, t.valueHeads, t.gType}, t.gateTile),
+          betaIn_(pipe, {tensors.beta, t.valueHeads, t.betaType}, t.gateTile),
+          oOut_(pipe, {tensors.o, t.valueHeads * t.valueDim, t.type}, t.valueTile),
+          gates_(pipe, t.gateTile, {tensors.aLog, t.valueHeads, t.aLogType},
+                 {tensors.dtBias, t.valueHeads, t.dtBiasType}),
+          unitRows_(pipe, t.keyTile),
+          q_(AllocateTile(pipe, t.keyTile)),
+          k_(AllocateTile(pipe, t.keyTile)),
+          v_(AllocateTile(pipe, t.valueTile)),
+          gate_(AllocateTile(pipe, t.gateTile)),
+          gateRow_(AllocateFloats(pipe, t.gateTile.rows)),
+          decays_(AllocateFloats(pipe, RoundUp(t.gateTile.rows, 8) * kBlockFloats)),
+          betas_(AllocateFloats(pipe, RoundUp(t.gateTile.rows, 8) * kBlockFloats)) {}
+
+    // `strip` is a range of the head's V columns.
+    __aicore__ inline void BeginHead(int64_t head, const Range& strip) {
+        head_ = head;
+        strip_ = strip;
+        held_ = {0, 0};
+        if (gates_.Present()) gates_.LoadHeads({head, head + 1});
+    }
+
+    // The caller takes and finishes each token in turn. It goes on at least up to `end`.
+    __aicore__ inline DeltaToken Take(int64_t token, int64_t end) {
+        if (token >= held_.end) Read({token, Least<int64_t>(token + t_.keyTile.rows, end)});
+        const uint32_t row = static_cast<uint32_t>(token - held_.begin);
+        return {q_[row * t_.keyTile.pitch], k_[row * t_.keyTile.pitch], v_[row * t_.valueTile.pitch],
+                decays_[row * kBlockFloats], betas_[row * kBlockFloats]};
+    }
+
+    __aicore__ inline void Finish(int64_t token) {
+        if (token + 1 == held_.end) oOut_.Put(v_, ValueTile(0));
+    }
+
+private:
+    __aicore__ inline Tile HeldTile(int64_t col, int64_t cols, const TileShape& shape) const {
+        return {held_.begin, col, static_cast<uint32_t>(held_.Size()), static_cast<uint32_t>(cols), shape.pitch};
+    }
+
+    __aicore__ inline Tile KeyTile(int64_t start) const {
+        return HeldTile(start + head_ / t_.group * t_.keyTile.cols, t_.keyTile.cols, t_.keyTile);
+    }
+
+    __aicore__ inline Tile ValueTile(int64_t start) const {
+        return HeldTile(start + head_ * t_.valueDim + strip_.begin, strip_.Size(), t_.valueTile);
+    }
+
+    __aicore__ inline void Request(TileReader& reader, const Tile& tile) {
+        reader.Start(tile.Rows(), {tile.col, tile.col + tile.cols});
+    }
+
+    __aicore__ inline void Read(const Range& tokens) {
+        held_ = tokens;
+        const Tile keys = KeyTile(0);
+        const Tile gates = HeldTile(head_, 1, t_.gateTile);
+        Request(qIn_, keys);
+        Request(kIn_, KeyTile(t_.keyStart));
+        Request(gIn_, gates);
+        Request(betaIn_, gates);
+        Request(vIn_, ValueTile(t_.valueStart));
+
+        qIn_.Next(q_, keys);
+        if (t_.normalise) Scale(q_, unitRows_.Factors(q_, keys), keys);
+        kIn_.Next(k_, keys);
+        if (t_.normalise) Scale(k_, unitRows_.Factors(k_, keys), keys);
+        gIn_.Next(gate_, gates);
+        if (gates_.Present()) {
+            gates_.AddBias(gate_, gates);
+            gates_.ToLogDecay(gate_, gates);
+        }
+        AscendC::Exp(gate_, gate_, gates.Count());
+        SpreadGate(decays_, gates);
+        betaIn_.Next(gate_, gates);
+        if (gates_.Present()) gates_.ToBeta(gate_, gates);
+        SpreadGate(betas_, gates);
+        vIn_.Next(v_, ValueTile(0));
+    }
+
+    // A sum over one lane brings the column's values side by side.
+    __aicore__ inline void SpreadGate(const Floats& blocks, const Tile& column) {
+        AscendC::WholeReduceSum(gateRow_, gate_, 1, static_cast<int32_t>(column.rows), 1, 1,
+                                static_cast<int32_t>(column.pitch / kBlockFloats));
+        Spread(blocks, gateRow_, column);
+    }
+
+    const RecurrenceTiling& t_;
+    TileReader qIn_;
+    TileReader kIn_;
+    TileReader vIn_;
+    TileReader gIn_;
+    TileReader betaIn_;
+    TileWriter oOut_;
+    DeltaGates gates_;
+    UnitRows unitRows_;
+    const Floats q_;
+    const Floats k_;
+    const Floats v_;
+    const Floats gate_;
+    const Floats gateRow_;
+    const Floats decays_;
+    const Floats betas_;
+    int64_t head_ = 0;
+    Range strip_{};
+    Range held_{};
+};
+
+}  // namespace mindspeed_ops
