@@ -1,4 +1,5 @@
 import math
+import os
 
 import pytest
 import torch
@@ -185,6 +186,16 @@ def test_a_wild_mapping_touches_nothing_outside_the_caches(wild, one_cache):
     ours, whole = guarded(dst)
     kv_block_transfer(ours if one_cache else guarded(src)[0], ours, ids([wild, 0], [1, wild], [0, 2], [wild, wild]))
     assert_same([ours], [transfer_oracle(dst if one_cache else src, dst, [(0, 2)])])
+    assert_bands_intact(whole)
+
+
+@on_npu
+@pytest.mark.skipif("MINDSPEED_OPS_CHECK" in os.environ, reason="checked mode rightly reports the two writes")
+def test_two_pairs_with_one_destination_change_only_that_block():
+    ours, whole = guarded(torch.zeros(3, 300))
+    kv_block_transfer(lay_out(torch.tensor([[1.0], [2.0]]).repeat(1, 300)), ours, ids([0, 1], [1, 1]))
+    result = ours.cpu()
+    assert set(result[1].tolist()) <= {1, 2} and not result[::2].any()
     assert_bands_intact(whole)
 
 
