@@ -4,7 +4,7 @@
 #include "aclnn_mindspeed_cross_entropy.h"
 #include "aclnn_mindspeed_cross_entropy_grad.h"
 #include "aclnn_mindspeed_loss_sum.h"
-#include "operator.h"
+#include "id_list.h"
 
 namespace mindspeed_ops {
 
@@ -17,8 +17,7 @@ inline c10::SymIntArrayRef LeadingShape(const char* op, const char* name, const 
 // Only where that needs no wait for a device.
 inline void CheckLabels(const char* op, const at::Tensor& labels, int64_t classes, int64_t ignoreIndex) {
     if (!labels.is_cpu()) return;
-    const at::Tensor wide = labels.to(at::kLong).contiguous();
-    for (const int64_t label : c10::IntArrayRef(wide.const_data_ptr<int64_t>(), wide.numel())) {
+    for (const int64_t label : EntriesOf(op, "labels", labels)) {
         TORCH_CHECK_VALUE(label == ignoreIndex || (label >= 0 && label < classes), op, ": labels must be from 0 to ",
                           classes - 1, " or the ignore_index ", ignoreIndex, ", got ", label);
     }

@@ -91,8 +91,8 @@ extern "C" __global__ __aicore__ void mindspeed_cross_entropy_grad(GM_ADDR logit
     REGISTER_TILING_DEFAULT(mindspeed_ops::CrossEntropyTiling);
     GET_TILING_DATA(plan, tiling);
     AscendC::TPipe pipe;
-    float scale = plan.upstreamType == kAbsent ? 1.0f : ElementAt<float>(upstream, 0);
-    if (plan.divisorType != kAbsent) scale /= ElementAt<float>(divisor, 0);
+    float scale = plan.upstreamType == kAbsent ? 1.0f : ReadScalar(upstream);
+    if (plan.divisorType != kAbsent) scale /= ReadScalar(divisor);
     CrossEntropyGrad kernel(pipe, plan, logits, labels, dlogits);
     kernel.Process({stats, plan.rows, kFloat32}, {weights, plan.rows, plan.weightsType}, scale);
 }

@@ -12,7 +12,7 @@ extern "C" __global__ __aicore__ void mindspeed_loss_scale(GM_ADDR x, GM_ADDR up
     TileReader xIn(pipe, {x, plan.elements, kFloat32}, plan.tile);
     TileWriter yOut(pipe, {y, plan.elements, plan.type}, plan.tile);
     const Floats values = AllocateTile(pipe, plan.tile);
-    const float scale = ElementAt<float>(upstream, 0) / ElementAt<float>(divisor, 0);
+    const float scale = ReadScalar(upstream) / ReadScalar(divisor);
 
     const Range tiles = CoreSlice((plan.elements + plan.tile.cols - 1) / plan.tile.cols);
     const Range own = Range{tiles.begin * plan.tile.cols, tiles.end * plan.tile.cols}.Within({0, plan.elements});

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from ._precision import wide
 
@@ -40,3 +41,25 @@ def fused_cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int = -100
 def fused_cross_entropy_loss(logits: Tensor, loss_weight: Tensor, labels: Tensor) -> Tensor:
     counts = _counts("fused_cross_entropy_loss", labels, logits.shape[-1], -100)
     return (_losses(logits, labels, counts) * loss_weight).sum()
+
+
+def _head_losses(hidden: Tensor, weight: Tensor, labels: Tensor, counts: Tensor) -> Tensor:
+    return _losses(wide(hidden) @ weight.t(), labels, counts)
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    chunk_size: int = 1024,
+) -> Tensor:
+    counts = _counts("linear_cross_entropy", labels, weight.shape[0], ignore_index)
+    rows, matrix = hidden.reshape(labels.numel(), hidden.shape[-1]), wide(weight.to(hidden.dtype))
+    chunks = zip(*(tensor.split(chunk_size) for tensor in (rows, labels.flatten(), counts.flatten())), strict=True)
+    # The checkpoint drops each chunk's logits until the backward needs them.
+    losses = [
+        checkpoint(_head_losses, x, matrix, *rest, use_reentrant=False, preserve_rng_state=False) for x, *rest in chunks
+    ]
+    return _reduce(torch.cat(losses).view(labels.shape), counts, reduction)

@@ -1,26 +1,27 @@
 // What the cross entropy's kernels share: the labels, and the values that they keep for each row.
 #pragma once
 
+#include "../common/id_list.h"
 #include "../common/reduce.h"
 #include "../common/stream.h"
 #include "tiling.h"
 
 namespace mindspeed_ops {
 
-template <typename T>
-__aicore__ inline T ElementAt(GM_ADDR data, int64_t index) {
-    AscendC::GlobalTensor<T> tensor;
-    tensor.SetGlobalBuffer(reinterpret_cast<__gm__ T*>(data));
-    return tensor.GetValue(index);
+__aicore__ inline float ReadScalar(GM_ADDR data) {
+    AscendC::GlobalTensor<float> tensor;
+    tensor.SetGlobalBuffer(reinterpret_cast<__gm__ float*>(data));
+    return tensor.GetValue(0);
 }
 
 // Labels may hold anything. A row counts only if its label is a class, and is not ignore_index.
 class Labels {
 public:
-    __aicore__ inline Labels(GM_ADDR data, const CrossEntropyTiling& plan) : data_(data), plan_(plan) {}
+    __aicore__ inline Labels(GM_ADDR data, const CrossEntropyTiling& plan)
+        : list_{data, plan.labelBytes}, plan_(plan) {}
 
     __aicore__ inline bool Counts(int64_t row) const {
-        const int64_t label = At(row);
+        const int64_t label = list_.At(row);
         return label != plan_.ignoreIndex && label >= 0 && label < plan_.classes;
     }
 
@@ -34,16 +35,12 @@ public:
 
     // Where the label of one of the tile's rows lies in the tile, or -1 if another tile has it.
     __aicore__ inline int32_t PlaceIn(const Tile& tile, uint32_t row) const {
-        const int64_t col = At(tile.row + row) - tile.col;
+        const int64_t col = list_.At(tile.row + row) - tile.col;
         return col >= 0 && col < tile.cols ? static_cast<int32_t>(row * tile.pitch + col) : -1;
     }
 
 private:
-    __aicore__ inline int64_t At(int64_t row) const {
-        return plan_.labelBytes == 4 ? ElementAt<int32_t>(data_, row) : ElementAt<int64_t>(data_, row);
-    }
-
-    GM_ADDR data_;
+    IdList list_;
     const CrossEntropyTiling& plan_;
 };
 

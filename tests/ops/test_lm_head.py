@@ -1,0 +1,179 @@
+import pytest
+import torch
+from harness import DEVICE, DTYPES, assert_accurate, assert_same, lay_out, layouts, randn, rms
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from measure import peak_bytes
+
+import mindspeed_ops
+from mindspeed_ops import linear_cross_entropy
+from mindspeed_ops.reference import cross_entropy as reference
+
+BF16, FP16, FP32 = DTYPES
+REFERENCE = pytest.param(reference.linear_cross_entropy, id="reference", marks=pytest.mark.builtins)
+both = pytest.mark.parametrize("function", [pytest.param(linear_cross_entropy, id="kernel"), REFERENCE])
+
+
+def oracle(hidden, weight, labels, reduction="mean"):
+    logits, kept = torch.einsum("...h,vh->...v", hidden, weight), labels >= 0
+    losses = (logits.logsumexp(-1) - logits.gather(-1, (labels.long() * kept)[..., None])[..., 0]) * kept
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / max(int(kept.sum()), 1)}[reduction]
+
+
+def inputs(leading, width, classes, dtype=BF16):
+    labels = torch.randint(classes, leading).masked_fill(torch.rand(leading) < 0.2, -100)
+    return randn(*leading, width, dtype=dtype), (randn(classes, width) / max(width, 1) ** 0.5).to(dtype), labels
+
+
+def assert_gradient(got, exact, dtype):
+    """The logits' gradient is rounded to `dtype` for the cube, so an element errs by a part of its terms' size."""
+    error = (got.cpu().double() - exact).abs()
+    assert rms(error) <= 2 * rms(exact.to(dtype).double() - exact)
+    assert (error <= 2 * torch.finfo(dtype).eps * exact.abs().amax(-1, keepdim=True) + 1e-4 * rms(exact)).all()
+
+
+def check(hidden, weight, labels, reduction="mean", layout="contiguous", function=linear_cross_entropy, **options):
+    ours = [lay_out(value, layout).requires_grad_() for value in (hidden, weight)]
+    exact = [value.to(hidden.dtype).double().requires_grad_() for value in (hidden, weight)]
+    loss, exact_loss = (
+        function(*ours, lay_out(labels, layout), reduction=reduction, **options),
+        oracle(*exact, labels, reduction),
+    )
+    assert loss.dtype == FP32
+    assert_accurate(loss, exact_loss.detach())
+    upstream = 16 * (1 + torch.rand(loss.shape))
+    gradients = torch.autograd.grad(loss, ours, lay_out(upstream, layout))
+    expected = torch.autograd.grad(exact_loss, exact, upstream.double())
+    for got, wanted, given_value, value in zip(gradients, expected, ours, (hidden, weight), strict=True):
+        assert got.dtype == value.dtype
+        assert_gradient(got, wanted, hidden.dtype)
+        assert torch.equal(given_value.detach().cpu(), value)
+
+
+@both
+@settings(max_examples=25)
+@given(
+    leading=st.sampled_from([(37,), (3, 21), (150,)]),
+    width=st.integers(16, 70),
+    classes=st.sampled_from([10, 64, 257, 700]),
+    chunk_size=st.sampled_from([7, 37, 128, 1024]),
+    reduction=st.sampled_from(["mean", "sum", "none"]),
+    dtype=st.sampled_from([BF16, FP16]),
+    wide_weight=st.booleans(),
+    layout=layouts,
+)
+def test_against_the_oracle(function, leading, width, classes, chunk_size, reduction, dtype, wide_weight, layout):
+    hidden, weight, labels = inputs(leading, width, classes, dtype)
+    if wide_weight:
+        weight, labels = weight.float() * 1.001, labels.int()
+    check(hidden, weight, labels, reduction, layout, function, chunk_size=chunk_size)
+
+
+def test_the_largest_vocabulary():
+    check(*inputs((12,), 16, 248320), chunk_size=8)
+
+
+@both
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("tokens", [0, 5])
+def test_with_no_label_everything_is_zero(function, tokens, reduction):
+    leaves = [lay_out(value).requires_grad_() for value in inputs((tokens,), 8, 20)[:2]]
+    loss = function(*leaves, lay_out(torch.full((tokens,), 3)), 3, reduction, 2)
+    results = [loss.detach(), *torch.autograd.grad(loss, leaves, lay_out(torch.ones(loss.shape)))]
+    assert_same(results, [torch.zeros(result.shape, dtype=result.dtype) for result in results])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("trained", [0, 1])
+def test_a_frozen_input_changes_nothing_for_the_other(trained, reduction):
+    values = inputs((20,), 16, 50)
+
+    def gradient(leaves):
+        arguments = [lay_out(value).requires_grad_(index in leaves) for index, value in enumerate(values)]
+        loss = linear_cross_entropy(*arguments, reduction=reduction, chunk_size=8)
+        return torch.autograd.grad(loss, arguments[trained], loss.detach())
+
+    assert_same(gradient([trained]), gradient([0, 1]))
+
+
+def test_a_graph_that_is_kept_can_run_again_with_another_scale():
+    hidden, weight, labels = map(lay_out, inputs((20,), 16, 50))
+    loss = linear_cross_entropy(hidden.requires_grad_(), weight, labels)
+    first, second = (
+        torch.autograd.grad(loss, hidden, lay_out(torch.tensor(s)), retain_graph=True)[0].cpu() for s in (2.0, 1.0)
+    )
+    assert first.any()
+    assert_same([first], [2 * second])
+
+
+def test_a_direct_caller_who_asked_for_no_sums_still_gets_gradients():
+    hidden, weight, labels = inputs((20,), 16, 50)
+    ours, exact = lay_out(hidden).requires_grad_(), hidden.double().requires_grad_()
+    loss = torch.ops.mindspeed_ops.linear_cross_entropy_forward(
+        ours, lay_out(weight), lay_out(labels), -100, "mean", 8, False, False
+    )[0]
+    (gradient,) = torch.autograd.grad(loss, ours, lay_out(torch.tensor(1.0)))
+    assert_gradient(gradient, torch.autograd.grad(oracle(exact, weight.double(), labels), exact)[0], BF16)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="needs sim/'s counters")
+@pytest.mark.parametrize(
+    ("reduction", "trains", "products"), [("mean", True, 3), ("none", True, 4), ("mean", False, 1)]
+)
+def test_no_product_is_wasted(reduction, trains, products):
+    hidden, weight, labels = inputs((8,), 16, 50)
+    with mindspeed_ops.sim.profile() as profile, torch.set_grad_enabled(trains):
+        loss = linear_cross_entropy(hidden.requires_grad_(), weight.requires_grad_(), labels, reduction=reduction)
+        if trains:
+            loss.sum().backward()
+    assert sum("gemm" in kernel.name.lower() for kernel in profile.kernels) == products
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="reads the CPU allocator's events")
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_one_chunk_of_logits_is_held_at_a_time(reduction):
+    tokens, classes, chunk = 256, 3000, 64
+    hidden, weight, labels = inputs((tokens,), 8, classes)
+
+    def step():
+        loss = linear_cross_entropy(hidden.requires_grad_(), weight.requires_grad_(), labels, -100, reduction, chunk)
+        return torch.autograd.grad(loss.sum(), [hidden, weight])
+
+    # A chunk in float32, its gradient in bfloat16, and the weight's gradient.
+    assert 6 * chunk * classes < peak_bytes(step, "cpu") < 7 * chunk * classes
+
+
+def test_a_label_that_is_no_class():
+    hidden, weight, _ = map(lay_out, inputs((3,), 8, 20))
+    bad, ignored = lay_out(torch.tensor([1, 20, 2])), lay_out(torch.tensor([1, -100, 2]))
+    if DEVICE == "cpu":
+        with pytest.raises(ValueError, match=r"linear_cross_entropy: labels must be from 0 to 19 or .*, got 20"):
+            linear_cross_entropy(hidden, weight, bad)
+    else:
+        assert_same(*([linear_cross_entropy(hidden, weight, labels)] for labels in (bad, ignored)))
+
+
+@pytest.mark.builtins
+def test_float32_runs_the_reference(monkeypatch):
+    hidden, weight, labels = inputs((9,), 8, 20, FP32)
+    monkeypatch.delenv("MINDSPEED_OPS_STRICT")
+    monkeypatch.setattr("mindspeed_ops._dispatch._warned", set())
+    with pytest.warns(RuntimeWarning, match="linear_cross_entropy runs its PyTorch reference: .* float32"):
+        loss = linear_cross_entropy(*map(lay_out, (hidden, weight, labels)))
+    assert_accurate(loss, oracle(hidden.double(), weight.double(), labels))
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"weight": torch.zeros(20, 9)}, ValueError, r"weight must have shape \[20, 8\], got \[20, 9\]"),
+        ({"weight": torch.zeros(20, 8).half()}, TypeError, "weight must be bfloat16 or float32, got float16"),
+        ({"labels": torch.zeros(4).long()}, ValueError, r"labels must have shape \[3\], got \[4\]"),
+        ({"chunk_size": 0}, ValueError, "chunk_size must be above zero, got 0"),
+        ({"chunk_size": None}, TypeError, "chunk_size must be an integer, got NoneType"),
+    ],
+)
+def test_bad_arguments(changes, error, message):
+    arguments = dict(zip(("hidden", "weight", "labels"), inputs((3,), 8, 20), strict=True)) | changes
+    with pytest.raises(error, match=f"linear_cross_entropy: {message}"):
+        linear_cross_entropy(**{k: lay_out(v) if torch.is_tensor(v) else v for k, v in arguments.items()})
