@@ -33,9 +33,9 @@ void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
         case VectorOp::kMin:
             return MapBinary(in, prefetcher, [](Vec, Vec a, Vec b) { return Min(a, b); });
         case VectorOp::kMaxs:
-            return MapWithFloat(in, prefetcher, [](Vec value, Vec scalar) { return Max(value, scalar); });
+            return Bound<true>(in, prefetcher);
         case VectorOp::kMins:
-            return MapWithFloat(in, prefetcher, [](Vec value, Vec scalar) { return Min(value, scalar); });
+            return Bound<false>(in, prefetcher);
         case VectorOp::kAxpy:
             return Axpy(in, prefetcher);
         case VectorOp::kCompare:
@@ -49,7 +49,7 @@ void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
         case VectorOp::kLn:
             return MapUnary(in, prefetcher, [](Vec value) { return value.log(); });
         case VectorOp::kExp:
-            return MapUnary(in, prefetcher, [](Vec value) { return Exp(value); });
+            return MapStrided(in, in.dst, in.src0, prefetcher, Exponential());
         case VectorOp::kSqrt:
             return MapUnary(in, prefetcher, [](Vec value) { return value.sqrt(); });
         case VectorOp::kRsqrt:

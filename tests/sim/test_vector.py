@@ -49,8 +49,6 @@ def larger(a, b):
     [
         ("Max", larger(A, B)),
         ("Min", -larger(-A, -B)),
-        ("Maxs", larger(A, torch.zeros(256))),
-        ("Mins", -larger(-A, -torch.zeros(256))),
         ("Abs", A.abs()),
         ("Axpy", B + A * 0.5),
         ("spread", A[:32].view(4, 8).repeat(1, 8).flatten()),
@@ -58,6 +56,20 @@ def larger(a, b):
 )
 def test_exact_arithmetic(run, case, expected):
     assert_equal(run(case), expected)
+
+
+def test_bounds_by_each_special_scalar(run):
+    for index, scalar in enumerate(SPECIAL):
+        assert_equal(run("Maxs", index), larger(A, scalar))
+        assert_equal(run("Mins", index), -larger(-A, -scalar))
+
+
+def test_exp_over_its_whole_range(run):
+    for x in [B, *torch.linspace(-110, 95, 256 * 40).view(40, 256), torch.linspace(-110, 95, 256)[torch.randperm(256)]]:
+        y = run("Exp", 256, x)
+        torch.testing.assert_close(y, x.double().exp().float(), rtol=3e-7, atol=2e-45, equal_nan=True)
+        # The last lanes take another path.
+        assert_equal(run("Exp", 61, x)[:61], y[:61])
 
 
 def test_ln(run):

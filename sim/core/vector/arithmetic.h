@@ -3,6 +3,7 @@
 
 #include <c10/util/bit_cast.h>
 
+#include "exp.h"
 #include "lanes.h"
 
 namespace mindspeed_sim::CPU_CAPABILITY {
@@ -121,11 +122,15 @@ C10_ALWAYS_INLINE Vec Max(Vec a, Vec b) {
     return Min(a.neg(), b.neg()).neg();
 }
 
-// exp_u20 is inline and twice as fast, but clamps its argument, which loses NaN, overflow and subnormal results.
-C10_ALWAYS_INLINE Vec Exp(Vec value) {
-    const Vec ordinary = value.abs() < Vec(80.0f);
-    return C10_LIKELY(ordinary.zero_mask() == 0) ? value.exp_u20()
-                                                 : Vec::blendv(value.exp(), value.exp_u20(), ordinary);
+// Against a scalar that is neither zero nor NaN, one clamp gives the same.
+template <bool largest>
+void Bound(const VectorInstruction& in, Prefetcher& prefetcher) {
+    if (std::abs(in.immediate.real) > 0) {
+        return MapWithFloat(in, prefetcher, [](Vec value, Vec bound) {
+            return largest ? at::vec::clamp_min(value, bound) : at::vec::clamp_max(value, bound);
+        });
+    }
+    MapWithFloat(in, prefetcher, [](Vec value, Vec bound) { return largest ? Max(value, bound) : Min(value, bound); });
 }
 
 // The manual says only that the chip's Rsqrt and Reciprocal miss four digits. This keeps ten bits.

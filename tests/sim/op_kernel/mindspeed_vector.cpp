@@ -37,9 +37,9 @@ extern "C" __global__ __aicore__ void mindspeed_vector(GM_ADDR aAddress, GM_ADDR
     } else if (TILING_KEY_IS(1)) {  // Min
         Min(y, a, b, 256);
     } else if (TILING_KEY_IS(2)) {  // Maxs
-        Maxs(y, a, 0.0f, 256);
+        Maxs(y, a, b.GetValue(variant), 256);
     } else if (TILING_KEY_IS(3)) {  // Mins
-        Mins(y, a, 0.0f, 256);
+        Mins(y, a, b.GetValue(variant), 256);
     } else if (TILING_KEY_IS(4)) {  // Abs
         Abs(y, a, 256);
     } else if (TILING_KEY_IS(5)) {  // Ln
@@ -130,6 +130,8 @@ extern "C" __global__ __aicore__ void mindspeed_vector(GM_ADDR aAddress, GM_ADDR
     } else if (TILING_KEY_IS(40)) {  // MrgSort: illegal lists
         const uint16_t lengths[] = {4, 4, 4, 4};
         MrgSort(y, MrgSortSrcList<float>(a, a[8], a[16], a[bug ? 32 : 24]), MrgSort4Info(lengths, false, 15, 2));
+    } else if (TILING_KEY_IS(41)) {  // Exp
+        Exp(y, a, variant);
     }
     Store({yAddress, 256, kFloat32}, y, all, staging);
 }
