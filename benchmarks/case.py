@@ -89,6 +89,8 @@ class Estimate:
     inputs: Callable[[], list[Tensor]]
     forward: Work
     backward: Work | None = None
+    # Too long for the tests, so only the benchmark runs it.
+    slow: bool = False
 
     @property
     def label(self) -> str:

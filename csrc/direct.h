@@ -46,6 +46,16 @@ public:
         device::Submit(op_, [launcher, plan, blocks](void* stream) { launcher(&plan, blocks, stream); });
     }
 
+    // For the next launch, all that may be written holds values already, except `scratch`.
+    void KeepWritten(uint64_t scratch) {
+        for (size_t i = 0, count = uses_.size(); i < count; ++i) {
+            const device::Use use = uses_[i];
+            if (i >= kept_ && use.written && reinterpret_cast<uint64_t>(use.tensor.const_data_ptr()) != scratch)
+                uses_.push_back({use.name, use.tensor, false});
+        }
+        kept_ = uses_.size();
+    }
+
 private:
     uint64_t Use(const char* name, const OptionalTensor& tensor, bool written) {
         if (!tensor) return 0;
@@ -59,6 +69,7 @@ private:
     c10::Device device_;
     c10::DeviceGuard guard_;
     std::vector<device::Use> uses_;
+    size_t kept_ = 0;
 };
 
 inline void ExpectCubeType(const char* op, const char* name, const at::Tensor& tensor, const at::Tensor& like) {

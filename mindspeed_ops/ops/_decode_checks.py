@@ -1,4 +1,4 @@
-"""What the decoding operators and the gates check and convert alike."""
+"""What the delta rule's operators check and convert alike."""
 
 from __future__ import annotations
 
@@ -30,6 +30,35 @@ def gate_inputs(op: str, b: Tensor, a: Tensor, A_log: Tensor, dt_bias: Tensor) -
 def optional_scale(op: str, scale: object) -> None:
     if scale is not None and not isinstance(scale, int | float):
         raise TypeError(f"{op}: scale must be a number or None, got {type(scale).__name__}")
+
+
+def delta_rule_inputs(
+    op: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: object,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+) -> None:
+    check.tensor(op, "q", q, dims="B,T,Hk,K")
+    check.tensor(op, "k", k, beside=q, shape=q.shape)
+    check.tensor(op, "v", v, beside=q, dims="B,T,Hv,V")
+    batch, tokens, key_heads, key_dim = q.shape
+    heads, value_dim = v.shape[2:]
+    if key_heads < 1 or key_dim < 1:
+        raise ValueError(f"{op}: q must have Hk and K above zero, got shape {list(q.shape)}")
+    if v.shape[:2] != q.shape[:2] or heads % key_heads != 0:
+        raise ValueError(
+            f"{op}: v must have shape [{batch}, {tokens}, Hv, V] with Hv a multiple of {key_heads}, got {list(v.shape)}"
+        )
+    check.tensor(op, "g", g, beside=q, shape=v.shape[:3])
+    check.tensor(op, "beta", beta, beside=q, shape=v.shape[:3])
+    optional_scale(op, scale)
+    state_shape = [check.sequence_count(op, q, cu_seqlens), heads, key_dim, value_dim]
+    check.optional(op, "initial_state", initial_state, beside=q, shape=state_shape)
 
 
 def count(op: str, name: str, value: object) -> None:

@@ -11,7 +11,7 @@ from .. import _checks as check
 from .._dispatch import has_kernel, operator
 from .._samples import InPlace, Samples
 from ..reference import decode as reference
-from ._decode_checks import beside, count, gate_inputs, of_one_type, optional_scale, state_pool
+from ._decode_checks import beside, count, delta_rule_inputs, gate_inputs, of_one_type, state_pool
 from ._widen import parameters_for, widen
 
 __all__ = ["causal_conv1d_update", "fused_recurrent_gated_delta_rule", "gdn_packed_decode", "gdn_qk_map"]
@@ -104,22 +104,8 @@ def fused_recurrent_gated_delta_rule(
     gradient: train with `chunk_gated_delta_rule`.
     """
     op = "fused_recurrent_gated_delta_rule"
-    check.tensor(op, "q", q, dims="B,T,Hk,K")
-    check.tensor(op, "k", k, beside=q, shape=q.shape)
-    check.tensor(op, "v", v, beside=q, dims="B,T,Hv,V")
-    batch, tokens, key_heads, key_dim = q.shape
-    heads, value_dim = v.shape[2:]
-    if key_heads < 1 or key_dim < 1:
-        raise ValueError(f"{op}: q must have Hk and K above zero, got shape {list(q.shape)}")
-    if v.shape[:2] != q.shape[:2] or heads % key_heads != 0:
-        raise ValueError(
-            f"{op}: v must have shape [{batch}, {tokens}, Hv, V] with Hv a multiple of {key_heads}, got {list(v.shape)}"
-        )
-    check.tensor(op, "g", g, beside=q, shape=v.shape[:3])
-    check.tensor(op, "beta", beta, beside=q, shape=v.shape[:3])
-    optional_scale(op, scale)
-    state_shape = [check.sequence_count(op, q, cu_seqlens), heads, key_dim, value_dim]
-    check.optional(op, "initial_state", initial_state, beside=q, shape=state_shape)
+    delta_rule_inputs(op, q, k, v, g, beta, scale, initial_state, cu_seqlens)
+    (key_heads, key_dim), (heads, value_dim) = q.shape[2:], v.shape[2:]
 
     limit = _step_limit(key_dim, key_heads * key_dim + heads * value_dim)
     if not has_kernel(op, q, k, v, g, beta, initial_state, limit=limit):

@@ -1,7 +1,13 @@
 from __future__ import annotations
 
+import contextlib
+
 import torch
 from torch import Tensor
+
+
+def no_autocast(beside: Tensor) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if beside.is_meta else torch.autocast(beside.device.type, enabled=False)
 
 
 def wide(tensor: Tensor) -> Tensor:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ._precision import wide
+from ._precision import no_autocast, wide
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     dtype = torch.promote_types(wide(a).dtype, b.dtype)
-    if a.is_meta:
-        return a.to(dtype) @ b.to(dtype)
-    with torch.autocast(a.device.type, enabled=False):
+    with no_autocast(a):
         return a.to(dtype) @ b.to(dtype)
 
 

@@ -1,7 +1,7 @@
 // The sequences of a batch, as ranges of the flattened tokens.
 #pragma once
 
-#include "read_index.h"
+#include "id_list.h"
 #include "tile.h"
 
 namespace mindspeed_ops {
@@ -46,7 +46,7 @@ private:
     __aicore__ inline int64_t End() const {
         if (index_ + 1 == layout_.count) return layout_.tokens;
         if (layout_.offsetBytes == 0) return tokens_.end + layout_.length;
-        return ReadIndex(offsets_, layout_.offsetBytes, index_ + 1);
+        return IdList{offsets_, layout_.offsetBytes}.At(index_ + 1);
     }
 
     GM_ADDR offsets_;

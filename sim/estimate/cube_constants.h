@@ -20,7 +20,7 @@ constexpr double kCacheBytesPerNs = 5000;
 // platform: what a cube core reads from L2. All other copies keep to kCoreBytesPerCycle.
 constexpr double kCubeCacheBytesPerCycle = 110;
 // fitted: what Nd2Nz takes of those rates for each byte, so that MTE2 is busy for as long as in the samples.
-constexpr double kFractalCopyCost = 1.15;
+constexpr double kFractalCopyCost = 1.22;
 // assumed: the unit in which the cache holds memory, and how long a flag takes to reach another core.
 constexpr int64_t kSectorBytes = 128;
 constexpr double kCrossCoreNs = 500;

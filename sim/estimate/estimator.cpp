@@ -3,6 +3,7 @@
 #include <set>
 #include <sstream>
 #include <string>
+#include <utility>
 
 #include "constants.h"
 #include "core/footprint.h"
@@ -120,7 +121,9 @@ private:
     void Work(Pipe pipe, double cycles, const char* name) { Add(Kind::kWork, pipe, 0, cycles * cycleNs_, name); }
 
     // An atomic add reads what it writes.
-    void Copy(const CopyInstruction& copy, const char* name, bool atomic = false) {
+    void Copy(CopyInstruction copy, const char* name, bool atomic = false) {
+        // The cube's copies always count rows, even those that follow each other without a gap.
+        if (CurrentCore().IsCube() && copy.globalPitch == copy.bytes) copy.bytes *= std::exchange(copy.bursts, 1);
         int64_t address = 0;
         for (size_t i = 0; i < addresses_.size(); ++i) {
             const Argument& argument = launch_.arguments[i];

@@ -16,7 +16,7 @@ def rewrite(source: str, name: str) -> str:
     for kernel in {launch[1] for launch in LAUNCH.finditer(source)}:
         if not re.search(rf"__mix__\(1, 2\) void {kernel}\(", source):
             sys.exit(f"{name}: {kernel} must be defined in this file, as __global__ __mix__(1, 2)")
-    return f'#line 1 "{name}"\n' + LAUNCH.sub(r'::mindspeed_sim::Direct("\1", \1\2, \3)', source)
+    return f'#line 1 "{name}"\n' + LAUNCH.sub(r'::mindspeed_sim::Direct("\1\2", \1\2, \3)', source)
 
 
 if __name__ == "__main__":

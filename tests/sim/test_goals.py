@@ -18,6 +18,8 @@ def counts_of(profile):
 def test_traffic_instructions_and_share_of_the_limit(family, request):
     lines = []
     for estimate in importlib.import_module(f"bench_{family}").ESTIMATES:
+        if estimate.slow:
+            continue
         with sim.checked(False):
             directions = estimate.run()
         for direction in directions:

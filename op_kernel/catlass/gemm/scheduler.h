@@ -1,7 +1,7 @@
 // Deals the tiles of a GEMM, or of a group of them, out to the blocks. A block's three cores all walk the same tiles.
 #pragma once
 
-#include "../../common/read_index.h"
+#include "../../common/id_list.h"
 #include "../multiplier.h"
 #include "plan.h"
 
@@ -57,7 +57,7 @@ private:
     __aicore__ inline Factor A(int64_t group) const { return Of(plan_.a, group); }
     __aicore__ inline Factor B(int64_t group) const { return Of(plan_.b, group); }
     __aicore__ inline int64_t Entry(int64_t index) const {
-        return ReadIndex(At(plan_.groups), plan_.indexBytes, index);
+        return IdList{At(plan_.groups), plan_.indexBytes}.At(index);
     }
     __aicore__ inline int64_t TilesAcross() const { return (plan_.n + kGemmTileCols - 1) / kGemmTileCols; }
 

@@ -1,0 +1,3 @@
+from ...ops.delta_rule import chunk_gated_delta_rule
+
+__all__ = ["chunk_gated_delta_rule"]

@@ -1,0 +1,119 @@
+"""The chunked gated delta rule and its stages, in plain PyTorch. Reading cu_seqlens waits for the device."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ._precision import no_autocast, wide
+from ._sequences import spans_of
+from .norms import l2norm
+
+
+def _chunks(op: str, cu_seqlens: Tensor | None, tokens: int, size: int) -> list[list[slice]]:
+    """For each sequence along T."""
+    spans = spans_of(op, cu_seqlens, tokens)
+    return [[slice(start, min(start + size, end)) for start in range(begin, end, size)] for begin, end in spans]
+
+
+def _by_head(x: Tensor, heads: int) -> Tensor:
+    """`[B, T, H, D]` as `[B, heads, T, D]`."""
+    return wide(x).repeat_interleave(heads // x.shape[2], dim=2).transpose(1, 2)
+
+
+def _decay(sums: Tensor) -> Tensor:
+    """exp(sums[i] - sums[j]) below the diagonal, for `[..., T, D]`. It masks first, or exp would overflow."""
+    below = torch.ones(sums.shape[-2], sums.shape[-2], dtype=torch.bool, device=sums.device).tril(-1)
+    return (sums[..., :, None, :] - sums[..., None, :, :]).masked_fill(~below[..., None], -torch.inf).exp()
+
+
+def _solve(below: Tensor, right: Tensor) -> Tensor:
+    solution: Tensor = torch.linalg.solve_triangular(below, right, upper=False, unitriangular=True)
+    return solution
+
+
+def _run_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    sums = g.clamp(min=-1e3).cumsum(-2)
+    # Differences that are zero by construction stay out of the graph: their gradients would only cancel.
+    after = torch.cat([g.clamp(min=-1e3).flip(-2).cumsum(-2).flip(-2)[..., 1:, :], torch.zeros_like(g[..., :1, :])], -2)
+    decay = _decay(sums)[..., 0]
+    u = _solve(beta * (k @ k.mT) * decay, beta * (v - sums.exp() * (k @ state)))
+    o = sums.exp() * (q @ state) + (q @ k.mT * decay) @ u + (q * k).sum(-1, keepdim=True) * u
+    return o, sums[..., -1:, :].exp() * state + (after.exp() * k).mT @ u
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    chunk_size: int = 64,
+    head_first: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    if head_first:
+        q, k, v, g, beta = (x.transpose(1, 2) for x in (q, k, v, g, beta))
+    if use_qk_l2norm_in_kernel:
+        q, k = l2norm(wide(q)), l2norm(wide(k))
+    heads, dtype = v.shape[2], wide(v).dtype
+    q = wide(q) * (q.shape[3] ** -0.5 if scale is None else scale)
+    inputs = [_by_head(x, heads).to(dtype) for x in (q, k, v, g[..., None], beta[..., None])]
+    count = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    states = (
+        inputs[2].new_zeros(count, heads, q.shape[3], v.shape[3]) if initial_state is None else initial_state.to(dtype)
+    )
+    outputs, finals = [inputs[2][:, :, :0]], [states[:0]]
+    with no_autocast(q):
+        for index, chunks in enumerate(_chunks("chunk_gated_delta_rule", cu_seqlens, q.shape[1], chunk_size)):
+            state = states if cu_seqlens is None else states[index : index + 1]
+            for chunk in chunks:
+                o, state = _run_chunk(state, *(x[:, :, chunk] for x in inputs))
+                outputs.append(o)
+            finals.append(state)
+    o = torch.cat(outputs, dim=2).to(v.dtype)
+    return o if head_first else o.transpose(1, 2).contiguous(), torch.cat(finals) if output_final_state else None
+
+
+def chunk_scaled_dot_kkt_fwd(
+    k: Tensor,
+    g: Tensor | None = None,
+    gk: Tensor | None = None,
+    beta: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    chunk_size: int = 64,
+    output_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    heads = next(x for x in (beta, g, k) if x is not None).shape[2]
+    keys = _by_head(k, heads)
+    sums = torch.zeros_like(keys[..., :1])
+    for gate in (None if g is None else g[..., None], gk):
+        sums = sums if gate is None else sums + _by_head(gate, heads)
+    rows = [keys.new_zeros(*keys.shape[:2], 0, chunk_size)]
+    with no_autocast(k):
+        for chunks in _chunks("chunk_scaled_dot_kkt_fwd", cu_seqlens, k.shape[1], chunk_size):
+            for chunk in chunks:
+                own, decay = keys[:, :, chunk], _decay(sums[:, :, chunk])
+                products = (
+                    own @ own.mT * decay[..., 0]
+                    if gk is None
+                    else (own[..., None, :] * own[:, :, None] * decay).sum(-1)
+                )
+                rows.append(torch.nn.functional.pad(products, (0, chunk_size - own.shape[2])))
+    products = torch.cat(rows, dim=2).transpose(1, 2)
+    return (products if beta is None else products * beta[..., None]).to(output_dtype).contiguous()
+
+
+def solve_tril(A: Tensor, cu_seqlens: Tensor | None = None, output_dtype: torch.dtype | None = torch.float) -> Tensor:
+    by_head, size = wide(A).transpose(1, 2), A.shape[3]
+    rows = [by_head[:, :, :0]]
+    for chunks in _chunks("solve_tril", cu_seqlens, A.shape[1], size):
+        for chunk in chunks:
+            tokens = chunk.stop - chunk.start
+            identity = torch.eye(tokens, size, dtype=by_head.dtype, device=A.device)
+            rows.append(_solve(by_head[:, :, chunk, :tokens].tril(-1), identity))
+    return torch.cat(rows, dim=2).transpose(1, 2).to(output_dtype or A.dtype).contiguous()

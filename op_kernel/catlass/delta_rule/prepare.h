@@ -1,0 +1,81 @@
+// All that a chunk needs and that does not depend on the state, for every chunk at once:
+//
+//   P = scale ((Q K^T) D) T        W = (delta T)^T K
+//
+// With repeated keys, T has large entries that cancel in these products. So it enters them as two 16-bit parts, and
+// the later stages never round T R, as the usual form of the rule does.
+#pragma once
+
+#include "key_products.h"
+
+namespace mindspeed_ops {
+
+struct Prepare {
+    static constexpr uint32_t kPhases = 2;
+    enum Panel : uint32_t { kKK, kQK, kDecayedQK, kHigh, kLow, kDecayedHigh, kDecayedLow };
+
+    __aicore__ inline static ChunkOrder Order(const DeltaPlan& plan) { return KeyProducts::Order(plan); }
+
+    __aicore__ inline static void Begin(Workbench& bench, const Task& task, const TokenValues& tokens) {
+        // exp of this is below any float's precision. A lower g would cost the differences of G theirs.
+        constexpr float kLeastG = -100.0f;
+        KeyProducts::Begin(bench, task, tokens);
+        AscendC::Maxs(bench.row, tokens.sum, kLeastG, kDeltaChunk);
+        bench.triangle.SumsUpTo(tokens.sum, bench.row, bench.triangle.Lower(), bench.scratch, Square(task.Rows()));
+        bench.port.Write(task.Gates(), tokens.sum, bench.GateRows(task, 0, 2));
+        if (task.StartsFromZero() && task.chunk.token == 0 && task.chunk.head == 0)
+            bench.Copy(task.State(), {nullptr, 0, kAbsent}, task.plan.keyDim, task.plan.valueDim);
+    }
+
+    template <typename Cube>
+    __aicore__ inline static void Multiply(Cube& cube, const Task& task, uint32_t phase) {
+        const uint32_t n = task.Rows();
+        const uint32_t keyDim = task.plan.keyDim;
+        if (phase == 0) {
+            KeyProducts::Multiply(cube, task, phase);
+            return cube.Multiply({task.Panel(kQK, kDeltaChunk)}, n, n, {Plain(task.Q()), Transposed(task.K()), keyDim});
+        }
+        const Factor decayed = Plain(Narrow(task, kDecayedQK));
+        const Term scores[] = {{decayed, Transposed(High(task)), n}, {decayed, Transposed(Narrow(task, kLow)), n}};
+        cube.Multiply({task.Scores()}, n, n, scores);
+        const Term writes[] = {{Plain(Narrow(task, kDecayedHigh)), Plain(task.K()), n},
+                               {Plain(Narrow(task, kDecayedLow)), Plain(task.K()), n}};
+        cube.Multiply({task.Writes()}, n, keyDim, writes);
+    }
+
+    __aicore__ inline static void Finish(Workbench& bench, const Task& task, const TokenValues& tokens,
+                                         uint32_t phase) {
+        if (phase > 0) return;
+        const Tile square = Square(task.Rows());
+        bench.SetDelta(task, tokens);
+        KeyProducts::Form(bench, task, tokens, -1.0f);
+        bench.port.Read(bench.c, task.Panel(kQK, kDeltaChunk), square);
+        bench.Times(bench.c, bench.a, square);
+        AscendC::Muls(bench.c, bench.c, task.plan.scale, square.Count());
+        bench.port.Write(Narrow(task, kDecayedQK), bench.c, square);
+
+        bench.triangle.InvertTransposed(bench.a, bench.b, bench.scratch, square);
+        WriteInParts(bench, High(task), Narrow(task, kLow), square);
+        Scale(bench.a, EachRow(tokens.delta), square);
+        WriteInParts(bench, Narrow(task, kDecayedHigh), Narrow(task, kDecayedLow), square);
+    }
+
+private:
+    __aicore__ inline static Matrix Narrow(const Task& task, Panel panel) {
+        return task.Panel(panel, kDeltaChunk, task.plan.type);
+    }
+
+    // The backward keeps it.
+    __aicore__ inline static Matrix High(const Task& task) {
+        return task.plan.inverse != 0 ? task.Inverse() : Narrow(task, kHigh);
+    }
+
+    __aicore__ inline static void WriteInParts(Workbench& bench, const Matrix& high, const Matrix& low,
+                                               const Tile& square) {
+        bench.port.Write(high, bench.a, square, &bench.b);
+        AscendC::Sub(bench.b, bench.a, bench.b, square.Count());
+        bench.port.Write(low, bench.b, square);
+    }
+};
+
+}  // namespace mindspeed_ops

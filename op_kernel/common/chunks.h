@@ -1,0 +1,93 @@
+// Shares out the chunks of a batch's sequences, for each head. Every sequence starts a new chunk.
+#pragma once
+
+#include "sequences.h"
+
+namespace mindspeed_ops {
+
+struct Chunk {
+    int64_t sequence;
+    int64_t head;
+    int64_t token;
+    // Zero only in an empty sequence.
+    uint32_t rows;
+    bool first;
+    bool last;
+};
+
+struct ChunkOrder {
+    enum Kind {
+        // A task is one chunk of `together` adjacent heads.
+        kAny,
+        // A task is one head of a whole sequence.
+        kForward,
+        kBackward,
+    };
+
+    Kind kind;
+    uint32_t size;
+    int64_t heads;
+    int64_t together = 1;
+    bool withEmpty = false;
+};
+
+// The chunks of every `workers`-th task.
+class ChunkWalk {
+public:
+    __aicore__ inline ChunkWalk() {}
+
+    __aicore__ inline ChunkWalk(GM_ADDR offsets, const SequenceLayout& layout, const ChunkOrder& order, int64_t worker,
+                                int64_t workers)
+        : sequences_(offsets, layout, {0, layout.tokens}), order_(order), workers_(workers), task_(worker) {
+        Seek();
+    }
+
+    __aicore__ inline bool Done() const { return sequences_.Done(); }
+
+    __aicore__ inline Chunk Current() const {
+        const bool any = order_.kind == ChunkOrder::kAny;
+        const int64_t groups = order_.heads / order_.together;
+        const int64_t index = any ? task_ / groups : order_.kind == ChunkOrder::kForward ? step_ : Steps() - 1 - step_;
+        const Range tokens = sequences_.Tokens();
+        const int64_t token = tokens.begin + index * order_.size;
+        const int64_t left = tokens.end - token;
+        return {sequences_.Index(),
+                any ? task_ % groups * order_.together + step_ : task_,
+                token,
+                static_cast<uint32_t>(Least<int64_t>(order_.size, left)),
+                index == 0,
+                left <= order_.size};
+    }
+
+    __aicore__ inline void Advance() {
+        if (++step_ < Steps()) return;
+        step_ = 0;
+        task_ += workers_;
+        Seek();
+    }
+
+private:
+    __aicore__ inline int64_t Chunks() const { return (sequences_.Tokens().Size() + order_.size - 1) / order_.size; }
+
+    __aicore__ inline int64_t Steps() const {
+        return order_.kind == ChunkOrder::kAny ? order_.together : Greatest<int64_t>(Chunks(), 1);
+    }
+
+    __aicore__ inline int64_t Tasks() const {
+        if (order_.kind == ChunkOrder::kAny) return Chunks() * (order_.heads / order_.together);
+        return Chunks() > 0 || order_.withEmpty ? order_.heads : 0;
+    }
+
+    __aicore__ inline void Seek() {
+        for (; !Done() && task_ >= Tasks(); sequences_.Advance()) task_ -= Tasks();
+    }
+
+    SequenceWalk sequences_;
+    ChunkOrder order_;
+    int64_t workers_;
+    // Counted from the first of the current sequence.
+    int64_t task_;
+    int64_t step_ = 0;
+};
+
+}  // namespace mindspeed_ops
