@@ -144,6 +144,22 @@ def test_bad_indices_are_padding_on_the_npu(name, dtype):
     assert torch.equal(ours[pool].cpu()[idle], arguments[pool][idle])
 
 
+@pytest.mark.slow
+@pooled
+def test_the_last_slot_of_a_huge_pool(name):
+    _, pool, make = POOLED[name]
+    compact = on_device(make(1, 1, None))
+    slot = compact[pool][0]
+    slots = 2**31 // slot.numel() + 2
+    # Unlike torch.empty in deterministic mode, this leaves the memory untouched.
+    storage = torch.UntypedStorage(slots * slot.nbytes, device=DEVICE)
+    huge = slot.new_empty(0).set_(storage).view(slots, *slot.shape)
+    huge[-1] = slot
+    last = lay_out(torch.tensor([slots - 1], dtype=torch.int32))
+    output = getattr(ops, name)(**compact | {pool: huge, "state_indices": last})
+    assert_same([output, huge[-1]], [getattr(ops, name)(**compact), slot])
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP32])
 @pytest.mark.parametrize("prompt", [0, 2, 9])
 def test_a_conv_prefill_and_then_updates_equal_one_long_prefill(dtype, prompt):
