@@ -34,12 +34,20 @@ ge::graphStatus InferBackward(gert::InferShapeContext* context) {
 ge::graphStatus Finish(gert::TilingContext* context, BufferPlan& buffers, int64_t slices) {
     const int64_t tokens = InputShape(context, kB).GetDim(0);
     const int64_t heads = InputShape(context, kB).GetDim(1);
-    if (heads > kMaxMatrixCols || slices < 1) return ge::GRAPH_FAILED;
+    if (heads < 1 || heads > kMaxMatrixCols || slices < 1) return ge::GRAPH_FAILED;
     const FloatType type = InputType(context, kB);
     buffers.Read(type).Read(type).Write(type).Tiles(1 + kGateScratchTiles).Rows(kGateParameterRows);
-    const TileShape tile = buffers.Tallest(std::min<int64_t>(heads, kNarrowCols), CeilDiv(tokens, slices));
-    *context->GetTilingData<GatesTiling>() = {
-        tokens, heads, tile, type, InputType(context, kALog), InputType(context, kDtBias)};
+    const bool sharesRows = heads % kBlockFloats == 0 && kRepeatFloats % heads == 0;
+    const int64_t rowTokens = sharesRows ? std::gcd(kRepeatFloats / heads, tokens) : 1;
+    GatesTiling& tiling = *context->GetTilingData<GatesTiling>();
+    tiling.rows = tokens / rowTokens;
+    tiling.cols = heads * rowTokens;
+    tiling.heads = heads;
+    tiling.rowTokens = static_cast<uint32_t>(rowTokens);
+    tiling.tile = buffers.Tallest(std::min<int64_t>(tiling.cols, kNarrowCols), CeilDiv(tiling.rows, slices));
+    tiling.type = type;
+    tiling.aLogType = InputType(context, kALog);
+    tiling.dtBiasType = InputType(context, kDtBias);
     return SetLaunch(context, slices);
 }
 

@@ -16,20 +16,21 @@ extern "C" __global__ __aicore__ void mindspeed_gdn_beta_decay(GM_ADDR b, GM_ADD
     REGISTER_TILING_DEFAULT(mindspeed_ops::GatesTiling);
     GET_TILING_DATA(plan, tiling);
     AscendC::TPipe pipe;
-    TileReader bIn(pipe, {b, plan.heads, plan.type}, plan.tile);
-    TileReader aIn(pipe, {a, plan.heads, plan.type}, plan.tile);
-    TileWriter betaOut(pipe, {beta, plan.heads, plan.type}, plan.tile);
-    TileWriter gOut(pipe, {g, plan.heads, kFloat32}, plan.tile);
+    TileReader bIn(pipe, {b, plan.cols, plan.type}, plan.tile);
+    TileReader aIn(pipe, {a, plan.cols, plan.type}, plan.tile);
+    TileWriter betaOut(pipe, {beta, plan.cols, plan.type}, plan.tile);
+    TileWriter gOut(pipe, {g, plan.cols, kFloat32}, plan.tile);
     const Floats values = AllocateTile(pipe, plan.tile);
     DeltaGates gates(pipe, plan.tile, {aLog, plan.heads, plan.aLogType}, {dtBias, plan.heads, plan.dtBiasType});
 
-    const Range tokens = CoreSlice(plan.tokens);
-    for (int64_t strip = 0; strip < CountStrips(plan.heads, plan.tile.cols); ++strip) {
-        const Range heads = StripAt(strip, plan.heads, plan.tile.cols);
-        gates.LoadHeads(heads);
-        bIn.Start(tokens, heads);
-        aIn.Start(tokens, heads);
-        for (TileWalk walk(plan.tile, tokens, heads); !walk.Done(); walk.Advance()) {
+    const Range rows = CoreSlice(plan.rows);
+    for (int64_t strip = 0; strip < CountStrips(plan.cols, plan.tile.cols); ++strip) {
+        const Range cols = StripAt(strip, plan.cols, plan.tile.cols);
+        const Range heads = cols.Within({0, plan.heads});
+        gates.LoadHeads(heads, plan.rowTokens);
+        bIn.Start(rows, cols);
+        aIn.Start(rows, cols);
+        for (TileWalk walk(plan.tile, rows, cols); !walk.Done(); walk.Advance()) {
             const Tile tile = walk.Current();
             bIn.Next(values, tile);
             gates.ToBeta(values, tile);

@@ -23,10 +23,15 @@ public:
 
     __aicore__ inline bool Present() const { return aLog_.Present(); }
 
-    __aicore__ inline void LoadHeads(const Range& heads) {
+    // With `copies`, a tile's row holds that many tokens. Each token's heads then fill whole blocks.
+    __aicore__ inline void LoadHeads(const Range& heads, uint32_t copies = 1) {
         const Tile row{0, heads.begin, 1, static_cast<uint32_t>(heads.Size()), pitch_};
         Load(rate_, aLog_, row, scratch_[0]);
         Load(bias_, dtBias_, row, scratch_[1]);
+        for (uint32_t copy = 1; copy < copies; ++copy) {
+            AscendC::DataCopy(rate_[copy * row.cols], rate_, row.cols);
+            AscendC::DataCopy(bias_[copy * row.cols], bias_, row.cols);
+        }
         AscendC::Exp(rate_, rate_, row.Count());
         AscendC::Muls(rate_, rate_, -1.0f, row.Count());
     }
@@ -34,12 +39,12 @@ public:
     __aicore__ inline void AddBias(const Floats& a, const Tile& tile) { Shift(a, EachRow(bias_), tile); }
     __aicore__ inline void TimesRate(const Floats& data, const Tile& tile) { Scale(data, EachRow(rate_), tile); }
 
+    // As e / (1 + e) with e = exp(b). The result is 1 well before the cap, which keeps e finite.
     __aicore__ inline void ToBeta(const Floats& b, const Tile& tile) {
-        AscendC::Duplicate(scratch_[0], 1.0f, tile.Count());
-        AscendC::Muls(b, b, -1.0f, tile.Count());
+        AscendC::Mins(b, b, 40.0f, tile.Count());
         AscendC::Exp(b, b, tile.Count());
-        AscendC::Add(b, b, scratch_[0], tile.Count());
-        AscendC::Div(b, scratch_[0], b, tile.Count());
+        AscendC::Adds(scratch_[0], b, 1.0f, tile.Count());
+        AscendC::Div(b, b, scratch_[0], tile.Count());
     }
 
     __aicore__ inline void ToLogDecay(const Floats& z, const Tile& tile) {
@@ -52,41 +57,37 @@ public:
         TimesSigmoid(data, z, scratch_[0], tile.Count());
     }
 
-    // data *= sigmoid'(b), as e / (1 + e)^2 with e = exp(-|b|): beta * (1 - beta) would cancel for a large b.
+    // data *= sigmoid'(b), as 1 / (e + 2 + 1 / e) with e = exp(b): beta * (1 - beta) would cancel for a large b.
+    // It uses up b.
     __aicore__ inline void TimesSigmoidSlope(const Floats& data, const Floats& b, const Tile& tile) {
-        const Floats& e = scratch_[0];
-        ExpOfMinusAbs(e, b, tile.Count());
-        AscendC::Mul(data, data, e, tile.Count());
-        AscendC::Adds(e, e, 1.0f, tile.Count());
-        AscendC::Mul(e, e, e, tile.Count());
-        AscendC::Div(data, data, e, tile.Count());
+        const Floats& sum = scratch_[0];
+        AscendC::Exp(b, b, tile.Count());
+        AscendC::Duplicate(sum, 1.0f, tile.Count());
+        AscendC::Div(sum, sum, b, tile.Count());
+        AscendC::Add(sum, sum, b, tile.Count());
+        AscendC::Adds(sum, sum, 2.0f, tile.Count());
+        AscendC::Div(data, data, sum, tile.Count());
     }
 
 private:
-    __aicore__ inline void ExpOfMinusAbs(const Floats& dst, const Floats& src, int32_t count) {
-        AscendC::Abs(dst, src, count);
-        AscendC::Muls(dst, dst, -1.0f, count);
-        AscendC::Exp(dst, dst, count);
-    }
-
-    // softplus(z) = max(z, 0) + ln(1 + e), with e = exp(-|z|). Forming 1 + e would lose a small e, so the logarithm is
-    // taken as 2 * atanh(s) with s = e / (2 + e) <= 1/3. That is s times a series in s^2, and the minimax cubic here is
-    // within 2e-7 of it.
+    // softplus(z) = max(z, 0) + ln(1 + exp(-|z|)). Adding to 1 would lose a small term, so the logarithm is taken as
+    // 2 * atanh(1 / (2 * exp(|z|) + 1)), and that as a minimax polynomial, which is within 2e-7 of it. Its variable s
+    // is scaled so that the highest power needs no factor.
     __aicore__ inline void Softplus(const Floats& z, int32_t count) {
-        constexpr int32_t kTerms = 4;
-        const float factors[kTerms] = {0.339835612f, 0.396359696f, 0.666734833f, 2.0f};
         const Floats& s = scratch_[0];
         const Floats& square = scratch_[1];
         const Floats& series = scratch_[2];
-        ExpOfMinusAbs(s, z, count);
-        AscendC::Adds(square, s, 2.0f, count);
+        AscendC::Abs(square, z, count);
+        AscendC::Exp(square, square, count);
+        AscendC::Adds(square, square, 0.5f, count);
+        AscendC::Duplicate(s, 0.428556826f, count);
         AscendC::Div(s, s, square, count);
         AscendC::Mul(square, s, s, count);
-        AscendC::Muls(series, square, factors[0], count);
-        for (int32_t term = 1; term < kTerms; ++term) {
-            AscendC::Adds(series, series, factors[term], count);
-            if (term + 1 < kTerms) AscendC::Mul(series, series, square, count);
-        }
+        AscendC::Adds(series, square, 0.856835446f, count);
+        AscendC::Mul(series, series, square, count);
+        AscendC::Adds(series, series, 1.05885845f, count);
+        AscendC::Mul(series, series, square, count);
+        AscendC::Adds(series, series, 2.33341284f, count);
         AscendC::Maxs(z, z, 0.0f, count);
         AscendC::MulAddDst(z, series, s, count);
     }

@@ -10,8 +10,11 @@ constexpr uint32_t kGateParameterRows = 2;
 
 // Serves both directions.
 struct GatesTiling {
-    int64_t tokens;
+    // b as a matrix. A row holds `rowTokens` tokens: more than one where that fills a repeat.
+    int64_t rows;
+    int64_t cols;
     int64_t heads;
+    uint32_t rowTokens;
     TileShape tile;
     FloatType type;
     FloatType aLogType;

@@ -36,6 +36,12 @@ def test_model_shapes_full_tiles_and_empty_shapes(shape):
     check(gdn_beta_decay, gates, call(*shape))
 
 
+@pytest.mark.parametrize("heads", [8, 16, 32, 64])
+@pytest.mark.parametrize("tokens", [8, 1001, 1002, 1004, 1008])
+def test_few_heads_whose_tokens_share_a_row(tokens, heads):
+    check(gdn_beta_decay, gates, call(tokens, heads))
+
+
 def test_mixed_types_are_widened():
     arguments = call(50, 8) | {"a": randn(50, 8, dtype=FP16), "A_log": randn(8, dtype=FP16)}
     assert [output.dtype for output in check(gdn_beta_decay, gates, arguments)] == [BF16, FP32]
@@ -67,9 +73,13 @@ def test_every_value_and_slope_is_accurate_relative_to_itself():
 
 def test_infinities_and_nan():
     inf, nan = float("inf"), float("nan")
-    outputs = gdn_beta_decay(**on_device(plain(torch.tensor([-inf, -200, 200, inf, nan]))))
-    for got, wanted in zip(outputs, ([0, 0, 1, 1, nan], [0, 0, -200, -inf, nan]), strict=True):
-        torch.testing.assert_close(got.cpu()[:, 0], torch.tensor(wanted), rtol=0, atol=0, equal_nan=True)
+    arguments = on_device(plain(torch.tensor([-inf, -200, 200, inf, nan])))
+    leaves = [arguments[name].requires_grad_() for name in ("b", "a")]
+    outputs = gdn_beta_decay(**arguments)
+    slopes = torch.autograd.grad(outputs, leaves, [lay_out(torch.ones(5, 1))] * 2)
+    expected = [[0, 0, 1, 1, nan], [0, 0, -200, -inf, nan], [0, 0, 0, 0, nan], [0, 0, -1, -1, nan]]
+    for got, wanted in zip([*outputs, *slopes], expected, strict=True):
+        torch.testing.assert_close(got.detach().cpu()[:, 0], torch.tensor(wanted), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("used", [0, 1])
