@@ -35,6 +35,8 @@ install(TARGETS host_extension DESTINATION .)
 # Only the tests build these.
 if(BUILD_TEST_KERNELS)
     add_host_op_package(test_kernels "${PROJECT_SOURCE_DIR}/tests/sim")
+    add_host_direct_library(cube_bugs "${PROJECT_SOURCE_DIR}/tests/sim/cube_bugs.cpp")
+    add_dependencies(test_kernels cube_bugs)
 endif()
 if(TORCH_NPU_ROOT)
     set_target_properties(npu_extension PROPERTIES EXCLUDE_FROM_ALL ON)

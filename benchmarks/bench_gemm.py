@@ -62,8 +62,8 @@ ESTIMATES = [
         "4096 rows into 2048x2048",
         matmul_add,
         lambda: [*ones((SIDE, 2048), (SIDE, 2048), grad=False), torch.zeros(2048, 2048)],
-        Work(4 * SIDE * 2048 + 8 * 2048**2, 0.5, 2 * SIDE * 2048**2),
+        Work(4 * SIDE * 2048 + 8 * 2048**2, 0.60, 2 * SIDE * 2048**2),
     ),
-    grouped(2048, 512, (0.5, 0.5)),
-    grouped(512, 2048, (0.5, 0.5)),
+    grouped(2048, 512, (0.73, 0.61)),
+    grouped(512, 2048, (0.72, 0.64)),
 ]

@@ -52,6 +52,8 @@ void Run(const char* op, const Gemm& gemm) {
     plan.dType = call.TypeOf("d", d);
     plan.addToD = plan.c == plan.d && plan.dType == kFloat32;
     plan.cType = plan.addToD ? kAbsent : call.TypeOf("c", c);
+    plan.shallow = plan.k > 0 && plan.k <= 2 * kGemmDepth && grouping != Grouping::kDepthCounts &&
+                   grouping != Grouping::kRowIndices;
     const int64_t tiles = (plan.m + kGemmTileRows - 1) / kGemmTileRows * ((plan.n + kGemmTileCols - 1) / kGemmTileCols);
     const int64_t blocks =
         call.Blocks(grouping == Grouping::kRowIndices ? tiles : tiles * std::max<int64_t>(plan.groupCount, 1));

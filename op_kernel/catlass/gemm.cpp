@@ -56,8 +56,7 @@ public:
 private:
     const GemmPlan& plan_;
     HandOver handOver_;
-    // The tile fills L0C, and a step of 256 copies whole 512-byte lines.
-    Multiplier<Element, kGemmTileRows, kGemmTileCols, 256, 64> cube_;
+    Multiplier<Element, kGemmTileRows, kGemmTileCols, kGemmDepth, 64> cube_;
 };
 
 class VectorWorker {

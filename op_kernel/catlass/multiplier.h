@@ -1,7 +1,8 @@
 // Matrix products on a cube core: the block loop over CATLASS's tile layer.
 //
 // A product goes through the core in steps of k. A step is copied to L1 while the one before it is multiplied, even if
-// that belongs to another product, and L1 feeds the two halves of L0A and L0B in turn.
+// that belongs to another product, and L1 feeds the two halves of L0A and L0B in turn. A part of b that is still in L1
+// from two steps before is not copied again, so between two calls of Flush no factor may change.
 #pragma once
 
 #include "mixed.h"
@@ -100,6 +101,10 @@ class Multiplier {
 
     static constexpr uint32_t kSide = Catlass::C0_NUM_PER_FRACTAL;
     static constexpr uint32_t kSums = 2 * kRows * kCols * sizeof(float) <= Arch::L0C_SIZE ? 2 : 1;
+    // With room for one sum only, unit flags let it leave, and the next begin, a fractal at a time.
+    static constexpr bool kUnitFlags = kSums == 1;
+    static constexpr uint8_t kKeepUnits = kUnitFlags ? 2 : 0;
+    static constexpr uint8_t kPassUnits = kUnitFlags ? 3 : 0;
     static_assert(2 * (kRows + kCols) * kDepth * sizeof(Element) <= Arch::L1_SIZE, "two steps must fit L1");
     static_assert(2 * kRows * kSlice * sizeof(Element) <= Arch::L0A_SIZE, "two slices of a must fit L0A");
     static_assert(2 * kCols * kSlice * sizeof(Element) <= Arch::L0B_SIZE, "two slices of b must fit L0B");
@@ -147,7 +152,7 @@ public:
 
     __aicore__ inline void Flush() {
         if (held_.k > 0) Compute(held_);
-        held_.k = 0;
+        held_.k = before_.k = 0;
     }
 
     __aicore__ inline void Close() {
@@ -168,6 +173,11 @@ private:
         uint32_t stage;
         bool first;
         bool last;
+
+        __aicore__ inline bool SharesB(const Step& other) const {
+            return k == other.k && n == other.n && b.data == other.b.data && b.pitch == other.b.pitch &&
+                   b.transposed == other.b.transposed;
+        }
     };
 
     template <Position position, typename T>
@@ -203,9 +213,10 @@ private:
     __aicore__ inline void Push(Step step) {
         step.stage = l1_.BeginFill();
         CopyIn(l1A_[step.stage], step.a, step.m, step.k);
-        CopyIn(l1B_[step.stage], step.b, step.k, step.n);
+        if (!step.SharesB(before_)) CopyIn(l1B_[step.stage], step.b, step.k, step.n);
         l1_.EndFill(step.stage);
-        Flush();
+        if (held_.k > 0) Compute(held_);
+        before_ = held_;
         held_ = step;
     }
 
@@ -226,7 +237,7 @@ private:
     }
 
     __aicore__ inline void Compute(const Step& step) {
-        if (step.first) sum_ = sums_.BeginFill();
+        if (step.first && !kUnitFlags) sum_ = sums_.BeginFill();
         l1_.BeginDrain(step.stage);
         for (uint32_t done = 0; done < step.k; done += kSlice) {
             const uint32_t k = Least(kSlice, step.k - done);
@@ -238,7 +249,7 @@ private:
             // With one row the cube would change to another layout. Rows past m hold junk, and are never written out.
             Catlass::Gemm::Tile::TileMmad<Arch, Typed<RowMajor>, Typed<RowMajor>, void>()(
                 l0C_[sum_], l0A_[half], l0B_[half], RoundUp(step.m, kSide), RoundUp(step.n, kSide), k,
-                step.first && done == 0);
+                step.first && done == 0, step.last && done + k == step.k ? kPassUnits : kKeepUnits);
             l0_.EndDrain(half);
         }
         l1_.EndDrain(step.stage);
@@ -250,18 +261,20 @@ private:
         const Matrix& matrix = step.result.matrix;
         Catlass::Gemm::Tile::CopyL0CToGm<Arch, float, Typed<RowMajor, Position::GM, T>>()(
             Global<T>(matrix.data), l0C_[sum_], RowMajor(step.m, step.n, matrix.width),
-            ZN::MakeLayoutInL0C(Catlass::MatrixCoord(step.m, step.n)));
+            ZN::MakeLayoutInL0C(Catlass::MatrixCoord(step.m, step.n)), kPassUnits);
     }
 
     __aicore__ inline void Store(const Step& step) {
         const Destination& result = step.result;
-        sums_.EndFill(sum_);
         if (result.handOver) result.baton.TakeFromVectors();
-        sums_.BeginDrain(sum_);
+        if (!kUnitFlags) {
+            sums_.EndFill(sum_);
+            sums_.BeginDrain(sum_);
+        }
         if (result.add) AscendC::SetAtomicAdd<float>();
         result.matrix.type == kFloat32 ? CopyOut<float>(step) : CopyOut<Element>(step);
         if (result.add) AscendC::SetAtomicNone();
-        sums_.EndDrain(sum_);
+        if (!kUnitFlags) sums_.EndDrain(sum_);
         if (result.handOver) result.baton.PassToVectors();
     }
 
@@ -275,6 +288,8 @@ private:
     AscendC::LocalTensor<float> l0C_[kSums];
     uint32_t sum_ = 0;
     Step held_{};
+    // The last to use the stage that is filled next.
+    Step before_{};
 };
 
 }  // namespace mindspeed_ops

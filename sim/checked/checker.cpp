@@ -75,6 +75,7 @@ public:
 
     void EndBlock() override {
         for (const Ordering& ordering : orderings_) ordering.RequireCrossCoreFlagsPaired();
+        cube_.RequireUnitsEmpty();
         global_.EndBlock();
     }
 

@@ -21,6 +21,10 @@ void CubeChecker::Reset(uint8_t* buffers) {
     shadow_.assign(kCubeBufferBytes, 0xFF);
 }
 
+void CubeChecker::RequireUnitsEmpty() const {
+    if (passed_) Fault("Mmad: unpaired flag: the kernel ends with no Fixpipe for its unit flags", passed_->site);
+}
+
 bool CubeChecker::Undefined(const uint8_t* at, int64_t bytes) {
     return std::memchr(Shadow(at), 0xFF, bytes) != nullptr;
 }
@@ -82,12 +86,17 @@ void CubeChecker::Check(const CubeMultiply& in) {
     const Access access = ordering_.Begin("Mmad", in.site, Pipe::kCube);
     for (const Field size : {in.m, in.n, in.k}) access.RequireField("m, n or k", size, 0, 4095);
     if (in.m == 0 || in.n == 0 || in.k == 0) return;
+    if (in.unit != UnitFlag::kOff) {
+        if (passed_) access.Fail("deadlock: the unit flags still wait for a Fixpipe");
+        ordering_.Imply(Pipe::kFix, Pipe::kCube);
+        if (in.unit == UnitFlag::kPass) passed_ = in;
+    }
     const auto [m, n, k] = std::tuple(Fractals(in.m), Fractals(in.n), Fractals(in.k));
     Use(Whole(in.a, m * k * kFractalBytes), Buffer::kL0A, kFractalBytes, false, access);
     Use(Whole(in.b, n * k * kFractalBytes), Buffer::kL0B, kFractalBytes, false, access);
     Use(Whole(in.c, m * n * 2 * kFractalBytes), Buffer::kL0C, 2 * kFractalBytes, true, access);
     if ((in.m / kFractalSide) * (in.n / kFractalSide) >= kSelfOrderingFractals)
-        ordering_.Apply(SyncInstruction{SyncInstruction::Kind::kBarrier, Pipe::kCube, Pipe::kCube, 0, in.site});
+        ordering_.Imply(Pipe::kCube, Pipe::kCube);
     Propagate(in);
 }
 
@@ -122,6 +131,13 @@ void CubeChecker::Check(const ResultCopy& copy) {
     access.RequireField("dstStride", copy.globalPitch, 1, UINT32_MAX);
     const Footprint local{copy.local, Fractals(copy.cols), copy.stripStride * kResultRowBytes,
                           copy.rows * kResultRowBytes};
+    if (copy.unit != UnitFlag::kOff) {
+        if (!passed_ || passed_->c.at != copy.local.at || Fractals(passed_->m) != Fractals(copy.rows) ||
+            Fractals(passed_->n) != Fractals(copy.cols))
+            access.Fail("deadlock: no Mmad has set the unit flags of just these fractals");
+        ordering_.Imply(Pipe::kCube, Pipe::kFix);
+        passed_.reset();
+    }
     Use(local, Buffer::kL0C, kResultRowBytes, false, access);
     const int64_t bytes = copy.cols * ElementBytes(copy.type);
     for (int64_t row = 0; row < (local.Empty() ? 0 : copy.rows); ++row) {

@@ -1,6 +1,7 @@
 // The rules of the cube's instructions, and which bytes of its buffers depend on memory that nothing wrote.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "global_memory.h"
@@ -19,6 +20,7 @@ public:
     void Check(const FractalLoad& load);
     void Check(const CubeMultiply& multiply);
     void Check(const ResultCopy& copy);
+    void RequireUnitsEmpty() const;
 
 private:
     void Use(const Footprint& footprint, Buffer buffer, uint32_t alignment, bool write, const Access& access);
@@ -28,6 +30,8 @@ private:
 
     Ordering& ordering_;
     GlobalMemory& global_;
+    // The product whose unit flags wait for a Fixpipe. sim/ follows one at a time.
+    std::optional<CubeMultiply> passed_;
     const uint8_t* base_ = nullptr;
     // 0xFF where the byte is undefined.
     std::vector<uint8_t> shadow_;

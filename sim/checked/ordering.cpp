@@ -56,6 +56,10 @@ Ordering::Clock Ordering::Ordered(Pipe pipe) const {
     return clock;
 }
 
+void Ordering::Imply(Pipe from, Pipe to) {
+    Join(known_[static_cast<int>(to)], Finished(static_cast<int>(from)));
+}
+
 void Ordering::Apply(const SyncInstruction& sync) {
     const int from = static_cast<int>(sync.from);
     if (sync.kind == SyncInstruction::Kind::kBarrier) {

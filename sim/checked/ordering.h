@@ -21,6 +21,8 @@ public:
     void Apply(const SyncInstruction& sync);
     // `group` is the orderings of the block's cores, by member.
     void Apply(const CrossCoreInstruction& flag, Ordering* group);
+    // What `from` has been given is over before `to` goes on, with no flag.
+    void Imply(Pipe from, Pipe to);
     void RequireFlagsPaired() const;
     // Once all the block's cores have ended.
     void RequireCrossCoreFlagsPaired() const;

@@ -22,6 +22,9 @@ using Kind = Step::Kind;
 constexpr uint8_t kAllPipes = (1 << kPipes) - 1;
 constexpr uint8_t kVectorPipe = 1 << static_cast<int>(Pipe::kVector);
 
+// Numbers that no real flag has.
+enum : uint32_t { kUnitsFilled = kPipes * kPipes * kEventIds, kUnitsEmptied };
+
 // Null for a pipe that the core lacks.
 constexpr const char* kTrackNames[kTracks] = {"S",      "V",     "MTE2",      "MTE3",  nullptr, nullptr, nullptr,
                                               "cube S", nullptr, "cube MTE2", nullptr, "MTE1",  "M",     "FIX"};
@@ -61,6 +64,8 @@ public:
         const int64_t bytes = ElementBytes(copy.type);
         const CopyInstruction rows{
             Pipe::kFix, {}, copy.global, copy.rows, copy.cols * bytes, 0, copy.globalPitch * bytes, copy.site};
+        emptying_ = copy.unit != UnitFlag::kOff;
+        if (emptying_) Add(Kind::kWaitFlag, Pipe::kFix, kUnitsFilled);
         Copy(rows, "Fixpipe", copy.atomicAdd);
     }
 
@@ -70,8 +75,13 @@ public:
         Work(Pipe::kMte1, kLoadStartCycles + load.repeats * kFractalBytes / rate, "LoadData");
     }
 
+    // With unit flags, Fixpipe starts with the last product of its sum, and the next product ends no sooner than it.
     void See(const CubeMultiply& in) override {
+        const bool follows = in.unit != UnitFlag::kOff && std::exchange(emptying_, false);
+        if (follows) Add(Kind::kSetFlag, Pipe::kFix, kUnitsEmptied);
+        if (in.unit == UnitFlag::kPass) Add(Kind::kSetFlag, Pipe::kCube, kUnitsFilled);
         Work(Pipe::kCube, kMultiplyStartCycles + Fractals(in.m) * Fractals(in.n) * Fractals(in.k), "Mmad");
+        if (follows) Add(Kind::kWaitFlag, Pipe::kCube, kUnitsEmptied);
     }
 
     void See(const CrossCoreInstruction& flag) override {
@@ -176,6 +186,7 @@ private:
     // Where each argument starts in the recording.
     std::vector<int64_t> addresses_;
     std::set<uintptr_t> cachedLines_[kGroupCores];
+    bool emptying_ = false;
     int64_t readBytes_ = 0;
     int64_t writtenBytes_ = 0;
     std::array<int64_t, kTracks> instructions_ = {};

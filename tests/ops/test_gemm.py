@@ -8,7 +8,7 @@ import mindspeed_ops as ops
 from mindspeed_ops.api.atb.npu_matmul_add import npu_matmul_add_fp16, npu_matmul_add_fp32
 
 cube_types = st.sampled_from([torch.bfloat16, torch.float16])
-sizes = st.sampled_from([0, 1, 2, 15, 16, 17, 100, 128, 129, 257, 300, 530])
+sizes = st.sampled_from([0, 1, 2, 15, 16, 17, 100, 128, 129, 257, 300, 530, 600])
 index_types = st.sampled_from([torch.int32, torch.int64])
 BF16 = torch.bfloat16
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="checking contents would wait for the device")

@@ -1,6 +1,7 @@
 """Builds the operators of tests/sim/op_host, and calls them through their aclnn entry points."""
 
 import ctypes
+import functools
 
 import torch
 from processes import ROOT, python
@@ -13,8 +14,13 @@ print(native.build_project(host, tools, {"BUILD_TEST_KERNELS": "1"}, "test_kerne
 ACL_TYPES = {torch.float32: 0, torch.float16: 1}
 
 
+@functools.cache
+def folder():
+    return python(BUILD, cwd=ROOT).stdout.splitlines()[-1]
+
+
 def load():
-    library = ctypes.CDLL(python(BUILD, cwd=ROOT).stdout.splitlines()[-1] + "/libtest_kernels.so")
+    library = ctypes.CDLL(f"{folder()}/libtest_kernels.so")
     library.aclCreateTensor.restype = ctypes.c_void_p
     library.aclGetRecentErrMsg.restype = ctypes.c_char_p
 

@@ -1,7 +1,9 @@
+import ctypes
 import re
 import sys
 from pathlib import Path
 
+import kernel_library
 import pytest
 import torch
 from harness import assert_same
@@ -11,15 +13,21 @@ from mindspeed_ops import sim
 from mindspeed_ops._dispatch import OPERATORS
 from mindspeed_ops._samples import Samples, run_sample
 
-LINES = (Path(__file__).parent / "op_kernel/mindspeed_bug.cpp").read_text().splitlines()
-CASES = [
-    (number, found) for number, line in enumerate(LINES, 1) if (found := re.search(r"KEY_IS\((\d+)\).*// (.*)", line))
-]
-# For each tiling key, the message and the lines of its case.
-BUGS = {
-    int(found[1]): (found[2], range(first, last))
-    for (first, found), last in zip(CASES, [*(number for number, _ in CASES[1:]), len(LINES)], strict=True)
-}
+
+def bugs_of(file):
+    """For each key, the message and the lines of its case."""
+    lines = (Path(__file__).parent / file).read_text().splitlines()
+    case = re.compile(r"if \((?:TILING_KEY_IS\(|key == )(\d+)")
+    starts = [number for number, line in enumerate(lines, 1) if case.search(line)]
+    bugs = {
+        int(case.search(lines[first - 1])[1]): (re.search("// (.*)", lines[first - 1])[1], range(first, last))
+        for first, last in zip(starts, [*starts[1:], len(lines)], strict=True)
+    }
+    assert list(bugs) == list(range(len(starts)))
+    return bugs
+
+
+BUGS, CUBE_BUGS = bugs_of("op_kernel/mindspeed_bug.cpp"), bugs_of("cube_bugs.cpp")
 
 
 def launch(aclnn, key, planted):
@@ -38,8 +46,16 @@ def test_each_bug_is_caught_at_its_line_and_its_repair_is_clean(aclnn, key):
     assert int(re.search(r"\.cpp:(\d+):", str(caught.value))[1]) in lines
 
 
-def test_every_case_has_its_message():
-    assert list(BUGS) == list(range("".join(LINES).count("TILING_KEY_IS(")))
+@pytest.mark.parametrize("key", CUBE_BUGS)
+def test_each_bug_of_a_mixed_kernel_is_caught_at_its_line_and_its_repair_is_clean(key):
+    message, lines = CUBE_BUGS[key]
+    fault_of = ctypes.CDLL(f"{kernel_library.folder()}/libcube_bugs.so").mindspeed_sim_cube_bug
+    fault_of.restype = ctypes.c_char_p
+    with sim.checked():
+        repaired, planted = (fault_of(ctypes.c_int64(key), bug).decode() for bug in (False, True))
+    assert repaired == ""
+    found = re.match(rf"CubeBug, core 0 \((?:cube|vector [01])\), \S*cube_bugs.cpp:(\d+): {message}", planted)
+    assert found and int(found[1]) in lines, planted
 
 
 def test_a_missing_sync_is_found_although_the_result_is_right(aclnn):

@@ -7,6 +7,8 @@ namespace mindspeed_ops {
 
 constexpr uint32_t kGemmTileRows = 128;
 constexpr uint32_t kGemmTileCols = 256;
+// A step in k. It copies whole 512-byte lines.
+constexpr uint32_t kGemmDepth = 256;
 // With a `c` that the cube cannot add, each block passes its tiles to the vector cores through this many buffers.
 constexpr uint32_t kGemmHandOvers = 2;
 
@@ -48,6 +50,8 @@ struct GemmPlan {
     FloatType operandType;
     FloatType cType;
     FloatType dType;
+    // Whether all of k fits L1. A block then goes down one column of tiles, and its part of b stays there.
+    bool shallow;
     // Adds to a d of floats, with no c.
     bool addToD;
 };

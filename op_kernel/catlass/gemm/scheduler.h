@@ -25,8 +25,25 @@ public:
         : plan_(plan), worker_(worker), blocks_(AscendC::GetBlockNum()), turn_(BlockIndex()) {}
 
     __aicore__ inline void Run() {
-        if (plan_.grouping == Grouping::kNone) return Deal({A(0), B(0), plan_.k}, {0, plan_.m});
         if (plan_.grouping == Grouping::kRowIndices) return DealIndexed();
+        if (plan_.shallow) {
+            // A first pass, with nothing to deal, counts the work.
+            DealGroups();
+            share_ = EvenSlice(dealt_, BlockIndex(), blocks_);
+            dealt_ = 0;
+        }
+        const int64_t done = DealGroups();
+        if (plan_.grouping == Grouping::kRowCounts) Deal({A(0), B(0), 0}, {done, plan_.m});
+    }
+
+private:
+    // Tiles go down a band of this many before they go across, so the blocks' operands are shared in the L2 cache.
+    static constexpr int64_t kBandTiles = 16;
+    static constexpr int64_t kTileFractals = kGemmTileRows / kPitchMultiple;
+
+    // Returns the sum of the counts.
+    __aicore__ inline int64_t DealGroups() {
+        if (plan_.grouping == Grouping::kNone) Deal({A(0), B(0), plan_.k}, {0, plan_.m});
         int64_t done = 0;
         for (int64_t group = 0; group < plan_.groupCount; ++group) {
             const int64_t room = plan_.grouping == Grouping::kDepthCounts ? plan_.k : plan_.m;
@@ -43,12 +60,8 @@ public:
             }
             done += size;
         }
-        if (plan_.grouping == Grouping::kRowCounts) Deal({A(0), B(0), 0}, {done, plan_.m});
+        return done;
     }
-
-private:
-    // Tiles go down a band of this many before they go across, so the blocks' operands are shared in the L2 cache.
-    static constexpr int64_t kBandTiles = 16;
 
     __aicore__ inline static Factor Of(const GemmOperand& operand, int64_t group) {
         return {At(operand.address) + 2 * group * operand.groupStride, operand.pitch, operand.transposed};
@@ -71,22 +84,42 @@ private:
                        static_cast<uint32_t>(Least<int64_t>(kGemmTileCols, plan_.n - col))});
     }
 
-    // The turns go on from one group to the next. A group's rows are shared evenly, so its tiles take equally long.
+    // Tile `index` of the `count` that share some fractals of the rows evenly, and so take equally long.
+    __aicore__ inline void VisitPart(const Term& term, const Range& rows, const Range& fractals, int64_t index,
+                                     int64_t count, int64_t across) {
+        const Range own = EvenSlice(fractals.Size(), index, count);
+        const int64_t top = (fractals.begin + own.begin) * kPitchMultiple;
+        const int64_t bottom = Least((fractals.begin + own.end) * kPitchMultiple, rows.Size());
+        Visit({term.a.From(top, 0), term.b, term.k}, {rows.begin + top, rows.begin + bottom}, across);
+    }
+
     __aicore__ inline void Deal(const Term& term, const Range& rows) {
         if (rows.Empty()) return;
         const int64_t fractals = (rows.Size() + kPitchMultiple - 1) / kPitchMultiple;
-        const int64_t down = (rows.Size() + kGemmTileRows - 1) / kGemmTileRows;
+        plan_.shallow&& term.k > 0 ? DealColumns(term, rows, fractals) : DealInTurn(term, rows, fractals);
+    }
+
+    // The turns go on from one group to the next.
+    __aicore__ inline void DealInTurn(const Term& term, const Range& rows, int64_t fractals) {
+        const int64_t down = (fractals + kTileFractals - 1) / kTileFractals;
         const int64_t across = TilesAcross();
         for (; turn_ < down * across; turn_ += blocks_) {
             const int64_t bandTop = turn_ / (kBandTiles * across) * kBandTiles;
             const int64_t height = Least(int64_t{kBandTiles}, down - bandTop);
             const int64_t inBand = turn_ - bandTop * across;
-            const Range own = EvenSlice(fractals, bandTop + inBand % height, down);
-            const int64_t top = own.begin * kPitchMultiple;
-            Visit({term.a.From(top, 0), term.b, term.k},
-                  {rows.begin + top, Least(rows.begin + own.end * kPitchMultiple, rows.end)}, inBand / height);
+            VisitPart(term, rows, {0, fractals}, bandTop + inBand % height, down, inBand / height);
         }
         turn_ -= down * across;
+    }
+
+    __aicore__ inline void DealColumns(const Term& term, const Range& rows, int64_t fractals) {
+        const Range own = Range{share_.begin - dealt_, share_.end - dealt_}.Within({0, fractals * TilesAcross()});
+        for (int64_t across = own.begin / fractals; !own.Empty() && across * fractals < own.end; ++across) {
+            const Range part = Range{own.begin - across * fractals, own.end - across * fractals}.Within({0, fractals});
+            const int64_t down = (part.Size() + kTileFractals - 1) / kTileFractals;
+            for (int64_t index = 0; index < down; ++index) VisitPart(term, rows, part, index, down, across);
+        }
+        dealt_ += fractals * TilesAcross();
     }
 
     // A block reads only the indices of its own tiles: one core would take longer over them all than the products do.
@@ -112,6 +145,9 @@ private:
     int64_t blocks_;
     // This block's next tile, counted from the first of the current group.
     int64_t turn_;
+    // When shallow, the work is counted in fractals of rows, down each column: this block's, and that so far.
+    Range share_{};
+    int64_t dealt_ = 0;
 };
 
 }  // namespace mindspeed_ops

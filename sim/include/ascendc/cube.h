@@ -101,10 +101,11 @@ void Mmad(const LocalTensor<float>& dst, const LocalTensor<T>& fm, const LocalTe
           const MmadParams& params, mindspeed_sim::Site site = mindspeed_sim::Site::Here()) {
     using namespace mindspeed_sim;
     RequireCubeOperand<T>();
-    if (params.unitFlag != 0) Fault("Mmad: sim/ has no unitFlag", site);
+    if (params.unitFlag == 1 || params.unitFlag > 3) Fault("Mmad: field out of range: unitFlag is 0, 2 or 3", site);
     if (params.m == 1) Fault("Mmad: with m = 1 the chip reads its left operand as a vector; ask for more rows", site);
     Issue(CubeMultiply{TensorAccess::Address(dst), TensorAccess::Address(fm), TensorAccess::Address(filter),
-                       ElementOf<T>(), params.m, params.n, params.k, !params.cmatrixInitVal, site});
+                       ElementOf<T>(), params.m, params.n, params.k, !params.cmatrixInitVal, UnitFlag{params.unitFlag},
+                       site});
 }
 
 template <typename T, typename U, const FixpipeConfig& config = CFG_ROW_MAJOR>
@@ -115,12 +116,12 @@ void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<U>& src, const Fixpip
     static_assert(config.format == CO2Layout::ROW_MAJOR, "sim/ writes results as rows only");
     constexpr QuantMode_t cast = std::is_same_v<T, float> ? NoQuant : std::is_same_v<T, half> ? F322F16 : F322BF16;
     if (params.quantPre != cast) Fault("Fixpipe: illegal cast mode: quantPre does not give the type of dst", site);
-    if (params.reluEn || params.unitFlag != 0 || params.isChannelSplit)
-        Fault("Fixpipe: sim/ has no ReLU, unitFlag or channel split", site);
+    if (params.reluEn || (params.unitFlag != 0 && params.unitFlag != 3) || params.isChannelSplit)
+        Fault("Fixpipe: sim/ has no ReLU or channel split, and a unitFlag of 0 or 3 only", site);
     const bool atomicAdd = CurrentCore().atomicAdd;
     if (atomicAdd && cast != NoQuant) Fault("Fixpipe: the atomic add is set for float, and dst is not", site);
     Issue(ResultCopy{TensorAccess::Address(src), TensorAccess::Address(dst), ElementOf<T>(), params.mSize, params.nSize,
-                     params.srcStride, params.dstStride, atomicAdd, site});
+                     params.srcStride, params.dstStride, atomicAdd, UnitFlag{params.unitFlag}, site});
 }
 
 template <typename T>

@@ -39,6 +39,10 @@ struct FractalLoad {
     Site site;
 };
 
+// With unit flags, Mmad and Fixpipe wait for each other a fractal of L0C at a time, and need no other sync. Mmad waits
+// until Fixpipe has emptied the fractal, and the last one of a sum passes it on.
+enum class UnitFlag : uint8_t { kOff = 0, kKeep = 2, kPass = 3 };
+
 // Mmad: c (+)= a b. The fractals of a run along k, those of b along n, and those of c along m. A block of a or b holds
 // 16 steps of k.
 struct CubeMultiply {
@@ -50,6 +54,7 @@ struct CubeMultiply {
     Field n;
     Field k;
     bool accumulate;
+    UnitFlag unit;
     Site site;
 
     uint8_t* A(int64_t row, int64_t step) const {
@@ -77,6 +82,7 @@ struct ResultCopy {
     // In elements.
     Field globalPitch;
     bool atomicAdd;
+    UnitFlag unit;
     Site site;
 
     uint8_t* At(int64_t row, int64_t strip) const { return local.at + (strip * stripStride + row) * kResultRowBytes; }
