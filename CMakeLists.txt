@@ -20,6 +20,12 @@ if(CANN_ROOT)
     return()
 endif()
 
+if(MINDSPEED_SANITIZE)
+    add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1)
+    add_link_options(-fsanitize=address,undefined)
+    set(CMAKE_CXX_FLAGS_RELEASE -O1)
+endif()
+
 add_subdirectory(sim)
 add_host_op_package(cust_opapi "${PROJECT_SOURCE_DIR}")
 if(CATLASS_INCLUDE)

@@ -5,8 +5,7 @@ from case import Case, Estimate, Work, floats, ones
 from torch import Tensor
 from torch.nn import functional
 
-from mindspeed_ops.ops.cross_entropy import fused_cross_entropy
-from mindspeed_ops.ops.lm_head import linear_cross_entropy
+from mindspeed_ops import fused_cross_entropy, linear_cross_entropy
 
 VOCABULARY = 151936
 
@@ -57,6 +56,6 @@ CASES = [
         lambda rows: [*floats((rows, VOCABULARY)), labels(rows)],
         rows=96,
     ),
-    Case("linear cross entropy", head, eager_head, head_inputs, rows=4096, compiles=False, grows=False),
+    Case("linear cross entropy", head, eager_head, head_inputs, rows=4096, compiles=False, grows=False, most_rounds=1),
 ]
 ESTIMATES = [estimate(1024, 248320), estimate(4096, 32000)]

@@ -4,7 +4,7 @@ import torch
 from case import Case, Estimate, Work
 from torch import Tensor
 
-from mindspeed_ops.ops.cumsum import chunk_local_cumsum
+from mindspeed_ops import chunk_local_cumsum
 
 TOKENS, HEADS, CHUNK = 16384, 32, 64
 

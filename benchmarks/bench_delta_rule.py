@@ -4,7 +4,7 @@ import torch
 from case import Case, Estimate, Work, floats
 from torch import Tensor
 
-from mindspeed_ops.ops.delta_rule import chunk_gated_delta_rule
+from mindspeed_ops import chunk_gated_delta_rule
 
 DIM = 128
 

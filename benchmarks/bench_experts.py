@@ -8,7 +8,7 @@ from case import Case, Estimate, Work, floats, ones
 from torch import Tensor
 from torch.nn import functional
 
-from mindspeed_ops.ops.experts import moe_exact_reduce, moe_w2_reduce, moe_w13, moe_weight_gather
+from mindspeed_ops import moe_exact_reduce, moe_w2_reduce, moe_w13, moe_weight_gather
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from case import Case, Estimate, Work, floats, ones
 from torch import Tensor
 from torch.nn import functional
 
-from mindspeed_ops.ops.gates import gdn_beta_decay
+from mindspeed_ops import gdn_beta_decay
 
 TOKENS, HEADS = 16384, 32
 

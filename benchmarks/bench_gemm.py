@@ -4,7 +4,7 @@ import torch
 from case import Case, Estimate, Work, floats, ones
 from torch import Tensor
 
-from mindspeed_ops.ops import gemm as ops
+import mindspeed_ops as ops
 
 
 def gemm(a: Tensor, b: Tensor, *_: Tensor) -> tuple[Tensor, ...]:

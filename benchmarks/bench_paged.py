@@ -6,7 +6,7 @@ import torch
 from case import Case, Estimate, Work, floats, ones
 from torch import Tensor
 
-from mindspeed_ops.ops.paged import kv_block_transfer, paged_kv_gather
+from mindspeed_ops import kv_block_transfer, paged_kv_gather
 
 # Qwen3-Next's full attention has two key heads of 256. The small block is one head of 128, as under tensor parallelism.
 BLOCK, SMALL_BLOCK = (16, 2, 256), (16, 1, 128)

@@ -6,7 +6,7 @@ import torch
 from case import Case, Estimate, Work, floats, ones
 from torch import Tensor
 
-from mindspeed_ops.ops.rotary import inplace_rope
+from mindspeed_ops import inplace_rope
 
 # DeepSeek-V4.
 HEADS, CHANNELS, HALF = 64, 512, 32

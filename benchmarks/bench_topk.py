@@ -4,7 +4,7 @@ import torch
 from case import Case, Estimate, Work, ones
 from torch import Tensor
 
-from mindspeed_ops.ops.topk import moe_topk_softmax, topk_softmax
+from mindspeed_ops import moe_topk_softmax, topk_softmax
 
 EXPERTS, K, TOKENS = 512, 10, 16384
 

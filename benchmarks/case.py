@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +43,7 @@ class Case:
     # Whether to time torch.compile on `eager`, and ours at ten times the rows.
     compiles: bool = True
     grows: bool = True
+    most_rounds: int = sys.maxsize
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def report_time(cases: Sequence[Case], device: str, rounds: int) -> None:
         compiled = torch.compile(case.eager, dynamic=False, backend="inductor" if device == "cpu" else "npu")
         steps = measure.make_steps(case, [case.ours, case.eager, *[compiled] * case.compiles], case.rows, device)
         check_agreement(case, *steps[:2])
-        ours, eager, *compiled_ms = measure.median_ms(steps, rounds, device)
+        ours, eager, *compiled_ms = measure.median_ms(steps, min(rounds, case.most_rounds), device)
         ratios += [ms / ours for ms in compiled_ms]
         time, ratio = (f"{compiled_ms[0]:.1f}", f"{ratios[-1]:.2f}x") if compiled_ms else ("", "")
         shape = "x".join(map(str, case.inputs(case.rows)[0].shape))

@@ -16,8 +16,9 @@ from pathlib import Path
 from . import BUILD, ROOT, BuildError, environment, max_jobs, run, say
 from .cann import find_torch_npu
 from .check_cann import check_cann
+from .sanitize import run_sanitized
 from .stage import remove_tree
-from .target import select_target
+from .target import Target, select_target
 
 DIST = ROOT / "dist"
 DESCRIPTION = """Builds the mindspeed_ops wheel into dist/, and checks that it imports.
@@ -27,6 +28,10 @@ VARIABLES = """variables:
                 (pure Python). Unset, it is the chip that npu-smi reports, or host with no chip and no CANN
   ASCEND_HOME_PATH
                 CANN's folder, as its set_env.sh sets it
+  CATLASS_SOURCE_DIR
+                a copy of CATLASS to use (default: ascend-catlass-dsl 2.1.0, installed or downloaded into build/)
+  MINDSPEED_BUILD_CATLASS
+                0 builds without CATLASS: the GEMMs and the chunked delta rule then run their references
   MAX_JOBS      how many compilers run at once (default: one for each core)
   PYTHON        the Python to start from (default: python3)"""
 BUILD_WHEEL = "import sys, setuptools.build_meta as b; b.build_wheel(sys.argv[1], {'--global-option': '--quiet'})"
@@ -65,6 +70,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--run", nargs=rest, help="also install the wheel and run the example with these arguments")
     parser.add_argument("--test", nargs=rest, help="also install the wheel and run pytest with these arguments")
+    parser.add_argument("--sanitize", nargs=rest, help="only run the operator tests, or these, under ASan and UBSan")
     return parser.parse_args()
 
 
@@ -113,13 +119,16 @@ def main() -> int:
     max_jobs()
     if options.check_cann:
         return check_cann()
-    target = select_target()
+    target = Target("host") if options.sanitize is not None else select_target()
     if target.is_chip:
         find_torch_npu()
     if options.test is not None and not target.native:
         raise BuildError("the tests run kernels, and the pure-Python wheel has none; use SOC_VERSION=host")
     environment.ensure_torch(arguments)
     environment.ensure_build_tools()
+    if options.sanitize is not None:
+        environment.pip_install("--requirement", ROOT / "requirements-dev.txt")
+        return run_sanitized(options.sanitize)
     os.environ["MINDSPEED_BUILD_DEFAULT_ENV"] = json.dumps(dict(options.default_env))
     wheel = build_wheel()
     if options.run is not None:

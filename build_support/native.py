@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import re
 import shutil
@@ -52,9 +53,11 @@ def catlass_definitions() -> dict[str, str | Path]:
     }
 
 
-def build_project(target: Target, toolchain: Toolchain, extra: Mapping[str, str | Path], *goals: str) -> Path:
+def build_project(
+    target: Target, toolchain: Toolchain, extra: Mapping[str, str | Path], *goals: str, variant: str = ""
+) -> Path:
     """Builds the top-level CMake project, and returns its folder."""
-    folder = build_folder(target, toolchain)
+    folder = Path(f"{build_folder(target, toolchain)}{variant}")
     ninja = find_tool("ninja")
     definitions = {
         **toolchain.cmake_definitions(),
@@ -66,8 +69,12 @@ def build_project(target: Target, toolchain: Toolchain, extra: Mapping[str, str 
         "BUILD_TEST_KERNELS": "0",
         **extra,
     }
-    configure(ROOT, folder / "cmake", "Ninja" if ninja else "Unix Makefiles", definitions)
-    cmake("--build", folder / "cmake", "--parallel", str(max_jobs()), "--target", *goals)
+    folder.mkdir(parents=True, exist_ok=True)
+    # Tests that run side by side each build their own goals here.
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        configure(ROOT, folder / "cmake", "Ninja" if ninja else "Unix Makefiles", definitions)
+        cmake("--build", folder / "cmake", "--parallel", str(max_jobs()), "--target", *goals)
     return folder / "cmake"
 
 

@@ -61,7 +61,7 @@ def sequence_count(op: str, x: Tensor, cu_seqlens: Tensor | None) -> int:
         return x.shape[0]
     tensor(op, "cu_seqlens", cu_seqlens, beside=x, dims="N+1", dtypes=INDEX_TYPES)
     if x.shape[0] != 1:
-        raise ValueError(f"{op}: with cu_seqlens, x must have a batch of 1, got shape {list(x.shape)}")
+        raise ValueError(f"{op}: with cu_seqlens, the batch must be 1, got shape {list(x.shape)}")
     if cu_seqlens.shape[0] < (2 if x.shape[1] > 0 else 1):
         raise ValueError(f"{op}: cu_seqlens must run from 0 to the token count, got {cu_seqlens.shape[0]} entries")
     return cu_seqlens.shape[0] - 1

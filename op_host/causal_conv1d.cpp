@@ -1,6 +1,7 @@
 // MindspeedCausalConv1d and MindspeedCausalConv1dGrad: definitions, shape inference and tiling.
 #include "../op_kernel/conv/tiling.h"
 #include "common/op_def.h"
+#include "common/sequences.h"
 #include "common/slices.h"
 #include "common/tiling.h"
 
@@ -44,11 +45,7 @@ ConvTiling& ReadCall(gert::TilingContext* context) {
     const gert::Shape& x = InputShape(context, kX);
     ConvTiling& tiling = *context->GetTilingData<ConvTiling>();
     tiling = ConvTiling{};
-    tiling.sequences = {x.GetDim(0), x.GetDim(0) * x.GetDim(1), x.GetDim(1), 0};
-    if (context->GetOptionalInputShape(kCuSeqlens) != nullptr) {
-        tiling.sequences.count = InputShape(context, kCuSeqlens).GetShapeSize() - 1;
-        tiling.sequences.offsetBytes = context->GetOptionalInputDesc(kCuSeqlens)->GetDataType() == ge::DT_INT32 ? 4 : 8;
-    }
+    tiling.sequences = SequencesOf(context, kCuSeqlens, x.GetDim(0), x.GetDim(1));
     tiling.channels = x.GetDim(2);
     tiling.taps = static_cast<uint32_t>(std::min<int64_t>(InputShape(context, kWeight).GetDim(0), kMaxTaps + 1));
     tiling.silu = *context->GetAttrs()->GetBool(kSilu);
@@ -61,10 +58,9 @@ ConvTiling& ReadCall(gert::TilingContext* context) {
 
 // Adds what ConvBase allocates to `buffers`, and settles the tile and the cores.
 ge::graphStatus Finish(gert::TilingContext* context, ConvTiling& tiling, BufferPlan& buffers) {
-    const bool sequencesCover = tiling.sequences.count > 0 || tiling.sequences.tokens == 0;
     const bool slicesFit = tiling.slices >= 1 && tiling.slices <= std::max<int64_t>(1, tiling.sequences.tokens);
-    if (tiling.taps < kMinTaps || tiling.taps > kMaxTaps || tiling.channels > kMaxMatrixCols || !sequencesCover ||
-        !slicesFit) {
+    if (tiling.taps < kMinTaps || tiling.taps > kMaxTaps || tiling.channels > kMaxMatrixCols ||
+        !CoversTokens(tiling.sequences) || !slicesFit) {
         return ge::GRAPH_FAILED;
     }
     buffers.Read(tiling.xType).Write(tiling.xType).Tiles(3).Rows(2 * tiling.taps + 1).Floats(kBankSkewFloats);

@@ -25,6 +25,11 @@ def pytest_addoption(parser):
     parser.addoption("--update-counts", action="store_true", help="record the estimates' bytes and instructions anew")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that parallel workers end together."""
+    items.sort(key=lambda item: item.path.name not in ("test_torch_npu.py", "test_checked.py"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def simulated_chip(request):
     cores = request.config.getoption("--vector-cores")

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -175,6 +176,39 @@ def test_a_loss_costs_only_the_operators_that_need_it(package, lost):
     assert [name for name, result in report["checks"].items() if result != "ok"] == ["causal_conv1d"]
     (problem,) = report["problems"]
     assert {"library": "libgone.so", "symbol": "aclnnMindspeedGone"}[lost] in problem["message"] and problem["remedy"]
+
+
+MULTIPLIES = """
+d = torch.empty(2, 2)
+mindspeed_ops.bf16_gemm_nt(*torch.ones(2, 2, 3, dtype=torch.bfloat16), d)
+assert d.eq(3).all()
+print(*(name for name, backend in mindspeed_ops.status().operators.items() if backend == "reference"))
+print(len(mindspeed_ops.status().problems))
+"""
+
+
+def test_a_lost_catlass_library_costs_only_its_own_operators(package):
+    (package / "lib/libmindspeed_catlass_gemm.so").write_bytes(b"")
+    result = python(WORKS, MULTIPLIES, env={**using(package), **LENIENT})
+    assert "grouped_matmul" in result.stdout and "delta_rule" not in result.stdout and "norm" not in result.stdout
+    assert "bf16_gemm_nt runs its PyTorch reference" in result.stderr and "catlass_gemm.so has 0 bytes" in result.stderr
+
+
+def test_a_wheel_without_catlass_says_so_and_has_no_problem(package, tmp_path):
+    """Staged from this build's other libraries, which are what a build without CATLASS makes."""
+    shutil.copytree(package, built := tmp_path / "built", ignore=shutil.ignore_patterns("*catlass*", "CATLASS*"))
+    (built / "_cann_ops_custom").rename(built / "packages")
+    code = """
+        import pathlib, sys
+        from build_support import stage, target, toolchain
+        stage.stage(*map(pathlib.Path, sys.argv[1:]), target.Target("host"), toolchain.Toolchain.inspect())
+    """
+    run(sys.executable, "-c", textwrap.dedent(code), built, package, cwd=ROOT)
+    result = python(WORKS, MULTIPLIES, env={**using(package), **LENIENT})
+    without, problems = result.stdout.splitlines()
+    assert {"bf16_gemm_nt", "chunk_gated_delta_rule"} <= set(without.split()) and "solve_tril" not in without
+    assert problems == "0"
+    assert "bf16_gemm_nt runs its PyTorch reference: this wheel was built without CATLASS" in result.stderr
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"target": "host", "libraries": [{"path": 1}]}'])

@@ -112,6 +112,18 @@ def test_torch_npu_must_match_torch(tmp_path):
     assert f"torch_npu 2.1.0 does not go with torch {TORCH_MINOR}; pip install 'torch_npu=={TORCH_MINOR}.*'" in output
 
 
+def test_catlass_can_be_named_or_left_out(tmp_path):
+    (copy := tmp_path / "my catlass").mkdir()
+    code = "from build_support.native import catlass_definitions; print(*catlass_definitions().values(), sep='|')"
+    named = {"CATLASS_SOURCE_DIR": copy}
+    assert f"CATLASS_SOURCE_DIR ({copy}) must hold" in python(code, cwd=ROOT, env=named, status=1).stderr
+    assert python(code, cwd=ROOT, env={**named, "MINDSPEED_BUILD_CATLASS": "0"}).stdout == "|\n"
+    for path in (copy / "include/catlass/gemm/tile/tile_mmad.hpp", copy / "LICENSE"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    assert python(code, cwd=ROOT, env=named).stdout == f"{copy}/include|{copy}/LICENSE\n"
+
+
 def test_help_and_bad_flags():
     assert all(word in build(ROOT, "--help") for word in ("--run", "--test", "--clean", "SOC_VERSION", "MAX_JOBS"))
     assert "unrecognized arguments: --tests" in build(ROOT, "--tests", status=2)
@@ -201,6 +213,8 @@ def test_check_cann_finds_a_new_kernel_and_fails_on_its_bf16_add(checkout, tmp_p
     assert "has no kernel_operator.h" in build(checkout, "--check-cann", status=1, ASCEND_HOME_PATH=home)
     shutil.copytree(ROOT / "sim/include", home / "include")
     (home / "include/tikicpulib.h").touch()
+    for source in [*checkout.glob("op_kernel/**/*.cpp"), *checkout.glob("op_host/*.cpp")]:
+        source.unlink()
     (checkout / "op_kernel/mindspeed_planted.cpp").write_text(PLANTED_KERNEL)
     (checkout / "op_host/planted.cpp").write_text(PLANTED_HOST)
     lines = build(checkout, "--check-cann", status=1, ASCEND_HOME_PATH=home).splitlines()

@@ -75,6 +75,14 @@ def test_the_metadata_names_the_target_and_the_torch(wheel):
     assert not wheel.filename.endswith("any.whl")
 
 
+def test_the_catlass_libraries_come_with_their_licence(wheel, libraries):
+    for name in ("gemm", "delta_rule"):
+        assert f"mindspeed_catlass_{name}" in symbols(
+            libraries[f"mindspeed_ops/lib/libmindspeed_catlass_{name}.so"], True
+        )
+    assert b"CANN Open Software License" in wheel.read("mindspeed_ops/lib/CATLASS-LICENSE")
+
+
 def test_it_holds_plain_readable_files_of_one_package(wheel):
     for entry in wheel.infolist():
         mode = entry.external_attr >> 16

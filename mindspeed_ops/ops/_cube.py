@@ -8,8 +8,6 @@ from torch import Tensor
 from .._bootstrap import process, runtime
 from ..utils import get_aicore_num
 
-__all__ = ["get_num_cores", "set_num_cores"]
-
 CUBE_TYPES = (torch.bfloat16, torch.float16)
 
 

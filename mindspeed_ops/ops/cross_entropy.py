@@ -12,8 +12,6 @@ from .._dispatch import has_kernel, operator, register_gradient
 from .._samples import Samples
 from ..reference import cross_entropy as reference
 
-__all__ = ["FusedCrossEntropyLossFunction", "fused_cross_entropy", "fused_cross_entropy_loss"]
-
 KERNELS = ("cross_entropy_forward", "cross_entropy_backward")
 
 

@@ -12,8 +12,6 @@ from .._dispatch import has_kernel, operator
 from ..reference import cumsum as reference
 from ._decode_checks import count, optional_scale
 
-__all__ = ["chunk_local_cumsum"]
-
 
 @operator(
     reference.chunk_local_cumsum,

@@ -14,8 +14,6 @@ from ..reference import decode as reference
 from ._decode_checks import beside, count, delta_rule_inputs, gate_inputs, of_one_type, state_pool
 from ._widen import parameters_for, widen
 
-__all__ = ["causal_conv1d_update", "fused_recurrent_gated_delta_rule", "gdn_packed_decode", "gdn_qk_map"]
-
 
 def _conv_sample(s: Samples) -> dict[str, Any]:
     return {

@@ -16,8 +16,6 @@ from ._decode_checks import count, delta_rule_inputs
 from ._widen import widen
 from .norms import l2norm
 
-__all__ = ["chunk_gated_delta_rule", "chunk_scaled_dot_kkt_fwd", "solve_tril"]
-
 KERNELS = ("delta_rule_forward", "delta_rule_backward")
 MAX_DIM = 256
 MAX_CHUNK = 64

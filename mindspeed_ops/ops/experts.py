@@ -13,8 +13,6 @@ from .._samples import Samples
 from ..reference import experts as reference
 from ._any_type import ANY_TYPE
 
-__all__ = ["moe_exact_reduce", "moe_w2_reduce", "moe_w13", "moe_weight_gather"]
-
 
 def _sample(s: Samples, *names: str) -> dict[str, Any]:
     """Two tokens of width 300, each with three of five experts of width 36."""

@@ -12,8 +12,6 @@ from .._dispatch import has_kernel, operator, register_gradient
 from ..reference import gates as reference
 from ._decode_checks import beside, gate_inputs, of_one_type
 
-__all__ = ["gdn_beta_decay"]
-
 KERNELS = ("gdn_beta_decay_forward", "gdn_beta_decay_backward")
 
 

@@ -14,18 +14,6 @@ from .._samples import InPlace, Samples
 from ..reference import gemm as reference
 from ._cube import CUBE_TYPES, type_limit
 
-__all__ = [
-    "bf16_gemm_nn",
-    "bf16_gemm_nt",
-    "bf16_gemm_tn",
-    "bf16_gemm_tt",
-    "grouped_matmul",
-    "m_grouped_bf16_gemm_nt_contiguous",
-    "m_grouped_bf16_gemm_nt_masked",
-    "npu_matmul_add_fp16",
-    "npu_matmul_add_fp32",
-]
-
 GROUPED = ("grouped_matmul_forward", "grouped_matmul_backward")
 
 

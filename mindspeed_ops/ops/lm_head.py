@@ -14,8 +14,6 @@ from ..reference import cross_entropy as reference
 from ._cube import CUBE_TYPES, type_limit
 from .cross_entropy import check_labels, sample_labels
 
-__all__ = ["linear_cross_entropy"]
-
 KERNELS = ("linear_cross_entropy_forward", "linear_cross_entropy_backward")
 
 

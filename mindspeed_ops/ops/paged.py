@@ -13,8 +13,6 @@ from .._samples import InPlace, Samples
 from ..reference import paged as reference
 from ._any_type import ANY_TYPE
 
-__all__ = ["kv_block_transfer", "paged_kv_gather"]
-
 
 def _gather_sample(s: Samples) -> dict[str, Any]:
     return {

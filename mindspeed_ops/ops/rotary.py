@@ -13,8 +13,6 @@ from .._samples import InPlace, Samples
 from ..reference import rotary as reference
 from ._widen import parameters_for
 
-__all__ = ["inplace_rope"]
-
 
 def _sample(s: Samples) -> dict[str, Any]:
     return {

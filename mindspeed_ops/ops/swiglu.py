@@ -11,8 +11,6 @@ from .. import _checks as check
 from .._dispatch import has_kernel, operator, register_gradient
 from ..reference import swiglu as reference
 
-__all__ = ["clipped_swiglu"]
-
 KERNELS = ("clipped_swiglu_forward", "clipped_swiglu_backward")
 
 

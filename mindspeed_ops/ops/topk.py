@@ -12,8 +12,6 @@ from .._dispatch import has_kernel, operator, register_gradient
 from .._samples import InPlace, Samples
 from ..reference import topk as reference
 
-__all__ = ["moe_topk_softmax", "topk_softmax"]
-
 KERNELS = ("moe_topk_softmax_forward", "moe_topk_softmax_backward")
 
 

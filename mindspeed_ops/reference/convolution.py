@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._precision import wide
+from ._sequences import spans_of
 
 
 def _offsets(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
@@ -13,11 +14,7 @@ def _offsets(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     if cu_seqlens is None:
         return torch.arange(x.shape[0] + 1, device=x.device) * x.shape[1]
     if cu_seqlens.is_cpu and not torch.compiler.is_compiling():
-        offsets = cu_seqlens.tolist()
-        if offsets[0] != 0 or offsets[-1] != x.shape[1] or offsets != sorted(offsets):
-            raise ValueError(
-                f"causal_conv1d: cu_seqlens must rise from 0 to the {x.shape[1]} tokens of x, got {offsets}"
-            )
+        spans_of("causal_conv1d", cu_seqlens, x.shape[1])
     return cu_seqlens.long().contiguous()
 
 

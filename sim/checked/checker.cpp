@@ -24,6 +24,7 @@ public:
         const Footprints footprints = CheckRules(instruction, access);
         Order().Touch(footprints.src0, false, access);
         Order().Touch(footprints.src1, false, access);
+        Order().Touch(footprints.bits, false, access);
         Order().Touch(footprints.dst, true, access);
         Defined().Propagate(instruction, footprints, access);
     }

@@ -11,12 +11,6 @@ namespace {
 
 constexpr int64_t kMaxRepeats = 255;
 
-void CheckField(const char* field, int64_t value, int64_t least, int64_t most, const Access& access) {
-    if (value >= least && value <= most) return;
-    access.Fail("field out of range: " + std::string(field) + " is " + std::to_string(value) + ", and takes " +
-                std::to_string(least) + " to " + std::to_string(most));
-}
-
 void CheckFields(const VectorInstruction& in, const Access& access) {
     const int64_t lanesPerRepeat = kRepeatBytes / std::max(ElementBytes(in.dst.type), ElementBytes(in.src0.type));
     if (IsCompare(in.op) && in.lanes % lanesPerRepeat != 0) {
@@ -25,15 +19,15 @@ void CheckFields(const VectorInstruction& in, const Access& access) {
     }
     if (in.counted) {
         const int64_t most = in.op == VectorOp::kGather ? kMaxRepeats * lanesPerRepeat : INT32_MAX;
-        return CheckField("the count", in.lanes, 0, most, access);
+        return access.RequireField("the count", in.lanes, 0, most);
     }
-    if (!IsSort(in.op)) CheckField("the mask", in.lanes, IsCompare(in.op), lanesPerRepeat, access);
-    CheckField("the repeat count", in.repeats, 0, kMaxRepeats, access);
+    if (!IsSort(in.op)) access.RequireField("the mask", in.lanes, IsCompare(in.op), lanesPerRepeat);
+    access.RequireField("the repeat count", in.repeats, 0, kMaxRepeats);
     const int64_t mostBlockStride = IsBinary(in.op) || IsSelect(in.op) ? UINT8_MAX : UINT16_MAX;
     const int64_t mostRepeatStride = IsReduction(in.op) || in.op == VectorOp::kBrcb ? UINT16_MAX : UINT8_MAX;
     for (const VectorOperand* operand : {&in.dst, &in.src0, &in.src1}) {
-        CheckField("a block stride", operand->blockStride, operand == &in.dst, mostBlockStride, access);
-        CheckField("a repeat stride", operand->repeatStride, 0, mostRepeatStride, access);
+        access.RequireField("a block stride", operand->blockStride, operand == &in.dst, mostBlockStride);
+        access.RequireField("a repeat stride", operand->repeatStride, 0, mostRepeatStride);
     }
 }
 
@@ -150,12 +144,12 @@ Footprints CheckRules(const VectorInstruction& in, const Access& access) {
 }
 
 void CheckRules(const CopyInstruction& copy, const Access& access) {
-    CheckField("the block count", copy.bursts, 0, 4095, access);
-    CheckField("the block length", copy.bytes, 0, 2097151, access);
+    access.RequireField("the block count", copy.bursts, 0, 4095);
+    access.RequireField("the block length", copy.bytes, 0, 2097151);
     const Footprint local = FootprintOf(copy);
-    CheckField("the stride in global memory", copy.globalPitch - copy.bytes, 0, UINT32_MAX, access);
-    CheckField("the stride in the unified buffer", (copy.localPitch - local.bytes) / kBlockBytes, 0, UINT32_MAX,
-               access);
+    access.RequireField("the stride in global memory", copy.globalPitch - copy.bytes, 0, UINT32_MAX);
+    access.RequireField("the stride in the unified buffer", (copy.localPitch - local.bytes) / kBlockBytes, 0,
+                        UINT32_MAX);
     CheckPlacement(local, "the local tensor", kBlockBytes, access);
 }
 

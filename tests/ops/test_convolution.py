@@ -179,7 +179,7 @@ def test_a_width_past_the_limit_runs_the_reference_and_says_why(monkeypatch):
         (
             {"x": randn(2, 5, 8), "cu_seqlens": torch.tensor([0, 10])},
             ValueError,
-            "with cu_seqlens, x must have a batch",
+            "with cu_seqlens, the batch must be 1",
         ),
     ],
 )

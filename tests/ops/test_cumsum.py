@@ -104,7 +104,7 @@ def test_a_backward_raises():
         ({"chunk_size": 4.0}, TypeError, "chunk_size must be an integer, got float"),
         ({"scale": "2"}, TypeError, "scale must be a number or None, got str"),
         ({"output_dtype": torch.int32}, ValueError, "output_dtype must be one of None, .*, got torch.int32"),
-        ({"cu_seqlens": torch.tensor([0, 5])}, ValueError, "with cu_seqlens, .* must have a batch of 1"),
+        ({"cu_seqlens": torch.tensor([0, 5])}, ValueError, "with cu_seqlens, the batch must be 1"),
     ],
 )
 def test_bad_arguments(changes, error, message):

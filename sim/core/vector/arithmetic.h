@@ -60,10 +60,19 @@ C10_NOINLINE void Map(const VectorInstruction& in, const VectorOperand& first, c
         MapRepeat<Second>(dst, src0, src1, maths);
         advance();
     });
-    if (const int64_t lanes = in.lanes % kRepeatLanes; lanes > 0) {
+    const int64_t lanes = in.lanes % kRepeatLanes;
+    if (lanes == 0) return;
+    if (lanes % kWidth != 0) {
         for (int64_t repeat = 0; repeat < in.repeats; ++repeat, advance())
             MapSomeLanes<Second>(dst, src0, src1, lanes, maths);
+        return;
     }
+    ForEachRepeat(in.repeats, prefetcher, [&](int64_t) {
+        for (int64_t lane = 0; lane < lanes; lane += kWidth) {
+            maths(Vec::loadu(dst + lane), Vec::loadu(src0 + lane), Second::Load(src1, lane)).store(dst + lane);
+        }
+        advance();
+    });
 }
 
 template <typename Maths>

@@ -84,9 +84,12 @@ void Brcb(const VectorInstruction& in) {
 
 void Gather(const VectorInstruction& in) {
     const uint8_t* base = in.src0.address.at + in.immediate.integer;
-    for (int64_t lane = 0; lane < in.lanes; ++lane) {
-        std::memcpy(Data(in.dst) + lane, base + Data<uint32_t>(in.src1)[lane], sizeof(float));
-    }
+    // In locals, since a store through dst could otherwise have changed them.
+    float* const dst = Data(in.dst);
+    const uint32_t* const offsets = Data<uint32_t>(in.src1);
+    const int64_t lanes = in.lanes;
+#pragma GCC unroll 8
+    for (int64_t lane = 0; lane < lanes; ++lane) std::memcpy(dst + lane, base + offsets[lane], sizeof(float));
 }
 
 }  // namespace
