@@ -18,6 +18,16 @@ SIGNATURES = {
     "triton.l2norm.l2norm_bwd": "y, rstd, dy, eps=1e-06",
     "triton.convolution.causal_conv1d": "x, weight, bias=None, residual=None, initial_state=None, activation=None, "
     "cu_seqlens=None, output_final_state=False, **kwargs",
+    "atb.npu_matmul_add.npu_matmul_add_fp32": "total_input, grad_output, grad",
+    "atb.npu_matmul_add.npu_matmul_add_fp16": "total_input, grad_output, grad",
+    "triton.chunk_gated_delta_rule.chunk_gated_delta_rule": "q, k, v, g, beta, scale=None, initial_state=None, "
+    "output_final_state=False, use_qk_l2norm_in_kernel=False, cu_seqlens=None, chunk_size=64, head_first=False",
+    "triton.cumsum.chunk_local_cumsum": "g, chunk_size, reverse=False, scale=None, cu_seqlens=None, head_first=False, "
+    "output_dtype=torch.float32, chunk_indices=None, **kwargs",
+    "triton.chunk_scaled_dot_kkt.chunk_scaled_dot_kkt_fwd": "k, g=None, gk=None, beta=None, cu_seqlens=None, "
+    "chunk_size=64, output_dtype=torch.float32",
+    "triton.solve_tril.solve_tril": "A, cu_seqlens=None, output_dtype=torch.float32",
+    "triton.inplace_rope.inplace_rope": "x, cos_half, sin_half",
     "triton.utils.input_guard": "fn",
     "triton.utils.autocast_custom_fwd": "fn",
     "triton.utils.autocast_custom_bwd": "fn",

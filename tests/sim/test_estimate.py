@@ -41,6 +41,26 @@ def test_calibration_of_bank_conflicts(aclnn, skew, measured):
     assert busy == pytest.approx(measured, rel=0.05)
 
 
+@pytest.mark.slow
+def test_calibration_of_the_cube():
+    """Huawei's tuned matmul on the basic API, with our tile sizes: each pipe's mean busy time on 24 cubes."""
+    a, b, d = (torch.ones(8192, 8192, dtype=torch.float16) for _ in range(3))
+    with sim.checked(False), sim.profile() as profile:
+        ops.bf16_gemm_nt(a, b, d)
+    for pipe, measured in {"M": 3082.2, "MTE1": 2553.1, "cube MTE2": 3487.1}.items():
+        busy = profile.kernels[0].busy_us[pipe]
+        print(f"\n{pipe} is busy {busy:.1f} us against {measured}")
+        assert busy == pytest.approx(measured, rel=0.05)
+
+
+def test_the_cache_spares_hbm_what_is_read_again():
+    a, b, d = (torch.ones(1024, 1024, dtype=torch.bfloat16) for _ in range(3))
+    with sim.profile() as profile:
+        ops.bf16_gemm_nt(a, b, d)
+    assert (profile.gm_bytes, profile.missed_bytes) == (4 * a.nbytes + 8 * b.nbytes + d.nbytes, 3 * a.nbytes)
+    assert "cube MTE2 us" in str(profile) and {"Mmad", "Fixpipe"} <= {span[0] for span in profile.kernels[0].timeline}
+
+
 def test_a_second_buffer_hides_latency_on_one_core(aclnn):
     single, double = (streaming_add(aclnn, 1, 1024, count, dtype=torch.float32, cols=128) for count in (1, 2))
     assert double.estimated_us < 0.7 * single.estimated_us
