@@ -11,7 +11,10 @@ from transformers import Qwen3NextConfig, Qwen3NextForCausalLM
 
 
 def build_model(seed: int = 0) -> Any:
-    """Three gated DeltaNet layers and one of full attention, as in the real model."""
+    """Three gated DeltaNet layers with heads of 128 and one of full attention, as in the real model.
+
+    Every second layer has experts.
+    """
     torch.manual_seed(seed)
     config = Qwen3NextConfig(
         vocab_size=256,
@@ -21,11 +24,16 @@ def build_model(seed: int = 0) -> Any:
         num_attention_heads=4,
         num_key_value_heads=2,
         head_dim=32,
-        linear_num_key_heads=2,
-        linear_num_value_heads=4,
-        linear_key_head_dim=32,
-        linear_value_head_dim=32,
-        mlp_only_layers=[0, 1, 2, 3],
+        linear_num_key_heads=1,
+        linear_num_value_heads=2,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+        decoder_sparse_step=2,
+        num_experts=8,
+        num_experts_per_tok=2,
+        moe_intermediate_size=64,
+        shared_expert_intermediate_size=64,
+        output_router_logits=True,
         use_cache=False,
     )
     return Qwen3NextForCausalLM(config)

@@ -1,17 +1,30 @@
-"""Trains a small Qwen3-Next from scratch twice, side by side: with mindspeed_ops patched in, and without."""
+"""Trains a small Qwen3-Next from scratch twice, side by side: with mindspeed_ops patched in, and without.
+
+Then it generates text, and compares the logits of the two at each step.
+"""
 
 from __future__ import annotations
 
 import argparse
+import os
 import statistics
 import time
 from pathlib import Path
 
 import torch
 import transformers
+from generation import generate, replay
 from tiny_qwen import build_model, draw_batch, read_text
 
 import mindspeed_ops
+
+PROMPT_BYTES = 16
+# A CPU without bf16 instructions multiplies bf16 matrices some ten times slower than fp32, so autocast is no default.
+PRECISIONS = {
+    "mixed": "both models in fp32; the patched one gives bf16 to the delta rule, the experts and the LM head",
+    "bf16": "both models under bf16 autocast",
+    "fp32": "both models in fp32; the delta rule, the experts and the LM head run their PyTorch references",
+}
 
 
 class Trainer:
@@ -20,11 +33,11 @@ class Trainer:
         self.losses: list[float] = []
         self.seconds: list[float] = []
         self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=learning_rate)
-        self._autocast = torch.autocast(device, dtype=torch.bfloat16, enabled=bf16)
+        self.autocast = torch.autocast(device, dtype=torch.bfloat16, enabled=bf16)
 
     def step(self, batch: torch.Tensor) -> None:
         start = time.perf_counter()
-        with self._autocast:
+        with self.autocast:
             loss = self.model(input_ids=batch, labels=batch).loss
         self._optimizer.zero_grad()
         loss.backward()
@@ -44,14 +57,18 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def main() -> None:
+def parse_options() -> tuple[argparse.Namespace, torch.Tensor]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="a text file (default: Python's own language reference)")
-    parser.add_argument("--steps", type=positive, default=120)
+    parser.add_argument("--steps", type=positive, default=60)
     parser.add_argument("--batch-size", type=positive, default=8)
     parser.add_argument("--length", type=positive, default=128, help="bytes in a sequence")
     parser.add_argument("--learning-rate", type=float, default=2e-3)
-    parser.add_argument("--bf16", action="store_true", help="train under bf16 autocast")
+    parser.add_argument("--generate", type=positive, default=64, help="bytes to generate after training")
+    precision = parser.add_mutually_exclusive_group()
+    for name in ("bf16", "fp32"):
+        precision.add_argument(f"--{name}", dest="precision", action="store_const", const=name, help=PRECISIONS[name])
+    parser.set_defaults(precision="mixed")
     options = parser.parse_args()
     try:
         text = read_text(options.text)
@@ -61,19 +78,15 @@ def main() -> None:
         parser.error(f"--length must be from 2 to the {len(text)} bytes of the text, got {options.length}")
     if not options.learning_rate > 0:
         parser.error(f"--learning-rate must be above zero, got {options.learning_rate}")
+    return options, text
 
-    transformers.logging.set_verbosity_error()
-    device = mindspeed_ops.get_available_device()
-    ours, plain = (Trainer(device, options.bf16, options.learning_rate) for _ in range(2))
-    mindspeed_ops.patch_transformers(ours.model)
-    parameters = sum(parameter.numel() for parameter in ours.model.parameters())
-    print(f"{parameters:,} parameters, {len(text):,} bytes of text, {mindspeed_ops.status().target} wheel on {device}")
+
+def train(ours: Trainer, plain: Trainer, text: torch.Tensor, options: argparse.Namespace) -> None:
     print(f"{'step':>9}  {'loss':>8}  {'unpatched':>9}  {'ms a step':>9}  {'unpatched':>9}", flush=True)
-
     generator = torch.Generator().manual_seed(0)
     shown = 0
     for step in range(1, options.steps + 1):
-        batch = draw_batch(text, options.batch_size, options.length, generator).to(device)
+        batch = draw_batch(text, options.batch_size, options.length, generator).to(ours.model.device)
         for trainer in (ours, plain) if step % 2 else (plain, ours):
             trainer.step(batch)
         if step in (1, options.steps) or step % 10 == 0:
@@ -82,10 +95,46 @@ def main() -> None:
             print(f"{progress:>9}  {loss:8.4f}  {plain_loss:9.4f}  {ms:9.0f}  {plain_ms:9.0f}", flush=True)
             shown = step
 
-    gap = max(abs(a - b) for a, b in zip(ours.losses, plain.losses, strict=True))
+    gaps = [abs(a - b) for a, b in zip(ours.losses, plain.losses, strict=True)]
     ms, plain_ms = ours.recent(options.steps)[1], plain.recent(options.steps)[1]
-    print(f"loss {ours.losses[0]:.3f} -> {ours.losses[-1]:.3f}, never more than {gap:.4f} from the unpatched model's")
+    print(
+        f"loss {ours.losses[0]:.3f} -> {ours.losses[-1]:.3f}, never more than {max(gaps):.4f} from the unpatched "
+        f"model's, and {statistics.mean(gaps):.4f} on average"
+    )
     print(f"median step {ms:.0f} ms, unpatched {plain_ms:.0f} ms ({plain_ms / ms:.2f}x)")
+
+
+def compare_generation(ours: Trainer, plain: Trainer, text: torch.Tensor, count: int) -> None:
+    plain.model.load_state_dict(ours.model.state_dict())
+    prompt = text[:PROMPT_BYTES].long().to(ours.model.device)
+    with ours.autocast:
+        tokens, logits = generate(ours.model, prompt, count)
+        expected = replay(plain.model, prompt, tokens)
+    start, rest = (bytes(part.tolist()).decode(errors="replace") for part in (prompt, tokens))
+    print(f"generated {start!a} -> {rest!a}")
+    errors = (logits - expected).norm(dim=1) / expected.norm(dim=1)
+    agreed = int((logits.argmax(1) == expected.argmax(1)).sum())
+    print(
+        f"logits against the unpatched model's with the same weights: relative error {errors.median():.1e} at the "
+        f"median step, {errors.max():.1e} at the worst; the same best byte at {agreed} of {len(tokens)} steps"
+    )
+
+
+def main() -> None:
+    options, text = parse_options()
+    transformers.logging.set_verbosity_error()
+    if options.precision == "fp32":
+        # This run asks for the references, which strict mode would refuse.
+        os.environ["MINDSPEED_OPS_STRICT"] = "0"
+    device = mindspeed_ops.get_available_device()
+    ours, plain = (Trainer(device, options.precision == "bf16", options.learning_rate) for _ in range(2))
+    cube_dtype = torch.bfloat16 if options.precision == "mixed" else None
+    parameters = sum(parameter.numel() for parameter in ours.model.parameters())
+    print(f"{parameters:,} parameters, {len(text):,} bytes of text, {mindspeed_ops.status().target} wheel on {device}")
+    print(PRECISIONS[options.precision])
+    with mindspeed_ops.patch_transformers(ours.model, linear_cross_entropy=True, cube_dtype=cube_dtype):
+        train(ours, plain, text, options)
+        compare_generation(ours, plain, text, options.generate)
 
 
 if __name__ == "__main__":

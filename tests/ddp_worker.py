@@ -12,7 +12,7 @@ import mindspeed_ops
 rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 distributed.init_process_group("gloo")
 model = build_model()
-mindspeed_ops.patch_transformers(model)
+mindspeed_ops.patch_transformers(model, linear_cross_entropy=True, cube_dtype=torch.bfloat16)
 before = [parameter.detach().clone() for parameter in model.parameters()]
 parallel = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
@@ -20,7 +20,8 @@ text, generator = read_text(None), torch.Generator().manual_seed(0)
 for _ in range(3):
     share = draw_batch(text, 4, 48, generator).chunk(ranks)[rank]
     optimizer.zero_grad()
-    parallel(input_ids=share, labels=share).loss.backward()
+    # The auxiliary loss of a batch is not the mean of its shares' losses.
+    parallel(input_ids=share, labels=share, output_router_logits=False).loss.backward()
     optimizer.step()
 moved = [parameter.detach() - start for parameter, start in zip(model.parameters(), before, strict=True)]
 torch.save(torch.cat([change.flatten() for change in moved]), f"{sys.argv[1]}/{rank}-of-{ranks}.pt")

@@ -1,154 +1,171 @@
+"""patch_transformers as a whole: what changes and what does not, precision, checkpointing and compiling."""
+
 import copy
+import io
 import sys
-from collections import Counter
+import warnings
 
 import pytest
 import torch
 import transformers
-from harness import DEVICE, KernelCalls, rms
+from harness import DEVICE, KernelCalls
+from qwen import FAMILIES, HALF, MOE_FAMILIES, SPARSE, assert_near, build, configure, counting, gradients, step, tokens
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from mindspeed_ops import patch_transformers
-
-SMALL = {
-    "vocab_size": 64,
-    "hidden_size": 48,
-    "num_hidden_layers": 2,
-    "layer_types": ["linear_attention", "full_attention"],
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 32,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16,
-}
-EXPERTS = {
-    "num_experts": 4,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 16,
-    "shared_expert_intermediate_size": 16,
-}
-FAMILIES = {
-    "Qwen3Next": ("Qwen3NextConfig", EXPERTS),
-    "Qwen3_5": ("Qwen3_5TextConfig", {"intermediate_size": 32}),
-    "Qwen3_5Moe": ("Qwen3_5MoeTextConfig", EXPERTS),
-}
+from mindspeed_ops import _dispatch, patch_transformers
 
 
-def build(family="Qwen3Next"):
-    config, extra = FAMILIES[family]
-    model = getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, config)(**SMALL, **extra))
-    # Fresh norm weights are all alike, and would hide a wrong use of them.
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.add_(0.1 * torch.randn_like(parameter))
-    return model.to(DEVICE)
-
-
-def tokens(*shape):
-    return torch.randint(64, shape).to(DEVICE)
-
-
-def step(model, ids):
-    with KernelCalls() as recorder:
-        output = model(input_ids=ids, labels=ids, use_cache=False)
-        results = [output.logits, *torch.autograd.grad(output.loss, list(model.parameters()))]
-    return results, Counter(kernel.__name__.partition(".")[0] for kernel, _, _ in recorder.calls)
-
-
-def assert_near(got, expected):
-    for first, second in zip(got, expected, strict=True):
-        assert rms(first - second) < 1e-4 * rms(second)
+def snapshot(model):
+    """All that a patch touches."""
+    modules = [
+        {name: dict(value) if isinstance(value, dict) else id(value) for name, value in vars(module).items()}
+        for module in model.modules()
+    ]
+    return modules, dict(vars(sys.modules[type(model).__module__])), list(ALL_EXPERTS_FUNCTIONS)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_and_gradients_match_and_undo_restores(family):
-    model, ids = build(family), tokens(2, 21)
-    modelling = sys.modules[type(model).__module__]
-    convolution, keys = modelling.causal_conv1d_fn, list(model.state_dict())
-    expected, _ = step(model, ids)
+    model, ids = build(family), tokens(2, 70)
+    expected, logits, keys = step(model, ids)[0], model(ids).logits, list(model.state_dict())
+    before = snapshot(model)
 
-    patch = patch_transformers(model)
+    patch = patch_transformers(model, linear_cross_entropy=True, **HALF)
     got, kernels = step(model, ids)
-    assert kernels == {"norm_forward": 8, "norm_backward": 8, "causal_conv1d_forward": 1, "causal_conv1d_backward": 1}
-    assert_near(got, expected)
+    pairs = {"norm": 10, "causal_conv1d": 1, "delta_rule": 1}
+    if family in MOE_FAMILIES:
+        pairs |= {"moe_topk_softmax": 2, "grouped_matmul": 4, "clipped_swiglu": 2}
+    wanted = {f"{name}_{way}": count for name, count in pairs.items() for way in ("forward", "backward")}
+    assert kernels == wanted | {"linear_cross_entropy_forward": 1, "loss_scale": 2}
+    assert_near([*got, model(ids).logits], [*expected, logits])
     assert list(model.state_dict()) == keys
 
     patch.undo()
     patch.undo()
+    assert snapshot(model) == before
     assert not step(model, ids)[1]
-    assert modelling.causal_conv1d_fn is convolution
 
 
-def test_other_models_are_left_alone():
-    first, second, plain, ids = build(), build(), build(), tokens(1, 9)
-    with patch_transformers(second):
-        with patch_transformers(first):
-            assert not step(plain, ids)[1]
-        assert step(second, ids)[1]["causal_conv1d_forward"] == 1
-
-
-def test_a_copy_of_a_patched_model_trains_its_own_weights():
-    model, ids = build(), tokens(1, 9)
-    with patch_transformers(model):
-        assert_near(step(copy.deepcopy(model), ids)[0], step(model, ids)[0])
-
-
-def test_gradient_checkpointing_and_compile():
-    model, ids = build("Qwen3_5").train(), tokens(2, 9)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float32_is_not_rounded_unasked(family, monkeypatch):
+    model, ids = build(family, **SPARSE), tokens(2, 21)
     expected, _ = step(model, ids)
-    with patch_transformers(model):
-        compiled = torch.compile(model.model.layers[0].linear_attn, fullgraph=True, backend="aot_eager")
-        hidden = torch.randn(2, 9, 48).to(DEVICE)
-        assert_near([compiled(hidden)], [model.model.layers[0].linear_attn(hidden)])
-        model.gradient_checkpointing_enable()
+    patch = patch_transformers(model, linear_cross_entropy=True)
+    with patch, warnings.catch_warnings(record=True) as caught:
+        with pytest.raises(RuntimeError, match=r"chunk_gated_delta_rule has no kernel .* this call has float32"):
+            step(model, ids)
+        monkeypatch.setenv("MINDSPEED_OPS_STRICT", "0")
+        monkeypatch.setattr(_dispatch, "_warned", set())
+        warnings.simplefilter("always")
+        step(model, ids)
         got, kernels = step(model, ids)
-    assert kernels["causal_conv1d_forward"] == 2
-    assert_near(got, expected)
-
-
-@torch.no_grad()
-def test_a_cache_carries_over_between_calls():
-    model, ids = build().eval(), tokens(2, 12)
-    expected = model(input_ids=ids).logits
-    with patch_transformers(model):
-        cache, parts = None, []
-        for part in ids.split([2, 9, 1], dim=1):
-            output = model(input_ids=part, cache=cache, use_cache=True)
-            cache = output.cache
-            parts.append(output.logits)
-    assert_near([torch.cat(parts, dim=1)], [expected])
+    assert_near(got, expected, 1e-4)
+    assert kernels["causal_conv1d_forward"] == 1
+    warned = [str(warning.message).split()[0] for warning in caught if warning.category is RuntimeWarning]
+    assert warned == ["chunk_gated_delta_rule", *["grouped_matmul"] * (family in MOE_FAMILIES), "linear_cross_entropy"]
 
 
 @pytest.mark.parametrize(
-    ("keyword", "value"),
-    [("cu_seq_lens_q", [0, 2, 7, 10]), ("seq_idx", [[0, 0, 1, 1, 1, 1, 1, 2, 2, 2]])],
+    ("weights", "autocast", "cube_dtype", "wanted"),
+    [
+        (torch.float32, torch.bfloat16, None, torch.bfloat16),
+        (torch.float32, torch.float16, torch.bfloat16, torch.float16),
+        (torch.float32, None, torch.bfloat16, torch.bfloat16),
+        (torch.bfloat16, None, torch.float16, torch.bfloat16),
+        (torch.float16, torch.bfloat16, None, torch.bfloat16),
+    ],
 )
-def test_the_convolution_keeps_packed_sequences_apart(keyword, value, monkeypatch):
+def test_the_type_on_the_cube(weights, autocast, cube_dtype, wanted):
+    model, ids = build("Qwen3_5Moe").to(weights), tokens(2, 21)
+    expected, _ = step(copy.deepcopy(model).float(), ids)
+    with patch_transformers(model, linear_cross_entropy=True, cube_dtype=cube_dtype):
+        with KernelCalls() as recorder, torch.autocast(DEVICE, autocast, enabled=autocast is not None):
+            loss = model(input_ids=ids, labels=ids).loss
+        got = [loss, *gradients(model, loss)]
+    types = {(kernel.__name__.partition("_forward")[0], args[0].dtype) for kernel, args, _ in recorder.calls}
+    names = ("delta_rule", "grouped_matmul", "linear_cross_entropy")
+    assert {pair for pair in types if pair[0] in names} == {(name, wanted) for name in names}
+    assert_near([result.float() for result in got], expected, 0.1)
+
+
+def test_other_models_are_left_alone_though_they_share_the_config():
+    config, ids = configure(), tokens(1, 9)
+    first, second, plain = (transformers.Qwen3NextForCausalLM(config).to(DEVICE) for _ in range(3))
+    assert first.config is plain.config
+    settings = copy.deepcopy(vars(config))
+    earlier = patch_transformers(first, linear_cross_entropy=True, **HALF)
+    with patch_transformers(second, **HALF):
+        assert not step(plain, ids)[1]
+        assert vars(config) == settings
+        earlier.undo()
+        assert not step(first, ids)[1]
+        kernels = step(second, ids)[1]
+    assert (kernels["delta_rule_forward"], kernels["grouped_matmul_forward"]) == (1, 4)
+
+
+def test_a_copy_of_a_patched_model_trains_its_own_weights():
+    model, ids, file = build(), tokens(1, 9), io.BytesIO()
+    with patch_transformers(model, linear_cross_entropy=True, **HALF):
+        expected, kernels = step(model, ids)
+        torch.save(model, file)
+        file.seek(0)
+        for twin in (copy.deepcopy(model), torch.load(file, weights_only=False)):
+            got, twin_kernels = step(twin, ids)
+            assert_near(got, expected, 1e-6)
+            assert twin_kernels == kernels
+    assert_near(step(twin, ids)[0], expected)
+
+
+def test_a_checkpoint_does_not_change(tmp_path):
     model = build()
-    layer, hidden = model.model.layers[0].linear_attn, torch.randn(1, 10, 48).to(DEVICE)
-    modelling = sys.modules[type(model).__module__]
-    convolve, convolved = modelling.causal_conv1d_forward, []
-
-    def record(*args, **kwargs):
-        convolved.append(convolve(*args, **kwargs))
-        return convolved[-1]
-
-    monkeypatch.setattr(modelling, "causal_conv1d_forward", record)
-    # transformers' own delta rule, which follows the convolution, refuses packed sequences.
-    monkeypatch.setattr(modelling, "torch_chunk_gated_delta_rule", lambda query, key, value, **_: (value, None))
-    for part in hidden.split([2, 5, 3], dim=1):
-        layer(part)
-    with patch_transformers(model):
-        layer(hidden, **{keyword: torch.tensor(value, dtype=torch.int32).to(DEVICE)})
-    assert_near(convolved[3:], [torch.cat(convolved[:3], dim=2)])
+    model.save_pretrained(tmp_path / "plain")
+    with patch_transformers(model, linear_cross_entropy=True, **HALF):
+        model.save_pretrained(tmp_path / "patched")
+    plain, patched = ({f.name: f.read_bytes() for f in (tmp_path / name).iterdir()} for name in ("plain", "patched"))
+    assert "model.safetensors" in plain
+    assert patched == plain
 
 
-def test_models_that_cannot_be_patched():
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(reentrant):
+    model, ids = build().train(), tokens(1, 20)
+    packing = {"seq_idx": (torch.arange(20)[None] // 7).to(DEVICE)}
+    with patch_transformers(model, linear_cross_entropy=True, **HALF):
+        expected, _ = step(model, ids, **packing)
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        with counting() as kernels:
+            (256 * model(input_ids=ids, labels=ids, **packing).loss).backward()
+    assert (kernels["delta_rule_forward"], kernels["grouped_matmul_forward"]) == (2, 8)
+    assert_near([parameter.grad for parameter in model.parameters()], expected[1:], 1e-5)
+
+
+@pytest.mark.compiler
+def test_a_packed_training_step_compiles_to_one_graph():
+    model, ids = build(**SPARSE).train(), tokens(1, 20)
+    call = {"input_ids": ids, "labels": ids, "seq_idx": (torch.arange(20)[None] // 7).to(DEVICE)}
+    targets = []
+
+    def backend(graph, inputs):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    with patch_transformers(model, linear_cross_entropy=True, **HALF):
+        losses = [run(**call).loss for run in (torch.compile(model, fullgraph=True, backend=backend), model)]
+        assert_near(*([loss, *gradients(model, loss)] for loss in losses), 1e-3)
+    for name in ("delta_rule", "moe_topk_softmax", "grouped_matmul", "linear_cross_entropy"):
+        assert f"mindspeed_ops.{name}_forward" in targets
+
+
+def test_what_cannot_be_patched():
     with pytest.raises(ValueError, match=r"must be a Qwen3-Next or Qwen3\.5, got Linear"):
         patch_transformers(torch.nn.Linear(2, 2))
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, got str"):
         patch_transformers("Qwen/Qwen3-Next")
+    with pytest.raises(ValueError, match="hidden_act must be one of 'silu', 'swish', got 'gelu'"):
+        patch_transformers(build(hidden_act="gelu"))
     model = build()
+    with pytest.raises(ValueError, match=r"cube_dtype must be one of .* got torch\.float32"):
+        patch_transformers(model, cube_dtype=torch.float32)
     with patch_transformers(model), pytest.raises(ValueError, match="patched already"):
         patch_transformers(model)

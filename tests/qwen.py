@@ -1,0 +1,91 @@
+"""Small models of the three families that patch_transformers serves, and ways to compare them."""
+
+import contextlib
+from collections import Counter
+
+import torch
+import transformers
+from harness import DEVICE, KernelCalls, rms
+
+SMALL = {
+    "vocab_size": 64,
+    "hidden_size": 48,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+# Every token takes every expert, since rounding could tip a choice between two. The tests of routing change that.
+EXPERTS = {
+    "num_experts": 3,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+    "router_aux_loss_coef": 0.5,
+}
+SPARSE = {"num_experts": 6, "num_experts_per_tok": 2}
+FAMILIES = {
+    "Qwen3Next": ("Qwen3NextConfig", EXPERTS),
+    "Qwen3_5": ("Qwen3_5TextConfig", {"intermediate_size": 32}),
+    "Qwen3_5Moe": ("Qwen3_5MoeTextConfig", EXPERTS),
+}
+MOE_FAMILIES = ["Qwen3Next", "Qwen3_5Moe"]
+# fp16 rounds eight times finer than bf16, and so shows smaller mistakes.
+HALF = {"cube_dtype": torch.float16}
+
+
+def configure(family="Qwen3Next", **changes):
+    config, extra = FAMILIES[family]
+    return getattr(transformers, config)(**SMALL | extra | changes)
+
+
+@torch.no_grad()
+def stir(model):
+    """Fresh norm weights are all alike, and fresh gates forget a token at once. Both would hide mistakes."""
+    for name, parameter in model.named_parameters():
+        parameter.add_(0.1 * torch.randn_like(parameter))
+        if name.endswith("A_log"):
+            parameter.uniform_(-4, -1)
+    return model.to(DEVICE)
+
+
+def build(family="Qwen3Next", **changes):
+    return stir(getattr(transformers, f"{family}ForCausalLM")(configure(family, **changes)))
+
+
+def tokens(*shape):
+    return torch.randint(64, shape).to(DEVICE)
+
+
+@contextlib.contextmanager
+def counting():
+    """How often each kernel ran, once the block has ended."""
+    kernels = Counter()
+    with KernelCalls() as recorder:
+        yield kernels
+    kernels.update(kernel.__name__.partition(".")[0] for kernel, _, _ in recorder.calls)
+
+
+def gradients(model, loss):
+    # Scaled, as any training in fp16 is.
+    return torch.autograd.grad(256 * loss, list(model.parameters()))
+
+
+def step(model, ids, **options):
+    """The loss and every gradient, and the kernels that ran."""
+    with counting() as kernels:
+        loss = model(input_ids=ids, **{"labels": ids, "use_cache": False} | options).loss
+        results = [loss, *gradients(model, loss)]
+    return results, kernels
+
+
+def assert_near(got, expected, tolerance=1e-2):
+    for index, (first, second) in enumerate(zip(got, expected, strict=True)):
+        assert first.shape == second.shape
+        assert first.dtype == second.dtype
+        assert rms(first.double() - second.double()) < tolerance * rms(second.double()), f"result {index}"

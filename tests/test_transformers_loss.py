@@ -1,0 +1,79 @@
+"""patch_transformers(linear_cross_entropy=True)."""
+
+import pytest
+import torch
+import transformers
+from harness import DEVICE
+from qwen import HALF, assert_near, build, configure, counting, step, stir, tokens
+
+from mindspeed_ops import patch_transformers
+
+
+def fused(model):
+    return patch_transformers(model, linear_cross_entropy=True, **HALF)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda labels: {"labels": labels.masked_fill(labels < 20, -100)},
+        lambda labels: {"num_items_in_batch": 7},
+        lambda labels: {"num_items_in_batch": torch.tensor(50), "shift_labels": labels},
+        lambda labels: {"labels": labels.clamp(max=30), "ignore_index": 30},
+        lambda labels: {"logits_to_keep": 4, "labels": labels[:, -4:]},
+        lambda labels: {"logits_to_keep": labels > 20, "shift_labels": labels[labels > 20]},
+    ],
+    ids=["ignored labels", "items", "shifted", "ignore_index", "last tokens", "masked tokens"],
+)
+def test_the_loss_is_that_of_transformers(options):
+    model, ids, options = build("Qwen3_5", tie_word_embeddings=True), tokens(2, 11), options(tokens(2, 11))
+    expected, _ = step(model, ids, **options)
+    with fused(model):
+        got, kernels = step(model, ids, **options)
+    assert kernels["linear_cross_entropy_forward"] == 1
+    assert_near(got[:1], expected[:1], 3e-4)
+    assert_near(got, expected)
+
+
+def test_logits_come_only_without_labels():
+    model, ids = build("Qwen3_5"), tokens(2, 11)
+    with patch_transformers(model, **HALF), counting() as kernels:
+        expected = model(ids, labels=ids)
+    assert "linear_cross_entropy_forward" not in kernels
+    with fused(model):
+        output = model(ids, None, None, None, None, ids)
+        assert output.logits is None
+        assert_near([output.loss, model(ids, labels=ids, return_dict=False)[0]], [expected.loss] * 2, 3e-4)
+        with pytest.raises(ValueError, match="labels must have shape"):
+            model(ids, labels=ids[:, 1:])
+        assert model.lm_head(torch.ones(48).to(DEVICE)).shape == (64,)
+        assert torch.equal(model(ids).logits, expected.logits)
+        assert torch.equal(model.loss_function(expected.logits, ids, 64), expected.loss)
+
+
+@pytest.mark.parametrize("family", ["Qwen3_5", "Qwen3_5Moe"])
+def test_a_model_with_a_vision_tower(family):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
+    config = getattr(transformers, f"{family}Config")(text_config=configure(family).to_dict(), vision_config=vision)
+    model, ids = stir(getattr(transformers, f"{family}ForConditionalGeneration")(config)), tokens(2, 11)
+    expected = model(ids, labels=ids).loss
+    packed = {"cu_seqlens": torch.tensor([0, 11, 22]).to(DEVICE), "labels": ids}
+    with fused(model), counting() as kernels:
+        assert_near([model(ids, labels=ids).loss, model(ids.view(1, -1), **packed).loss], [expected] * 2, 3e-4)
+    assert kernels["linear_cross_entropy_forward"] == kernels["delta_rule_forward"] == 2
+
+
+def test_a_head_or_a_loss_that_it_cannot_stand_in_for():
+    model, ids = build("Qwen3_5"), tokens(1, 5)
+    with pytest.raises(ValueError, match="needs a model with an LM head, got Qwen3_5TextModel"):
+        fused(model.model)
+    with fused(model):
+        model.lm_head = torch.nn.Linear(48, 64).to(DEVICE)
+        with pytest.raises(RuntimeError, match="lm_head or loss_function has changed"):
+            model(ids, labels=ids)
+    with pytest.raises(ValueError, match="plain Linear with no bias"):
+        fused(model)
+    model.lm_head.bias, model.loss_function = None, lambda logits, **_: logits.sum()
+    with pytest.raises(ValueError, match="needs transformers' own loss_function"):
+        fused(model)
+    assert not step(model, ids)[1]
