@@ -46,7 +46,16 @@ def grouped(n: int, k: int, goals: tuple[float, float]) -> Estimate:
 
 CASES = [
     Case("gemm, float32 mm", gemm, lambda _, __, a, b: (a @ b.t(),), with_floats, 1024, compiles=False, grows=False),
-    Case("gemm, bf16 mm", gemm, lambda a, b, *_: (a @ b.t(),), with_floats, 1024, compiles=False, grows=False),
+    Case(
+        "gemm, bf16 mm",
+        gemm,
+        lambda a, b, *_: (a @ b.t(),),
+        with_floats,
+        1024,
+        compiles=False,
+        grows=False,
+        most_rounds=3,
+    ),
 ]
 SIDE = 4096
 ESTIMATES = [

@@ -14,7 +14,8 @@ set(CMAKE_SKIP_RPATH ON)
 
 add_compile_options(-fstack-protector-strong "-ffile-prefix-map=${CMAKE_SOURCE_DIR}/=")
 # -Bsymbolic keeps another vendor's symbols of the same name from replacing ours.
-add_link_options("LINKER:-z,relro,-z,now,-z,noexecstack,-Bsymbolic")
+# CANN's language does not tell CMake how to pass LINKER: options on.
+add_link_options("-Wl,-z,relro,-z,now,-z,noexecstack,-Bsymbolic")
 
 find_program(CCACHE_PROGRAM ccache NO_CACHE)
 if(CCACHE_PROGRAM)

@@ -11,6 +11,7 @@ function(add_chip_direct_library name source)
     set_source_files_properties("${source}" PROPERTIES LANGUAGE ASC)
     add_library(${name} SHARED "${source}")
     target_compile_options(${name} PRIVATE --npu-arch=dav-2201)
+    hide_internal_symbols(${name})
 endfunction()
 
 # That compiler also builds for the device, which has no stack protector.

@@ -139,6 +139,13 @@ def test_one_key_throughout_returns_v(key):
     assert_close(state, k[0, 0, 0, :, None].double() * v[:, -1:].double(), "state")
 
 
+def test_keys_that_point_much_the_same_way():
+    close = {name: (randn(1, 130, 1, 64) + 3).to(BF16) for name in "qk"}
+    compare(
+        draw(130, dims=(64, 64), decay=0.01) | close | {"beta": torch.ones(1, 130, 2), "use_qk_l2norm_in_kernel": True}
+    )
+
+
 def test_an_empty_sequence_passes_its_state_and_its_gradient_on():
     arguments = draw(5, states=3) | {"cu_seqlens": torch.tensor([0, 3, 3, 5])}
     assert torch.equal(compare(arguments)[1].detach().cpu()[1], arguments["initial_state"][1])

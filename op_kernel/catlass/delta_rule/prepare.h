@@ -2,8 +2,8 @@
 //
 //   P = scale ((Q K^T) D) T        W = (delta T)^T K
 //
-// With repeated keys, T has large entries that cancel in these products. So it enters them as two 16-bit parts, and
-// the later stages never round T R, as the usual form of the rule does.
+// With repeated keys, T has large entries that cancel in these products. So it and (Q K^T) D enter them as two 16-bit
+// parts each, and the forward never rounds T R, as the usual form of the rule does.
 #pragma once
 
 #include "key_products.h"
@@ -12,7 +12,7 @@ namespace mindspeed_ops {
 
 struct Prepare {
     static constexpr uint32_t kPhases = 2;
-    enum Panel : uint32_t { kKK, kQK, kDecayedQK, kHigh, kLow, kDecayedHigh, kDecayedLow };
+    enum Panel : uint32_t { kKK, kQK, kDecayedQK, kDecayedQKLow, kHigh, kLow, kDecayedHigh, kDecayedLow };
 
     __aicore__ inline static ChunkOrder Order(const DeltaPlan& plan) { return KeyProducts::Order(plan); }
 
@@ -36,7 +36,9 @@ struct Prepare {
             return cube.Multiply({task.Panel(kQK, kDeltaChunk)}, n, n, {Plain(task.Q()), Transposed(task.K()), keyDim});
         }
         const Factor decayed = Plain(Narrow(task, kDecayedQK));
-        const Term scores[] = {{decayed, Transposed(High(task)), n}, {decayed, Transposed(Narrow(task, kLow)), n}};
+        const Term scores[] = {{decayed, Transposed(High(task)), n},
+                               {decayed, Transposed(Narrow(task, kLow)), n},
+                               {Plain(Narrow(task, kDecayedQKLow)), Transposed(High(task)), n}};
         cube.Multiply({task.Scores()}, n, n, scores);
         const Term writes[] = {{Plain(Narrow(task, kDecayedHigh)), Plain(task.K()), n},
                                {Plain(Narrow(task, kDecayedLow)), Plain(task.K()), n}};
@@ -50,9 +52,9 @@ struct Prepare {
         bench.SetDelta(task, tokens);
         KeyProducts::Form(bench, task, tokens, -1.0f);
         bench.port.Read(bench.c, task.Panel(kQK, kDeltaChunk), square);
-        bench.Times(bench.c, bench.a, square);
-        AscendC::Muls(bench.c, bench.c, task.plan.scale, square.Count());
-        bench.port.Write(Narrow(task, kDecayedQK), bench.c, square);
+        bench.Times(bench.a, bench.c, square);
+        AscendC::Muls(bench.a, bench.a, task.plan.scale, square.Count());
+        WriteInParts(bench, Narrow(task, kDecayedQK), Narrow(task, kDecayedQKLow), square);
 
         bench.triangle.InvertTransposed(bench.a, bench.b, bench.scratch, square);
         WriteInParts(bench, High(task), Narrow(task, kLow), square);
@@ -72,9 +74,9 @@ private:
 
     __aicore__ inline static void WriteInParts(Workbench& bench, const Matrix& high, const Matrix& low,
                                                const Tile& square) {
-        bench.port.Write(high, bench.a, square, &bench.b);
-        AscendC::Sub(bench.b, bench.a, bench.b, square.Count());
-        bench.port.Write(low, bench.b, square);
+        bench.port.Write(high, bench.a, square, &bench.c);
+        AscendC::Sub(bench.c, bench.a, bench.c, square.Count());
+        bench.port.Write(low, bench.c, square);
     }
 };
 
