@@ -70,12 +70,14 @@ public:
         plan.keyDim = k.size(3);
         plan.valueDim = valueDim;
         plan.chunk = chunk;
-        plan.panelFloats = kDeltaChunk * std::max<int64_t>({kDeltaChunk, valueDim > 0 ? plan.keyDim : 0, valueDim});
+        plan.panelFloats = kDeltaChunk * std::max<int64_t>({kDeltaChunk, plan.keyDim, valueDim});
+        plan.slotFloats = std::max(kDeltaPanels * plan.panelFloats,
+                                   kPanelsBesideSquares * plan.panelFloats + kDeltaSquares * kDeltaChunk * kDeltaChunk);
         plan.type = call.TypeOf("k", k);
         plan.gType = call.TypeOf("g", g);
         plan.betaType = call.TypeOf("beta", beta);
         blocks_ = call.Blocks((tokens / chunk + plan.sequences.count) * heads);
-        plan.workspace = Between("the workspace", {blocks_ * kDeltaSlots * kDeltaPanels, plan.panelFloats}, at::kFloat);
+        plan.workspace = Between("the workspace", {blocks_ * kDeltaSlots, plan.slotFloats}, at::kFloat);
     }
 
     // The stages that the forward and the backward both start with.

@@ -82,6 +82,31 @@ C10_ALWAYS_INLINE void WidenFractal(float* dst, int64_t pitch, const uint8_t* fr
     }
 }
 
+template <typename Narrow>
+C10_ALWAYS_INLINE void WidenTransposed(float* dst, const uint8_t* fractal) {
+    constexpr int kHalf = kSide / 2;
+    alignas(64) float staged[kFractalElements];
+    if constexpr (std::is_same_v<Narrow, c10::BFloat16>) {
+        // Moving two steps of k as one float halves the shuffles, and each then widens with a shift or a mask.
+        using Ints = at::vec::Vectorized<int32_t>;
+        for (int64_t row = 0; row < kSide; row += kHalf)
+            at::vec::transpose_mxn<float, kHalf, kHalf>(reinterpret_cast<const float*>(fractal) + row * kHalf, kHalf,
+                                                        staged + row, kSide);
+        for (int64_t i = 0; i < kHalf * kSide; i += kWidth) {
+            const Ints pairs = Ints::loadu(staged + i);
+            float* even = dst + i / kSide * 2 * kSide + i % kSide;
+            (pairs << Ints(16)).store(even);
+            (pairs & Ints(~0xFFFF)).store(even + kSide);
+        }
+    } else {
+        WidenFractal<Narrow>(staged, kSide, fractal);
+        for (int64_t i = 0; i < kSide; i += kHalf) {
+            for (int64_t j = 0; j < kSide; j += kHalf)
+                at::vec::transpose_mxn<float, kHalf, kHalf>(staged + i * kSide + j, kSide, dst + j * kSide + i, kSide);
+        }
+    }
+}
+
 // `rows` rows of one strip of c, kept in registers. Each sum runs in the order of k, so the bits never vary.
 template <int64_t rows>
 C10_ALWAYS_INLINE void MultiplyRows(float* c, const float* a, int64_t pitch, const float* b, int64_t k,
@@ -123,10 +148,9 @@ void MultiplyAs(const CubeMultiply& in) {
     struct alignas(64) Widened {
         float a[kMaxRows * kPitch];
         float b[kDepth * kSide];
-        float fractal[kFractalElements];
     };
     thread_local const auto widened = std::make_unique<Widened>();
-    auto& [a, b, fractal] = *widened;
+    auto& [a, b] = *widened;
     for (int64_t top = 0; top < in.m; top += kMaxRows) {
         const int64_t rows = std::min(kMaxRows, Fractals(in.m - top) * kSide);
         for (int64_t front = 0; front < in.k; front += kDepth) {
@@ -136,16 +160,8 @@ void MultiplyAs(const CubeMultiply& in) {
                     WidenFractal<Narrow>(a + row * kPitch + step, kPitch, in.A(top + row, (front + step) / kSide));
             }
             for (int64_t strip = 0; strip < Fractals(in.n); ++strip) {
-                for (int64_t step = 0; step < k; step += kSide) {
-                    WidenFractal<Narrow>(fractal, kSide, in.B(strip * kSide, (front + step) / kSide));
-                    constexpr int kSquare = std::max<int64_t>(kWidth, 8);
-                    for (int64_t i = 0; i < kSide; i += kSquare) {
-                        for (int64_t j = 0; j < kSide; j += kSquare) {
-                            at::vec::transpose_mxn<float, kSquare, kSquare>(fractal + i * kSide + j, kSide,
-                                                                            b + (step + j) * kSide + i, kSide);
-                        }
-                    }
-                }
+                for (int64_t step = 0; step < k; step += kSide)
+                    WidenTransposed<Narrow>(b + step * kSide, in.B(strip * kSide, (front + step) / kSide));
                 MultiplyStrip(reinterpret_cast<float*>(in.C(top, strip)), a, b, rows, k, in.accumulate || front > 0);
             }
         }

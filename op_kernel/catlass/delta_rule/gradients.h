@@ -14,8 +14,8 @@ namespace mindspeed_ops {
 
 struct ChunkGradients {
     static constexpr uint32_t kPhases = 3;
-    // The second phase takes over the first one's panels.
-    enum Panel : uint32_t { kDOS, kDRS, kUDS, kU, kDQ, kDK, kDRU, kM, kN, kQK = kDOS, kKK = kDRS, kDOU = kUDS };
+    enum Panel : uint32_t { kDOS, kDRS, kUDS, kU, kDQ, kDK };
+    enum : uint32_t { kQK, kKK, kDOU, kDRU, kMSum, kNSum, kM, kN };
 
     __aicore__ inline static ChunkOrder Order(const DeltaPlan& plan) {
         return {ChunkOrder::kAny, kDeltaChunk, plan.valueHeads, plan.valueHeads / plan.keyHeads};
@@ -38,16 +38,17 @@ struct ChunkGradients {
                           {Plain(task.DResiduals()), Transposed(task.State()), valueDim});
             cube.Multiply({Keyed(task, kUDS)}, n, keyDim, {Transposed(task.Inverse()), Plain(task.Writes()), n});
         } else if (phase == 1) {
-            cube.Multiply({task.Panel(kDOU, kDeltaChunk)}, n, n, {Plain(task.DO()), Transposed(u), valueDim});
-            cube.Multiply({task.Panel(kDRU, kDeltaChunk)}, n, n, {Plain(task.DResiduals()), Transposed(u), valueDim});
-            cube.Multiply({task.Panel(kQK, kDeltaChunk)}, n, n, {Plain(task.Q()), Transposed(task.K()), keyDim});
-            cube.Multiply({task.Panel(kKK, kDeltaChunk)}, n, n, {Plain(task.K()), Transposed(task.K()), keyDim});
-        } else {
+            cube.Multiply({task.Square(kDOU)}, n, n, {Plain(task.DO()), Transposed(u), valueDim});
+            cube.Multiply({task.Square(kDRU)}, n, n, {Plain(task.DResiduals()), Transposed(u), valueDim});
+            if (!task.OpensGroup()) return;
+            cube.Multiply({task.Square(kQK)}, n, n, {Plain(task.Q()), Transposed(task.K()), keyDim});
+            cube.Multiply({task.Square(kKK)}, n, n, {Plain(task.K()), Transposed(task.K()), keyDim});
+        } else if (task.ClosesGroup()) {
             const Factor k = Plain(task.K());
-            cube.Multiply({Keyed(task, kDQ), true}, n, keyDim, {Plain(Narrow(task, kM)), k, n});
-            const Term terms[] = {{Transposed(Narrow(task, kM)), Plain(task.Q()), n},
-                                  {Plain(Narrow(task, kN)), k, n},
-                                  {Transposed(Narrow(task, kN)), k, n}};
+            cube.Multiply({Keyed(task, kDQ), true}, n, keyDim, {Plain(task.NarrowSquare(kM)), k, n});
+            const Term terms[] = {{Transposed(task.NarrowSquare(kM)), Plain(task.Q()), n},
+                                  {Plain(task.NarrowSquare(kN)), k, n},
+                                  {Transposed(task.NarrowSquare(kN)), k, n}};
             cube.Multiply({Keyed(task, kDK), true}, n, keyDim, terms);
         }
     }
@@ -60,7 +61,7 @@ struct ChunkGradients {
         } else if (phase == 1) {
             WithinChunk(bench, task, tokens);
             WriteGates(bench, task, tokens);
-        } else if ((task.chunk.head + 1) % task.Group() == 0) {
+        } else if (task.ClosesGroup()) {
             bench.Copy(task.Keyed(task.plan.gradients.q), Keyed(task, kDQ), task.Rows(), task.plan.keyDim);
             bench.Copy(task.Keyed(task.plan.gradients.k), Keyed(task, kDK), task.Rows(), task.plan.keyDim);
         }
@@ -68,17 +69,25 @@ struct ChunkGradients {
 
 private:
     __aicore__ inline static Matrix Keyed(const Task& task, Panel panel) { return task.Panel(panel, task.plan.keyDim); }
-    __aicore__ inline static Matrix Narrow(const Task& task, Panel panel) {
-        return task.Panel(panel, kDeltaChunk, task.plan.type);
+
+    // Adds `values` to what the earlier heads of the group have left in `sum`. It changes bench.b.
+    __aicore__ inline static void Accumulate(Workbench& bench, const Task& task, const Floats& values,
+                                             const Matrix& sum, const Matrix& dst, const Tile& tile) {
+        if (task.OpensGroup()) return bench.port.Write(dst, values, tile);
+        bench.port.Read(bench.b, sum, tile);
+        bench.Plus(bench.b, values, tile);
+        bench.port.Write(dst, bench.b, tile);
     }
 
-    // Adds bench.a to what the earlier heads of the group have left.
-    __aicore__ inline static void Accumulate(Workbench& bench, const Task& task, Panel panel, const Tile& band) {
-        if (task.chunk.head % task.Group() > 0) {
-            bench.port.Read(bench.b, Keyed(task, panel), band);
-            bench.Plus(bench.a, bench.b, band);
-        }
-        bench.port.Write(Keyed(task, panel), bench.a, band);
+    __aicore__ inline static void AccumulateBand(Workbench& bench, const Task& task, Panel sum, const Tile& band) {
+        Accumulate(bench, task, bench.a, Keyed(task, sum), Keyed(task, sum), band);
+    }
+
+    // The last head rounds the sum for the cube.
+    __aicore__ inline static void AccumulateSquare(Workbench& bench, const Task& task, const Floats& values,
+                                                   uint32_t sum, uint32_t rounded) {
+        const Matrix dst = task.ClosesGroup() ? task.NarrowSquare(rounded) : task.Square(sum);
+        Accumulate(bench, task, values, task.Square(sum), dst, Square(task.Rows()));
     }
 
     // Starts dQ, and the gradient of G.
@@ -90,7 +99,7 @@ private:
             Scale(bench.a, bench.first.Of(band), band);
             bench.port.Read(bench.b, task.Q(), band);
             RowDots(tokens.dSum[band.row], bench.a, bench.b, bench.scratch, band);
-            Accumulate(bench, task, kDQ, band);
+            AccumulateBand(bench, task, kDQ, band);
         }
     }
 
@@ -110,7 +119,7 @@ private:
             Scale(bench.a, bench.third.Of(band), band);
             RowDots(bench.row[band.row], bench.a, bench.b, bench.scratch, band);
             Sweep<Arithmetic::kMulAdd>(Full(bench.a, band), Full(bench.c, band), bench.second.Of(band), band);
-            Accumulate(bench, task, kDK, band);
+            AccumulateBand(bench, task, kDK, band);
         }
         AscendC::MulAddDst(tokens.dSum, tokens.dBeta, tokens.beta, kDeltaChunk);
         bench.triangle.SumsUpTo(bench.a, bench.row, bench.triangle.Below(), bench.scratch, Square(task.Rows()));
@@ -130,26 +139,26 @@ private:
         const Tile square = Square(task.Rows());
         const Floats &decay = bench.scratch, &pairs = bench.c;
         bench.Decay(decay, tokens.sum, square);
-        bench.port.Read(pairs, task.Panel(kDOU, kDeltaChunk), square);
+        bench.port.Read(pairs, task.Square(kDOU), square);
         bench.Times(pairs, decay, square);
         AscendC::Muls(pairs, pairs, task.plan.scale, square.Count());
-        bench.port.Write(Narrow(task, kM), pairs, square);
+        AccumulateSquare(bench, task, pairs, kMSum, kM);
 
-        bench.port.Read(bench.a, task.Panel(kDRU, kDeltaChunk), square);
+        bench.port.Read(bench.a, task.Square(kDRU), square);
         bench.Times(bench.a, decay, square);
         bench.Times(bench.a, bench.triangle.Below(), square);
-        bench.port.Read(bench.b, task.Panel(kQK, kDeltaChunk), square);
+        bench.port.Read(bench.b, task.Square(kQK), square);
         bench.Times(pairs, bench.b, square);
         bench.Times(pairs, bench.triangle.Below(), square);
-        bench.port.Read(bench.b, task.Panel(kKK, kDeltaChunk), square);
+        bench.port.Read(bench.b, task.Square(kKK), square);
         bench.Times(bench.b, bench.a, square);
         RowSums(bench.row, bench.b, square);
         AscendC::Sub(tokens.dBeta, tokens.dBeta, bench.row, kDeltaChunk);
 
         bench.first.Set(tokens.beta, -1.0f);
         Scale(bench.a, bench.first.Of(square), square);
-        bench.port.Write(Narrow(task, kN), bench.a, square);
         Sweep<Arithmetic::kMulAdd>(Full(pairs, square), Full(bench.b, square), bench.first.Of(square), square);
+        AccumulateSquare(bench, task, bench.a, kNSum, kN);
         RowSums(bench.row, pairs, square);
         AscendC::Add(tokens.dSum, tokens.dSum, bench.row, kDeltaChunk);
         AscendC::Duplicate(bench.row, 0.0f, kDeltaChunk);

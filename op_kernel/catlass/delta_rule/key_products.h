@@ -9,8 +9,9 @@ namespace mindspeed_ops {
 struct KeyProducts {
     static constexpr uint32_t kPhases = 1;
 
+    // A task is all the value heads of one key head, which share its products.
     __aicore__ inline static ChunkOrder Order(const DeltaPlan& plan) {
-        return {ChunkOrder::kAny, plan.chunk, plan.valueHeads};
+        return {ChunkOrder::kAny, plan.chunk, plan.valueHeads, plan.valueHeads / plan.keyHeads};
     }
 
     __aicore__ inline static void Begin(Workbench& bench, const Task& task, const TokenValues& tokens) {
@@ -21,7 +22,8 @@ struct KeyProducts {
 
     template <typename Cube>
     __aicore__ inline static void Multiply(Cube& cube, const Task& task, uint32_t) {
-        cube.Multiply({task.Panel(0, kDeltaChunk)}, task.Rows(), task.Rows(),
+        if (!task.OpensGroup()) return;
+        cube.Multiply({task.Square(0)}, task.Rows(), task.Rows(),
                       {Plain(task.K()), Transposed(task.K()), task.plan.keyDim});
     }
 
@@ -29,7 +31,7 @@ struct KeyProducts {
     __aicore__ inline static void Form(Workbench& bench, const Task& task, const TokenValues& tokens, float sign) {
         const Tile square = Square(task.Rows());
         bench.Decay(bench.a, tokens.sum, square);
-        bench.port.Read(bench.b, task.Panel(0, kDeltaChunk), square);
+        bench.port.Read(bench.b, task.Square(0), square);
         bench.Times(bench.b, bench.a, square);
         bench.first.Set(tokens.beta, sign);
         Scale(bench.b, bench.first.Of(square), square);

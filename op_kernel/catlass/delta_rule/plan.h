@@ -9,8 +9,11 @@ constexpr uint32_t kDeltaChunk = 64;
 constexpr uint32_t kMaxDeltaDim = 256;
 // A block works on this many tasks at once: two for each vector core, which alternate with the cube.
 constexpr uint32_t kDeltaSlots = 4;
-// A slot's workspace is panels of floats, each with a chunk's rows of the largest of the chunk, K and V.
+// A slot's workspace is panels and squares of floats. A panel has a chunk's rows of the largest of the chunk, K and V.
 constexpr uint32_t kDeltaPanels = 9;
+constexpr uint32_t kDeltaSquares = 8;
+// The squares start after this many panels. Only the scans use more panels, and they use no squares.
+constexpr uint32_t kPanelsBesideSquares = 6;
 // For each head, rows over all tokens: G, beta, and the share of dg that comes through the state's decay.
 constexpr uint32_t kDeltaGateRows = 3;
 
@@ -53,6 +56,7 @@ struct DeltaPlan {
     uint32_t valueDim;
     uint32_t chunk;
     uint32_t panelFloats;
+    uint32_t slotFloats;
     float scale;
     FloatType type;
     FloatType gType;

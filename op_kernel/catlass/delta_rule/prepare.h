@@ -12,7 +12,7 @@ namespace mindspeed_ops {
 
 struct Prepare {
     static constexpr uint32_t kPhases = 2;
-    enum Panel : uint32_t { kKK, kQK, kDecayedQK, kDecayedQKLow, kHigh, kLow, kDecayedHigh, kDecayedLow };
+    enum : uint32_t { kKK, kQK, kDecayedQK, kDecayedQKLow, kHigh, kLow, kDecayedHigh, kDecayedLow };
 
     __aicore__ inline static ChunkOrder Order(const DeltaPlan& plan) { return KeyProducts::Order(plan); }
 
@@ -32,16 +32,17 @@ struct Prepare {
         const uint32_t n = task.Rows();
         const uint32_t keyDim = task.plan.keyDim;
         if (phase == 0) {
+            if (!task.OpensGroup()) return;
             KeyProducts::Multiply(cube, task, phase);
-            return cube.Multiply({task.Panel(kQK, kDeltaChunk)}, n, n, {Plain(task.Q()), Transposed(task.K()), keyDim});
+            return cube.Multiply({task.Square(kQK)}, n, n, {Plain(task.Q()), Transposed(task.K()), keyDim});
         }
-        const Factor decayed = Plain(Narrow(task, kDecayedQK));
+        const Factor decayed = Plain(task.NarrowSquare(kDecayedQK));
         const Term scores[] = {{decayed, Transposed(High(task)), n},
-                               {decayed, Transposed(Narrow(task, kLow)), n},
-                               {Plain(Narrow(task, kDecayedQKLow)), Transposed(High(task)), n}};
+                               {decayed, Transposed(task.NarrowSquare(kLow)), n},
+                               {Plain(task.NarrowSquare(kDecayedQKLow)), Transposed(High(task)), n}};
         cube.Multiply({task.Scores()}, n, n, scores);
-        const Term writes[] = {{Plain(Narrow(task, kDecayedHigh)), Plain(task.K()), n},
-                               {Plain(Narrow(task, kDecayedLow)), Plain(task.K()), n}};
+        const Term writes[] = {{Plain(task.NarrowSquare(kDecayedHigh)), Plain(task.K()), n},
+                               {Plain(task.NarrowSquare(kDecayedLow)), Plain(task.K()), n}};
         cube.Multiply({task.Writes()}, n, keyDim, writes);
     }
 
@@ -51,25 +52,21 @@ struct Prepare {
         const Tile square = Square(task.Rows());
         bench.SetDelta(task, tokens);
         KeyProducts::Form(bench, task, tokens, -1.0f);
-        bench.port.Read(bench.c, task.Panel(kQK, kDeltaChunk), square);
+        bench.port.Read(bench.c, task.Square(kQK), square);
         bench.Times(bench.a, bench.c, square);
         AscendC::Muls(bench.a, bench.a, task.plan.scale, square.Count());
-        WriteInParts(bench, Narrow(task, kDecayedQK), Narrow(task, kDecayedQKLow), square);
+        WriteInParts(bench, task.NarrowSquare(kDecayedQK), task.NarrowSquare(kDecayedQKLow), square);
 
         bench.triangle.InvertTransposed(bench.a, bench.b, bench.scratch, square);
-        WriteInParts(bench, High(task), Narrow(task, kLow), square);
+        WriteInParts(bench, High(task), task.NarrowSquare(kLow), square);
         Scale(bench.a, EachRow(tokens.delta), square);
-        WriteInParts(bench, Narrow(task, kDecayedHigh), Narrow(task, kDecayedLow), square);
+        WriteInParts(bench, task.NarrowSquare(kDecayedHigh), task.NarrowSquare(kDecayedLow), square);
     }
 
 private:
-    __aicore__ inline static Matrix Narrow(const Task& task, Panel panel) {
-        return task.Panel(panel, kDeltaChunk, task.plan.type);
-    }
-
     // The backward keeps it.
     __aicore__ inline static Matrix High(const Task& task) {
-        return task.plan.inverse != 0 ? task.Inverse() : Narrow(task, kHigh);
+        return task.plan.inverse != 0 ? task.Inverse() : task.NarrowSquare(kHigh);
     }
 
     __aicore__ inline static void WriteInParts(Workbench& bench, const Matrix& high, const Matrix& low,

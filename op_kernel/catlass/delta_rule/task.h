@@ -21,6 +21,9 @@ struct Task {
 
     __aicore__ inline uint32_t Rows() const { return chunk.rows; }
     __aicore__ inline int64_t Group() const { return plan.valueHeads / plan.keyHeads; }
+    // Among the value heads of one key head.
+    __aicore__ inline bool OpensGroup() const { return chunk.head % Group() == 0; }
+    __aicore__ inline bool ClosesGroup() const { return (chunk.head + 1) % Group() == 0; }
 
     __aicore__ inline Matrix Keyed(uint64_t address) const {
         return ByToken(address, plan.keyHeads, chunk.head / Group(), plan.keyDim, plan.type);
@@ -67,10 +70,20 @@ struct Task {
     }
 
     __aicore__ inline Matrix Panel(uint32_t index, uint32_t width, FloatType type = kFloat32) const {
-        return {At(plan.workspace) + (slot * kDeltaPanels + index) * plan.panelFloats * sizeof(float), width, type};
+        return {Scratch(index * plan.panelFloats), width, type};
     }
 
+    __aicore__ inline Matrix Square(uint32_t index) const {
+        return {Scratch(kPanelsBesideSquares * plan.panelFloats + index * kDeltaChunk * kDeltaChunk), kDeltaChunk,
+                kFloat32};
+    }
+    __aicore__ inline Matrix NarrowSquare(uint32_t index) const { return {Square(index).data, kDeltaChunk, plan.type}; }
+
 private:
+    __aicore__ inline GM_ADDR Scratch(uint32_t floats) const {
+        return At(plan.workspace) + (slot * plan.slotFloats + floats) * sizeof(float);
+    }
+
     __aicore__ inline Matrix ByToken(uint64_t address, int64_t heads, int64_t head, uint32_t width,
                                      FloatType type) const {
         return Matrix{At(address), heads * width, type}.From(chunk.token, head * width);
