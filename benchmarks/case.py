@@ -106,8 +106,10 @@ class Estimate:
         if self.backward is None:
             return [Direction(forward, self.forward)]
         leaves = [value for value in inputs if value.requires_grad]
+        # Copies: a gradient that lay in a saved output's memory would be found in the cache.
+        upstream = [output.detach().clone() for output in outputs]
         with sim.profile("ascend910b1") as backward:
-            torch.autograd.grad(outputs, leaves, [output.detach() for output in outputs])
+            torch.autograd.grad(outputs, leaves, upstream)
         return [Direction(forward, self.forward), Direction(backward, self.backward)]
 
 

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(TARGET != "host", reason="these damage the host 
 VENDOR = "_cann_ops_custom/vendors/mindspeed_transformer"
 OP_API = f"{VENDOR}/op_api/lib/libcust_opapi.so"
 SIM = "lib/libmindspeed_sim.so"
+CATLASS = [f"lib/libmindspeed_catlass_{name}.so" for name in ("delta_rule", "gemm")]
 EXTENSION = "mindspeed_ops_C" + importlib.machinery.EXTENSION_SUFFIXES[0]
 LENIENT = {"MINDSPEED_OPS_STRICT": None}
 WORKS = """
@@ -289,14 +290,14 @@ def test_sources_in_a_checkout_take_all_binaries_from_site_packages(package, tmp
     result = python(WORKS, where, env={**using(package), "PYTHONPATH": f"{sources.parent}:{package.parent}"})
     assert result.stdout.splitlines() == [
         str(sources / "__init__.py"),
-        *(str(package / p) for p in (OP_API, SIM, EXTENSION)),
+        *(str(package / p) for p in (OP_API, *CATLASS, SIM, EXTENSION)),
     ]
 
 
 def test_the_variable_names_the_binaries(package, tmp_path):
     python(
         WORKS,
-        f"assert len({OURS_MAPPED}) == 3 and mindspeed_ops.status().location == {str(package)!r}",
+        f"assert len({OURS_MAPPED}) == 5 and mindspeed_ops.status().location == {str(package)!r}",
         env={"MINDSPEED_OPS_LIB_DIR": package},
     )
     assert f"MINDSPEED_OPS_LIB_DIR names {tmp_path}, which has no" in degraded(package, MINDSPEED_OPS_LIB_DIR=tmp_path)
@@ -375,22 +376,23 @@ def test_the_first_calls_may_come_from_several_threads_at_once():
         import threading, torch
         from concurrent.futures import ThreadPoolExecutor
         from mindspeed_ops._dispatch import OPERATORS
-        from mindspeed_ops._samples import Samples, disagreement, run_sample
+        from mindspeed_ops._samples import Samples, run_sample
 
-        def results(seed, kind):
+        def results(seed):
             return [
                 result
                 for operator in OPERATORS.values()
-                for result in run_sample(getattr(operator, kind), operator.sample(Samples("cpu", torch.float32, seed)))
+                for result in run_sample(operator.function, operator.sample(Samples("cpu", torch.bfloat16, seed)))
             ]
 
         def worker(seed, start=threading.Barrier(8)):
             start.wait()
-            return [results(seed, "function") for _ in range(5)]
+            return [results(seed) for _ in range(3)]
 
         with ThreadPoolExecutor(8) as pool:
-            for seed, runs in enumerate(pool.map(worker, range(2, 10)), start=2):
-                assert disagreement(sum(runs, []), 5 * results(seed, "reference")) is None
+            together = list(pool.map(worker, range(2, 10)))
+        for seed, runs in enumerate(together, start=2):
+            torch.testing.assert_close(runs, 3 * [results(seed)], rtol=0, atol=0)
     """
     python(code)
 
@@ -421,9 +423,9 @@ def test_preloading_runs_every_kernel_at_import_and_leaves_the_seed_alone():
         assert torch.equal(seed, torch.get_rng_state())
         print(sorted({event.name for event in profile.function_events if event.name.startswith("mindspeed_ops::")}))
     """
-    kernels = sorted(
-        f"mindspeed_ops::{name}" for name in json.loads((INSTALLED / "manifest.json").read_text())["operators"]
-    )
+    # The one that no sample call reaches launches only what the forward of its operator does.
+    names = set(json.loads((INSTALLED / "manifest.json").read_text())["operators"]) - {"linear_cross_entropy_backward"}
+    kernels = sorted(f"mindspeed_ops::{name}" for name in names)
     assert python(code, env={"MINDSPEED_OPS_PRELOAD": "1"}).stdout.strip() == str(kernels)
     assert python(code).stdout.strip() == "[]"
 

@@ -5,7 +5,7 @@ find_package(Threads REQUIRED)
 add_library(ascendcl SHARED device.cpp memory.cpp stream.cpp unsupported.cpp)
 target_link_libraries(ascendcl PUBLIC sim_headers PRIVATE Threads::Threads)
 
-add_library(opapi SHARED copy_operator.cpp)
+add_library(opapi SHARED copy_operator.cpp ../aclnn/tensor.cpp)
 target_link_libraries(opapi PRIVATE ascendcl pytorch)
 
 add_custom_target(acl_runtime DEPENDS ascendcl opapi)

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "../aclnn/tensor.h"
 #include "runtime.h"
 #include "sim/launch.h"
 
@@ -26,33 +27,31 @@ at::ScalarType TypeOf(int32_t aclType) {
     TORCH_CHECK(false, "the host ACL runtime has no data type ", aclType);
 }
 
-Status Prepare(const at::Tensor& dst, const at::Tensor& src, uint64_t* workspaceSize, Copy** executor) {
+// A CPU view of the device's memory. torch_npu makes descriptors with whichever aclCreateTensor it finds first, this
+// library's or that behind our vendor package, so the two are one source.
+at::Tensor View(const aclTensor& tensor) {
+    const at::ScalarType type = TypeOf(tensor.info.desc.GetDataType());
+    std::vector<int64_t> sizes;
+    for (size_t axis = 0; axis < tensor.strides.size(); ++axis)
+        sizes.push_back(tensor.info.shape.GetStorageShape().GetDim(axis));
+    void* start = static_cast<uint8_t*>(tensor.storage) + tensor.offset * c10::elementSize(type);
+    return at::from_blob(start, sizes, tensor.strides, at::dtype(type));
+}
+
+Status Prepare(const aclTensor& dst, const aclTensor& src, uint64_t* workspaceSize, Copy** executor) {
     *workspaceSize = 0;
-    *executor = new Copy{dst, src};
+    *executor = new Copy{View(dst), View(src)};
     return kOk;
 }
 
 }  // namespace
 
-// torch_npu's descriptors are CPU views of the device's memory. Those of our own operators come from libmindspeed_sim.
-ACL_API at::Tensor* aclCreateTensor(const int64_t* sizes, uint64_t dims, int32_t aclType, const int64_t* strides,
-                                    int64_t offset, int32_t, const int64_t*, uint64_t, void* data) {
-    const at::ScalarType type = TypeOf(aclType);
-    void* start = static_cast<uint8_t*>(data) + offset * c10::elementSize(type);
-    return new at::Tensor(at::from_blob(start, {sizes, dims}, {strides, dims}, at::dtype(type)));
-}
-
-ACL_API Status aclDestroyTensor(const at::Tensor* tensor) {
-    delete tensor;
-    return kOk;
-}
-
-ACL_API Status aclnnInplaceCopyGetWorkspaceSize(const at::Tensor* dst, const at::Tensor* src, uint64_t* workspaceSize,
+ACL_API Status aclnnInplaceCopyGetWorkspaceSize(const aclTensor* dst, const aclTensor* src, uint64_t* workspaceSize,
                                                 Copy** executor) {
     return Prepare(*dst, *src, workspaceSize, executor);
 }
 
-ACL_API Status aclnnCastGetWorkspaceSize(const at::Tensor* src, int32_t, const at::Tensor* dst, uint64_t* workspaceSize,
+ACL_API Status aclnnCastGetWorkspaceSize(const aclTensor* src, int32_t, const aclTensor* dst, uint64_t* workspaceSize,
                                          Copy** executor) {
     return Prepare(*dst, *src, workspaceSize, executor);
 }

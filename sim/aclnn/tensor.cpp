@@ -38,6 +38,9 @@ const char* TypeName(ge::DataType type) {
 aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDataType dataType, const int64_t* stride,
                            int64_t offset, aclFormat, const int64_t*, uint64_t, void* tensorData) {
     auto* tensor = new aclTensor;
+    tensor->storage = tensorData;
+    tensor->offset = offset;
+    tensor->strides.assign(stride, stride + viewDimsNum);
     const auto type = static_cast<ge::DataType>(dataType);
     tensor->info.desc.SetDataType(type);
     tensor->info.data = static_cast<uint8_t*>(tensorData) + offset * mindspeed_sim::ElementBytes(type);
