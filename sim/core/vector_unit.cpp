@@ -77,6 +77,22 @@ void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
     }
 }
 
+// Only a kernel that does nothing but copy writes bursts this long. Its stores need not read their lines first.
+bool StreamedOut([[maybe_unused]] uint8_t* dst, [[maybe_unused]] const uint8_t* src, [[maybe_unused]] int64_t bytes) {
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+    constexpr int64_t kLeastBytes = 64 * 1024, kStep = sizeof(__m256i);
+    if (bytes < kLeastBytes || (bytes | reinterpret_cast<uintptr_t>(dst)) % kStep != 0) return false;
+    for (int64_t done = 0; done < bytes; done += kStep) {
+        _mm256_stream_si256(reinterpret_cast<__m256i*>(dst + done),
+                            _mm256_loadu_si256(reinterpret_cast<const __m256i*>(src + done)));
+    }
+    _mm_sfence();
+    return true;
+#else
+    return false;
+#endif
+}
+
 // glibc's memcpy uses `rep movsb` at these sizes, which is slower on some CPUs and cannot prefetch for us.
 void Copy(const CopyInstruction& copy, Prefetcher& prefetcher) {
     constexpr uint32_t kStep = kRepeatLanes * sizeof(float);
@@ -85,6 +101,7 @@ void Copy(const CopyInstruction& copy, Prefetcher& prefetcher) {
         uint8_t* global = copy.global + burst * copy.globalPitch;
         uint8_t* dst = copy.pipe == Pipe::kMte2 ? local : global;
         const uint8_t* src = copy.pipe == Pipe::kMte2 ? global : local;
+        if (copy.pipe == Pipe::kMte3 && StreamedOut(dst, src, copy.bytes)) continue;
         ForEachRepeat(copy.bytes / kStep, prefetcher, [&](int64_t) {
             for (uint32_t done = 0; done < kStep; done += sizeof(Vec), src += sizeof(Vec), dst += sizeof(Vec)) {
                 std::memcpy(dst, src, sizeof(Vec));
