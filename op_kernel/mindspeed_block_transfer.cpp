@@ -1,7 +1,7 @@
 // dst[mapping[i, 1]] = src[mapping[i, 0]], in place, as bytes. A pair with an id outside its pool is skipped.
 //
 // If the two pools share memory, the sources are gathered beforehand. src is then that stage, with pair i's block at i.
-#include "blocks/copier.h"
+#include "paged/copier.h"
 
 extern "C" __global__ __aicore__ void mindspeed_block_transfer(GM_ADDR src, GM_ADDR dst, GM_ADDR mapping,
                                                                GM_ADDR dstOut, GM_ADDR workspace, GM_ADDR tiling) {

@@ -7,7 +7,7 @@
 // All but x is optional. Each core takes a slice of the rows, many to a tile, and reads them once. Rows wider than a
 // tile are read twice: once for rstd, and again strip by strip.
 #include "common/activation.h"
-#include "norm/base.h"
+#include "norms/base.h"
 
 namespace mindspeed_ops {
 

@@ -8,7 +8,7 @@
 // Each core also sums du * n and du over its rows, into its own row of dweight and dbias; MindspeedColumnSum adds those
 // up in a fixed order. Rows wider than a tile take a first pass, which leaves dn . n in the workspace.
 #include "common/activation.h"
-#include "norm/base.h"
+#include "norms/base.h"
 
 namespace mindspeed_ops {
 

@@ -3,7 +3,7 @@
 #include "common/chunks.h"
 #include "common/port.h"
 #include "common/triangle.h"
-#include "solve_tril_tiling.h"
+#include "delta_rule/solve_tiling.h"
 
 namespace mindspeed_ops {
 

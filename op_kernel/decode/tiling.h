@@ -1,7 +1,7 @@
 #pragma once
 
 #include "../common/layout.h"
-#include "../conv/tiling.h"
+#include "../convolution/tiling.h"
 
 namespace mindspeed_ops {
 

@@ -1,5 +1,5 @@
 // MindspeedCausalConv1d and MindspeedCausalConv1dGrad: definitions, shape inference and tiling.
-#include "../op_kernel/conv/tiling.h"
+#include "../op_kernel/convolution/tiling.h"
 #include "common/op_def.h"
 #include "common/sequences.h"
 #include "common/slices.h"

@@ -1,5 +1,5 @@
 // MindspeedSolveTril: definition, shape inference and tiling.
-#include "../op_kernel/solve_tril_tiling.h"
+#include "../op_kernel/delta_rule/solve_tiling.h"
 #include "common/op_def.h"
 #include "common/sequences.h"
 

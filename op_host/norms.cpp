@@ -1,5 +1,5 @@
 // MindspeedNorm and MindspeedNormGrad: definitions, shape inference and tiling.
-#include "../op_kernel/norm/tiling.h"
+#include "../op_kernel/norms/tiling.h"
 #include "common/op_def.h"
 #include "common/slices.h"
 #include "common/tiling.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/layout.h"
+#include "../common/layout.h"
 
 namespace mindspeed_ops {
 

@@ -1,5 +1,5 @@
 // MindspeedRope and MindspeedRopeGrad: definitions, shape inference and tiling.
-#include "../op_kernel/rope/tiling.h"
+#include "../op_kernel/rotary/tiling.h"
 #include "common/op_def.h"
 #include "common/slices.h"
 #include "common/tiling.h"

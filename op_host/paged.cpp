@@ -3,7 +3,7 @@
 // A pool is the bytes from the start of its first block to the end of its last, with three attributes for its layout.
 #include <string>
 
-#include "../op_kernel/blocks/tiling.h"
+#include "../op_kernel/paged/tiling.h"
 #include "common/id_list.h"
 #include "common/op_def.h"
 

@@ -1,0 +1,146 @@
+// The backward of the causal convolution, on the vector cores. With W taps, and z recomputed from x:
+//
+//   dz[t]      = dy[t] * act'(z[t])
+//   dx[p]      = the sum over w of weight[w] * dz[p + (W - 1) - w]
+//   dweight[w] = the sum over t of dz[t] * x[t - (W - 1) + w]
+//
+// dx is the same filter as the forward, mirrored, and trails dz by W rows. So the first W rows that come out of a
+// sequence are its initial state's gradient, and W rows of zero dz flush its last ones, which the final state's
+// gradient joins. Each slice of the tokens writes its own row of dweight and dbias, for MindspeedColumnSum to add up.
+#pragma once
+
+#include "../common/activation.h"
+#include "base.h"
+
+namespace mindspeed_ops {
+
+struct ConvGradients {
+    GM_ADDR dy;
+    GM_ADDR dfinal;
+    GM_ADDR dx;
+    GM_ADDR dweight;
+    GM_ADDR dbias;
+    GM_ADDR dinitial;
+};
+
+class ConvBackward : ConvBase {
+public:
+    __aicore__ inline ConvBackward(AscendC::TPipe& pipe, const ConvTiling& tiling, const ConvInputs& in,
+                                   const ConvGradients& grads)
+        : ConvBase(pipe, tiling, in),
+          dfinalIn_{grads.dfinal, tiling.channels * tiling.taps, tiling.finalType},
+          dinitialOut_{grads.dinitial, tiling.channels * tiling.taps, tiling.initialType},
+          dweightOut_{grads.dweight, tiling.channels, kFloat32},
+          dbiasOut_{grads.dbias, tiling.channels, kFloat32},
+          dyIn_(pipe, {grads.dy, tiling.channels, tiling.xType}, tiling.tile),
+          dxOut_(pipe, {grads.dx, tiling.channels, tiling.xType}, tiling.tile),
+          dz_(pipe, tiling),
+          sumRows_((tiling.tile.rows + 1) / 2),
+          dweight_(AllocateFloats(pipe, tiling.taps * sumRows_ * tiling.tile.pitch)),
+          dbias_(AllocateFloats(pipe, tiling.tile.pitch)) {
+        if (dinitialOut_.Present()) dinitial_ = AllocateFloats(pipe, tiling.taps * tiling.tile.pitch);
+    }
+
+    __aicore__ inline void Run() {
+        for (int64_t index = AscendC::GetBlockIdx(); index < Units(); index += AscendC::GetBlockNum()) {
+            const ConvUnit unit = BeginUnit(index);
+            const Tile weightRows = StripRows(unit, {unit.slice * t_.taps, (unit.slice + 1) * t_.taps});
+            const Tile biasRow = StripRows(unit, {unit.slice, unit.slice + 1});
+            AscendC::Duplicate(dweight_, 0.0f, static_cast<int32_t>(sumRows_) * weightRows.Count());
+            AscendC::Duplicate(dbias_, 0.0f, biasRow.Count());
+            for (SequenceWalk walk(cuSeqlens_, t_.sequences, unit.tokens); !walk.Done(); walk.Advance()) {
+                if (HasWork(walk)) RunSequence(unit, walk);
+            }
+            AscendC::Duplicate(z_, 0.0f, weightRows.Count());
+            for (uint32_t tap = 0; tap < t_.taps; ++tap) {
+                AccumulateRows(z_[tap * t_.tile.pitch], SumsOf(tap), StripRows(unit, {0, sumRows_}));
+            }
+            Store(dweightOut_, z_, weightRows, scratch_);
+            if (biasIn_.Present()) Store(dbiasOut_, dbias_, biasRow, scratch_);
+        }
+    }
+
+private:
+    __aicore__ inline Floats SumsOf(uint32_t tap) const { return dweight_[tap * sumRows_ * t_.tile.pitch]; }
+
+    __aicore__ inline void RunSequence(const ConvUnit& unit, const SequenceWalk& sequence) {
+        const Range tokens = sequence.Tokens();
+        const Range read = BeginSequence(unit, sequence, t_.taps);
+        const Range own = tokens.Within(unit.tokens);
+        const bool ownsInitial = dinitialOut_.Present() && tokens.begin >= unit.tokens.begin;
+        const Range initial{tokens.begin - (ownsInitial ? t_.taps : 0), tokens.begin};
+        dyIn_.Start(read, unit.strip);
+        dz_.ClearHistory();
+        for (TileWalk walk(t_.tile, read, unit.strip); !walk.Done(); walk.Advance()) {
+            const Tile tile = walk.Current();
+            NextDz(tile);
+            AccumulateParameters(tile, own);
+            Filter(z_, dz_, t_.taps - 1, -1, tile);
+            Emit(tile, own, initial);
+            x_.Slide(tile.rows);
+            dz_.Slide(tile.rows);
+        }
+        if (read.end == tokens.end) {
+            const Tile flush = StripRows(unit, {tokens.end, tokens.end + t_.taps});
+            AscendC::Duplicate(dz_.Fresh(), 0.0f, flush.Count());
+            Filter(z_, dz_, t_.taps - 1, -1, flush);
+            if (dfinalIn_.Present()) {
+                states_.Read(scratch_, dfinalIn_, sequence.Index(), unit.strip);
+                AscendC::Add(z_, z_, scratch_, flush.Count());
+            }
+            Emit(flush, own, initial);
+        }
+        if (ownsInitial) states_.Write(dinitialOut_, dinitial_, sequence.Index(), unit.strip);
+    }
+
+    __aicore__ inline void NextDz(const Tile& tile) {
+        xIn_.Next(x_.Fresh(), tile);
+        dyIn_.Next(dz_.Fresh(), tile);
+        if (!t_.silu) return;
+        Convolve(tile);
+        TimesSigmoid(dz_.Fresh(), z_, scratch_, tile.Count());
+        ToSiluExcess(scratch_, z_, tile.Count());
+        AscendC::MulAddDst(dz_.Fresh(), dz_.Fresh(), scratch_, tile.Count());
+    }
+
+    __aicore__ inline void AccumulateParameters(const Tile& tile, const Range& own) {
+        const Range rows = tile.Rows().Within(own);
+        if (rows.Empty()) return;
+        const Tile counted = tile.WithRows(rows);
+        const uint32_t skipped = static_cast<uint32_t>(rows.begin - tile.row);
+        const Floats dz = dz_.From(t_.taps + skipped);
+        if (biasIn_.Present()) AccumulateRows(dbias_, dz, counted);
+        for (uint32_t tap = 0; tap < t_.taps; ++tap) {
+            for (uint32_t row = 0; row < counted.rows; row += sumRows_) {
+                AscendC::MulAddDst(SumsOf(tap), dz[row * tile.pitch], x_.From(1 + tap + skipped + row),
+                                   static_cast<int32_t>(Least(sumRows_, counted.rows - row) * tile.pitch));
+            }
+        }
+    }
+
+    // z_ holds the gradient of the rows `taps` before the tile's.
+    __aicore__ inline void Emit(const Tile& tile, const Range& own, const Range& initial) {
+        const Tile trailing = tile.WithRows({tile.row - t_.taps, tile.row + tile.rows - t_.taps});
+        dxOut_.PutRows(z_, trailing, own);
+        const Range rows = trailing.Rows().Within(initial);
+        if (rows.Empty()) return;
+        AscendC::DataCopy(dinitial_[(rows.begin - initial.begin) * tile.pitch],
+                          z_[(rows.begin - trailing.row) * tile.pitch],
+                          static_cast<uint32_t>(rows.Size()) * tile.pitch);
+    }
+
+    const Matrix dfinalIn_;
+    const Matrix dinitialOut_;
+    const Matrix dweightOut_;
+    const Matrix dbiasOut_;
+    TileReader dyIn_;
+    TileWriter dxOut_;
+    Window dz_;
+    // Each tap sums into half a tile: two long instructions a tile, and room left for the tile to be tall.
+    const uint32_t sumRows_;
+    const Floats dweight_;
+    const Floats dbias_;
+    Floats dinitial_;
+};
+
+}  // namespace mindspeed_ops

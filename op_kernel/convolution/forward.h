@@ -1,0 +1,60 @@
+// A depthwise causal convolution of x [tokens, channels], on the vector cores. With W taps:
+//
+//   z[t] = bias + the sum over w of weight[w] * x[t - (W - 1) + w]
+//   y[t] = act(z[t]) + residual[t]
+//
+// Before a sequence's first token, x is its initial state, or zero. The final state is the last W rows of x so
+// extended. A unit of work keeps its weights resident and slides a window down its tokens, so it reads each of them
+// once.
+#pragma once
+
+#include "../common/activation.h"
+#include "base.h"
+
+namespace mindspeed_ops {
+
+class ConvForward : ConvBase {
+public:
+    __aicore__ inline ConvForward(AscendC::TPipe& pipe, const ConvTiling& tiling, const ConvInputs& in,
+                                  GM_ADDR residual, GM_ADDR y, GM_ADDR finalState)
+        : ConvBase(pipe, tiling, in),
+          finalOut_{finalState, tiling.channels * tiling.taps, tiling.finalType},
+          residualIn_(pipe, {residual, tiling.channels, tiling.residualType}, tiling.tile),
+          yOut_(pipe, {y, tiling.channels, tiling.xType}, tiling.tile) {}
+
+    __aicore__ inline void Run() {
+        for (int64_t index = AscendC::GetBlockIdx(); index < Units(); index += AscendC::GetBlockNum()) {
+            const ConvUnit unit = BeginUnit(index);
+            for (SequenceWalk walk(cuSeqlens_, t_.sequences, unit.tokens); !walk.Done(); walk.Advance()) {
+                if (HasWork(walk)) RunSequence(unit, walk);
+            }
+        }
+    }
+
+private:
+    __aicore__ inline void RunSequence(const ConvUnit& unit, const SequenceWalk& sequence) {
+        const Range read = BeginSequence(unit, sequence, 0);
+        residualIn_.Start(read, unit.strip);
+        for (TileWalk walk(t_.tile, read, unit.strip); !walk.Done(); walk.Advance()) {
+            const Tile tile = walk.Current();
+            xIn_.Next(x_.Fresh(), tile);
+            Convolve(tile);
+            x_.Slide(tile.rows);
+            if (t_.silu) TimesSigmoid(z_, z_, scratch_, tile.Count());
+            if (residualIn_.Present()) {
+                residualIn_.Next(scratch_, tile);
+                AscendC::Add(z_, z_, scratch_, tile.Count());
+            }
+            yOut_.PutRows(z_, tile, unit.tokens);
+        }
+        if (finalOut_.Present() && sequence.Tokens().end <= unit.tokens.end) {
+            states_.Write(finalOut_, x_.History(), sequence.Index(), unit.strip);
+        }
+    }
+
+    const Matrix finalOut_;
+    TileReader residualIn_;
+    TileWriter yOut_;
+};
+
+}  // namespace mindspeed_ops
