@@ -48,7 +48,7 @@ def type_macros(kernels: list[Path]) -> dict[str, list[dict[str, str]]]:
         return {}
     with tempfile.TemporaryDirectory() as folder:
         describe, ops = Path(folder, "describe"), Path(folder, "ops.json")
-        definitions = [ROOT / "sim/opbuild/describe_ops.cpp", *sorted((ROOT / "op_host").glob("*.cpp"))]
+        definitions = [*ROOT.glob("sim/opbuild/*.cpp"), *sorted((ROOT / "op_host").glob("*.cpp"))]
         run(*compiler(), "-I", ROOT / "sim/include", *definitions, "-o", describe)
         run(describe, ops)
         return {op.kernel: op.variants(sources.get(op.kernel, "")) for op in read_operators(ops)}

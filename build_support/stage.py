@@ -68,22 +68,22 @@ def entry_points_of(source: Path) -> set[str]:
     names = set(re.findall(r"MINDSPEED_LAUNCH\(\s*(aclnn[A-Z]\w*)\s*,(?!\s*\.\.\.)", text))
     names |= {f"mindspeed_catlass_{name}" for name in re.findall(r"(?<!define )MINDSPEED_CATLASS\((\w+)\)", text)}
     for header in re.findall(r'#include "(\w+\.h)"', text):
-        if (ROOT / "csrc" / header).exists():
-            names |= entry_points_of(ROOT / "csrc" / header)
+        for path in filter(Path.exists, {source.parent / header, ROOT / "csrc" / header}):
+            names |= entry_points_of(path)
     return names
 
 
 def describe_operators() -> dict[str, dict[str, list[str]]]:
     """Each operator of csrc/ops, with the symbols that its file launches, by the library that has them."""
     operators = {}
-    for source in sorted((ROOT / "csrc/ops").glob("*.cpp")):
+    for source in [ROOT / "csrc/autograd.cpp", *sorted((ROOT / "csrc/ops").glob("*.cpp"))]:
         symbols: dict[str, list[str]] = {}
         for name in sorted(entry_points_of(source)):
             if name.startswith("aclnn"):
                 symbols.setdefault(str(OP_API), []).extend([f"{name}GetWorkspaceSize", name])
             else:
                 symbols[f"lib/lib{name}.so"] = [name]
-        for name in re.findall(r'\.def\(\s*"(\w+)\(', source.read_text(encoding="utf-8")):
+        for name in re.findall(r'"(\w+)\(Tensor', source.read_text(encoding="utf-8")):
             operators[name] = symbols
     return operators
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from . import BuildError, minor_version
 from .target import Target
 
-OLDEST_TORCH = (2, 10)
+OLDEST_TORCH = (2, 7)
 PROBE = "import json, torch; print(json.dumps([torch.__version__, torch.__file__, torch._C._GLIBCXX_USE_CXX11_ABI]))"
 
 
@@ -35,7 +35,7 @@ class Toolchain:
             raise BuildError(f"the build needs torch in {sys.executable}; install it, or use build.sh ({cause})")
         version, module, cxx11_abi = json.loads(probe.stdout.splitlines()[-1])
         if minor_version(version) < OLDEST_TORCH:
-            raise BuildError(f"the build needs torch 2.10 or later, found {version}")
+            raise BuildError(f"the build needs torch 2.7.1 or later, found {version}")
         return cls(version, Path(module).parent, cxx11_abi, sysconfig.get_config_var("EXT_SUFFIX"))
 
     @property
@@ -53,6 +53,8 @@ class Toolchain:
             raise BuildError(f"Python.h is not in {headers}; install Python's headers (python3-dev or python3-devel)")
         return {
             "TORCH_ROOT": self.torch_root,
+            # conda keeps the real headers in its prefix, beside pybind11's and SLEEF's, and links to a few of them.
+            "TORCH_INCLUDE_DIR": (self.torch_root / "include/ATen").resolve().parent,
             "TORCH_CXX11_ABI": str(int(self.cxx11_abi)),
             "TORCH_CXX_STANDARD": standard[1] if standard else "20",
             "PYTHON_EXECUTABLE": sys.executable,

@@ -2,7 +2,7 @@
 add_compile_definitions(_GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
 
 add_library(pytorch INTERFACE)
-target_include_directories(pytorch SYSTEM INTERFACE "${TORCH_ROOT}/include")
+target_include_directories(pytorch SYSTEM INTERFACE "${TORCH_INCLUDE_DIR}")
 target_link_libraries(pytorch INTERFACE "${TORCH_ROOT}/lib/libc10.so" "${TORCH_ROOT}/lib/libtorch_cpu.so")
 target_compile_features(pytorch INTERFACE cxx_std_${TORCH_CXX_STANDARD})
 

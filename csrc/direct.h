@@ -33,12 +33,7 @@ public:
         return type == at::kBFloat16 ? kBFloat16 : type == at::kHalf ? kFloat16 : kFloat32;
     }
 
-    int64_t IndexBytes(const char* name, const OptionalTensor& tensor) const {
-        if (!tensor) return 0;
-        TORCH_CHECK_TYPE(tensor->scalar_type() == at::kInt || tensor->scalar_type() == at::kLong, op_, ": ", name,
-                         " must be int32 or int64, got ", tensor->scalar_type());
-        return tensor->element_size();
-    }
+    static int64_t IndexBytes(const OptionalTensor& tensor) { return tensor ? tensor->element_size() : 0; }
 
     template <typename Plan>
     void Launch(void (*launcher)(const Plan*, uint32_t, void*), const Plan& plan, int64_t blocks) {
@@ -59,8 +54,6 @@ public:
 private:
     uint64_t Use(const char* name, const OptionalTensor& tensor, bool written) {
         if (!tensor) return 0;
-        TORCH_CHECK_VALUE(tensor->device() == device_, op_, ": ", name, " must be on ", device_, ", got ",
-                          tensor->device());
         uses_.push_back({name, *tensor, written});
         return reinterpret_cast<uint64_t>(tensor->const_data_ptr());
     }
@@ -71,13 +64,6 @@ private:
     std::vector<device::Use> uses_;
     size_t kept_ = 0;
 };
-
-inline void ExpectCubeType(const char* op, const char* name, const at::Tensor& tensor, const at::Tensor& like) {
-    TORCH_CHECK_TYPE(tensor.scalar_type() == at::kBFloat16 || tensor.scalar_type() == at::kHalf, op, ": ", name,
-                     " must be bfloat16 or float16, got ", tensor.scalar_type());
-    TORCH_CHECK_TYPE(tensor.scalar_type() == like.scalar_type(), op, ": ", name, " must be ", like.scalar_type(),
-                     ", got ", tensor.scalar_type());
-}
 
 }  // namespace mindspeed_ops
 

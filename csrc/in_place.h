@@ -1,28 +1,25 @@
 // An argument that a kernel changes.
 #pragma once
 
-#include <ATen/MemoryOverlap.h>
+#include <initializer_list>
+#include <utility>
 
-#include "operator.h"
+#include "tensors.h"
 
 namespace mindspeed_ops {
 
-// Cores would race if one read from `other` what another writes. Not for meta tensors.
-inline void ExpectApart(const char* op, const char* name, const at::Tensor& changed, const char* otherName,
-                        const at::Tensor& other) {
-    const at::MemOverlapStatus overlap = at::get_overlap_status(changed, other);
-    TORCH_CHECK_VALUE(overlap != at::MemOverlapStatus::Full && overlap != at::MemOverlapStatus::Partial, op, ": ", name,
-                      " changes in place, and must share no memory with ", otherName);
-}
+// Each element has bytes of its own, which hold its value as it is. Every such argument passes this before its kernel.
+void ExpectWritable(const std::string& op, const std::string& name, const Tensor& changed);
 
-// Calls `launch` with a dense tensor of the same values, and leaves its result in `tensor`. Not for meta tensors.
+// Cores would race if one read from `others` what another writes. Views that only interleave pass. Not for meta
+// tensors.
+void ExpectApart(const char* op, const char* name, const Tensor& changed,
+                 std::initializer_list<std::pair<const char*, OptionalTensor>> others);
+
+// Calls `launch` with a dense tensor of the same values, and leaves its result in `tensor`.
 template <typename Launcher>
-void ChangeInPlace(const char* op, const char* name, const at::Tensor& tensor, Launcher launch) {
-    TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, op, ": ", name,
-                      " changes in place, and its elements must not share memory; got strides ", tensor.strides());
-    // Autograd notices a change to a tensor that it has saved by this count.
-    tensor.unsafeGetTensorImpl()->bump_version();
-    const at::Tensor dense = Dense(tensor);
+void ChangeInPlace(const Tensor& tensor, Launcher launch) {
+    const Tensor dense = Dense(tensor);
     launch(dense);
     if (!dense.is_same(tensor)) tensor.copy_(dense);
 }

@@ -28,6 +28,20 @@ aclDataType AclType(const char* name, at::ScalarType type) {
 
 }  // namespace
 
+void ExpectDeclaredTypes(const char* name, const std::vector<DeclaredTensor>& declared, const GivenTypes& given) {
+    for (size_t combination = 0; combination < declared[0].types.size(); ++combination) {
+        size_t i = 0;
+        while (i < given.size() && (!given[i] || AclType(name, *given[i]) == declared[i].types[combination])) ++i;
+        if (i == given.size()) return;
+    }
+    std::string types;
+    for (size_t i = 0; i < given.size(); ++i) {
+        if (given[i]) types += " " + declared[i].name + "=" + TypeName(*given[i]);
+    }
+    TORCH_CHECK_TYPE(false, name, ": no kernel takes these types together:", types,
+                     ". The operator's Python function converts them");
+}
+
 Call::~Call() {
     for (aclTensor* descriptor : descriptors_) {
         static const auto destroy = MINDSPEED_OP_API(aclDestroyTensor);
@@ -37,8 +51,6 @@ Call::~Call() {
 
 aclTensor* Call::Convert(const at::Tensor& tensor) {
     static const auto create = MINDSPEED_OP_API(aclCreateTensor);
-    TORCH_CHECK_VALUE(tensor.device() == device_, name_, ": every tensor must be on ", device_, ", got one on ",
-                      tensor.device());
     const auto sizes = tensor.sizes();
     // Tiling reads the storage shape, so it must be the view's own, with the offset folded into the address.
     aclTensor* descriptor =
@@ -49,14 +61,16 @@ aclTensor* Call::Convert(const at::Tensor& tensor) {
 }
 
 void Call::Check(aclnnStatus status, const char* phase) const {
-    TORCH_CHECK(status == 0, name_, phase, " failed with status ", status, ": ", op_api::RecentError());
+    TORCH_CHECK(status == 0, name_, phase, " failed with status ", status, ": ", op_api::RecentError(),
+                op_api::Advice());
 }
 
-void Call::Finish(aclnnStatus phaseOneStatus, uint64_t workspaceSize, aclOpExecutor* executor, PhaseTwo phaseTwo) {
+void Call::Finish(aclnnStatus phaseOneStatus, c10::Device device, uint64_t workspaceSize, aclOpExecutor* executor,
+                  PhaseTwo phaseTwo) {
     Check(phaseOneStatus, "GetWorkspaceSize");
     at::Tensor workspace;
     if (workspaceSize > 0)
-        workspace = at::empty({static_cast<int64_t>(workspaceSize)}, at::device(device_).dtype(at::kByte));
+        workspace = at::empty({static_cast<int64_t>(workspaceSize)}, at::device(device).dtype(at::kByte));
     void* address = workspace.defined() ? workspace.data_ptr() : nullptr;
     device::Submit(name_, [self = shared_from_this(), address, workspaceSize, executor, phaseTwo](void* stream) {
         self->Check(phaseTwo(address, workspaceSize, executor, stream), "");

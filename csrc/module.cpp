@@ -1,14 +1,49 @@
 // The extension's functions that are not operators. Each file in ops/ registers its own operators.
-#include <pybind11/pybind11.h>
+#include "module.h"
 
-#include "device.h"
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include "direct.h"
-#include "op_api.h"
+
+namespace mindspeed_ops {
+namespace {
+
+using RuleFields =
+    std::tuple<std::string, std::string, std::vector<SizeFormula>, std::optional<std::vector<SizeFormula>>,
+               std::vector<std::string>, std::optional<std::string>, bool, bool>;
+
+// Gives a kernel its family's table, and returns its limits.
+std::vector<Limit> Declare(const std::string& name, std::vector<std::string> sizeNames,
+                           const std::vector<RuleFields>& rows) {
+    Kernel& kernel = Kernels().at(name);
+    std::vector<TensorRule> table;
+    for (const RuleFields& row : rows)
+        table.push_back(std::apply([](auto... fields) { return TensorRule{fields...}; }, row));
+    // A reload declares the same again, maybe while another thread is in a call.
+    if (!kernel.rules) kernel.rules = std::make_unique<Rules>(kernel.schema, std::move(sizeNames), table);
+    return kernel.limits;
+}
+
+}  // namespace
+
+void HandleSignals() {
+    // Only the main thread runs handlers, so no other need wait for the GIL.
+    if (syscall(SYS_gettid) != getpid()) return;
+    const pybind11::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
+}
+
+}  // namespace mindspeed_ops
 
 PYBIND11_MODULE(mindspeed_ops_C, module) {
     using namespace mindspeed_ops;
     module.def("bind_op_api", &op_api::Bind);
     module.def("bind_bundled", &op_api::BindBundled);
+    module.def("advise_on_failure", [](const std::string& advice) { op_api::Advice() = advice; });
+    module.def("declare", &Declare);
     module.def("cap_cube_cores", [](int64_t cores) { cubeCoreCap = cores; });
     module.def("core_counts", [](int index) {
         const device::Cores cores = device::CoresOf(static_cast<c10::DeviceIndex>(index));

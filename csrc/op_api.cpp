@@ -44,6 +44,11 @@ void* Find(const char* symbol) {
     return address;
 }
 
+std::string& Advice() {
+    static std::string advice;
+    return advice;
+}
+
 std::string RecentError() {
     // It lies in CANN's runtime, which our library need not link itself.
     void* address = dlsym(library, "aclGetRecentErrMsg");

@@ -18,6 +18,9 @@ void* FindBundled(const char* symbol);
 // CANN's description of this thread's last failure.
 std::string RecentError();
 
+// What the import found that may explain a failure. It is set there, before any operator runs.
+std::string& Advice();
+
 }  // namespace mindspeed_ops::op_api
 
 #define MINDSPEED_OP_API(function) reinterpret_cast<decltype(&function)>(::mindspeed_ops::op_api::Find(#function))

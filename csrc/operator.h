@@ -1,47 +1,62 @@
-// What an operator's binding is made of.
+// What a family's binding is made of.
 //
-// One function serves as the kernel and as its fake: it checks the arguments and allocates the outputs with symbolic
-// sizes, and launches unless the tensors are meta. The checks here keep direct callers of torch.ops inside their
-// buffers; the Python functions check first, in the user's terms.
+// One function serves as a kernel and as its fake: it allocates the outputs with symbolic sizes, and launches unless
+// the tensors are meta. It starts with arguments that have passed the family's table.
 #pragma once
 
 #include <torch/library.h>
 
-#include "device.h"
+#include <map>
+#include <memory>
+
+#include "autograd.h"
 #include "launch.h"
+#include "rules.h"
+#include "tensors.h"
 
 namespace mindspeed_ops {
 
+// A named size, or a formula of them, with the least and the most that a kernel takes.
+using Limit = std::tuple<std::string, int64_t, int64_t>;
+
+struct Kernel {
+    // The name in errors, which is that of the public operator where there is just one.
+    std::string op;
+    c10::FunctionSchema schema;
+    c10::KernelFunction function;
+    // Past these the Python function runs the reference.
+    std::vector<Limit> limits;
+    // Without one, a backward through a result raises.
+    Derivative derivative;
+    bool servesBackward;
+    std::unique_ptr<const Rules> rules;
+    std::optional<c10::OperatorHandle> handle;
+
+    bool Changes(size_t argument) const {
+        const c10::AliasInfo* alias = schema.arguments()[argument].alias_info();
+        return alias != nullptr && alias->isWrite();
+    }
+
+    Kernel& Limits(std::vector<Limit> given) { return limits = std::move(given), *this; }
+    Kernel& Differentiated(Derivative given) { return derivative = given, *this; }
+};
+
+// By name, without the namespace.
+std::map<std::string, Kernel, std::less<>>& Kernels();
+
+Kernel& Define(torch::Library& library, const char* op, const char* schema, c10::KernelFunction function);
+
 template <auto function>
-void Implement(torch::Library& library, const char* name) {
-    using Function = c10::CompileTimeFunctionPointer<std::remove_pointer_t<decltype(function)>, function>;
-    library.impl(name, torch::dispatch(device::DispatchKey(), Function()));
-    library.impl(name, torch::dispatch(c10::DispatchKey::Meta, Function()));
+Kernel& Define(torch::Library& library, const char* op, const char* schema) {
+    return Define(library, op, schema, c10::KernelFunction::makeFromUnboxedRuntimeFunction(function));
 }
 
-inline void ExpectShape(const char* op, const char* name, const OptionalTensor& tensor, c10::SymIntArrayRef shape) {
-    if (!tensor) return;
-    TORCH_CHECK_VALUE(tensor->sym_sizes() == shape, op, ": ", name, " must have shape ", shape, ", got ",
-                      tensor->sym_sizes());
-}
-
-inline void ExpectDims(const char* op, const char* name, const at::Tensor& tensor, int64_t dims) {
-    TORCH_CHECK_VALUE(tensor.dim() == dims, op, ": ", name, " must have ", dims, " dimensions, got ",
-                      tensor.sym_sizes());
-}
-
-// An output on the device of `like`. One that is not wanted has the shape [0].
-inline at::Tensor Output(const at::Tensor& like, c10::SymIntArrayRef shape, at::ScalarType type, bool wanted = true) {
-    const c10::SymInt none = 0;
-    return device::Empty(wanted ? shape : c10::SymIntArrayRef(none), like.options().dtype(type));
-}
-
-inline at::Tensor Dense(const at::Tensor& tensor) {
-    return device::Plain(tensor).contiguous();
-}
-
-inline OptionalTensor Dense(const OptionalTensor& tensor) {
-    return tensor ? OptionalTensor(Dense(*tensor)) : std::nullopt;
+// A kernel that gives gradients. Errors call it by its own name.
+template <auto function>
+Kernel& DefineBackward(torch::Library& library, const char* schema) {
+    Kernel& kernel = Define<function>(library, torch::schema(schema).name().c_str(), schema);
+    kernel.servesBackward = true;
+    return kernel;
 }
 
 }  // namespace mindspeed_ops

@@ -7,7 +7,7 @@
 namespace mindspeed_ops {
 
 inline at::Tensor GradientOf(const OptionalTensor& weight, const at::Tensor& like) {
-    return weight ? Output(like, weight->sym_sizes(), weight->scalar_type()) : Output(like, {}, at::kFloat, false);
+    return weight ? OutputLike(*weight) : Output(like, {}, at::kFloat, false);
 }
 
 inline at::Tensor PartialsOf(const OptionalTensor& weight, const at::Tensor& like, int64_t slices) {

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "operator.h"
+#include "tensors.h"
 
 namespace mindspeed_ops {
 

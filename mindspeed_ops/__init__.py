@@ -1,7 +1,8 @@
 """Fused operators for training large models on Huawei Ascend NPUs."""
 
 # _bootstrap loads the libraries, and must come before anything that imports torch.
-from . import _bootstrap, sim
+from . import _bootstrap, _sharding, sim
+from ._dispatch import InPlaceError
 from ._status import preload_kernels, status
 from .integrations.transformers import patch_transformers
 from .ops._cube import get_num_cores, set_num_cores
@@ -43,6 +44,7 @@ from .utils import (
 __version__ = _bootstrap.runtime.manifest.version if _bootstrap.runtime.manifest else "unknown"
 __all__ = [
     "FusedCrossEntropyLossFunction",
+    "InPlaceError",
     "autocast_custom_bwd",
     "autocast_custom_fwd",
     "bf16_gemm_nn",
@@ -97,5 +99,6 @@ __all__ = [
     "topk_softmax",
 ]
 
+_sharding.register_once_loaded()
 if _bootstrap.environment.flag("MINDSPEED_OPS_PRELOAD"):
     preload_kernels()

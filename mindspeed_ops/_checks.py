@@ -1,46 +1,16 @@
-"""Argument checks in the caller's terms. They run before the choice between kernel and reference."""
+"""Checks of the arguments that are not tensors. Those that return a value give it as a plain Python number."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import numbers
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-INDEX_TYPES = (torch.int32, torch.int64)
-
-
-def _names(dtypes: Sequence[torch.dtype]) -> str:
-    return " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
-
-
-def tensor(
-    op: str,
-    name: str,
-    value: object,
-    *,
-    beside: Tensor | None = None,
-    shape: Sequence[int] | None = None,
-    dims: str | None = None,
-    dtypes: Sequence[torch.dtype] = FLOAT_TYPES,
-) -> None:
-    """`beside` is a tensor on the right device. `dims` is a layout such as "B,T,D", or "...,D" for any rank from 1."""
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{op}: {name} must be a tensor, got {type(value).__name__}")
-    if value.dtype not in dtypes:
-        raise TypeError(f"{op}: {name} must be {_names(dtypes)}, got {_names([value.dtype])}")
-    if beside is not None and value.device != beside.device:
-        raise ValueError(f"{op}: {name} must be on {beside.device} like the first argument, got {value.device}")
-    if shape is not None and tuple(value.shape) != tuple(shape):
-        raise ValueError(f"{op}: {name} must have shape {list(shape)}, got {list(value.shape)}")
-    if dims is not None and (value.dim() < 1 if dims.startswith("...") else value.dim() != dims.count(",") + 1):
-        raise ValueError(f"{op}: {name} must have shape [{dims}], got {list(value.shape)}")
-
-
-def optional(op: str, name: str, value: object, *, beside: Tensor, shape: Sequence[int]) -> None:
-    if value is not None:
-        tensor(op, name, value, beside=beside, shape=shape)
+from ._dispatch import warn_once
+from ._tensors import FLOAT_TYPES
 
 
 def one_of(op: str, name: str, value: object, choices: Sequence[object]) -> None:
@@ -48,20 +18,67 @@ def one_of(op: str, name: str, value: object, choices: Sequence[object]) -> None
         raise ValueError(f"{op}: {name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
-def epsilon(op: str, name: str, value: object) -> None:
-    if not isinstance(value, int | float):
+def number(op: str, name: str, value: Any) -> float:
+    if isinstance(value, (float, int, torch.SymFloat)):
+        return value  # type: ignore[return-value]
+    if not isinstance(value, numbers.Real):
         raise TypeError(f"{op}: {name} must be a number, got {type(value).__name__}")
-    if not value >= 0:
+    return float(value)
+
+
+def not_negative(op: str, name: str, value: Any) -> float:
+    if not (converted := number(op, name, value)) >= 0:
         raise ValueError(f"{op}: {name} must be zero or more, got {value}")
+    return converted
 
 
-def sequence_count(op: str, x: Tensor, cu_seqlens: Tensor | None) -> int:
-    """For x of [B, T, ...]. What cu_seqlens holds is checked later, and only where that needs no wait for a device."""
-    if cu_seqlens is None:
-        return x.shape[0]
-    tensor(op, "cu_seqlens", cu_seqlens, beside=x, dims="N+1", dtypes=INDEX_TYPES)
-    if x.shape[0] != 1:
-        raise ValueError(f"{op}: with cu_seqlens, the batch must be 1, got shape {list(x.shape)}")
-    if cu_seqlens.shape[0] < (2 if x.shape[1] > 0 else 1):
-        raise ValueError(f"{op}: cu_seqlens must run from 0 to the token count, got {cu_seqlens.shape[0]} entries")
-    return cu_seqlens.shape[0] - 1
+def optional_number(op: str, name: str, value: Any) -> float | None:
+    return None if value is None else number(op, name, value)
+
+
+def integer(op: str, name: str, value: Any) -> int:
+    if isinstance(value, (int, torch.SymInt)):
+        return value  # type: ignore[return-value]
+    if not isinstance(value, numbers.Integral):
+        raise TypeError(f"{op}: {name} must be an integer, got {type(value).__name__}")
+    return int(value)
+
+
+def count(op: str, name: str, value: Any) -> int:
+    if (converted := integer(op, name, value)) < 1:
+        raise ValueError(f"{op}: {name} must be above zero, got {value}")
+    return converted
+
+
+def output_limit(op: str, dtype: torch.dtype | None) -> str | None:
+    """Why no kernel writes this output_dtype, if none does."""
+    one_of(op, "output_dtype", dtype, (None, *FLOAT_TYPES))
+    if dtype == torch.float64:
+        return "the kernels write bfloat16, float16 and float32, and this call asks for float64"
+    return None
+
+
+def rank(op: str, name: str, value: object, layouts: Sequence[str]) -> int:
+    """For a tensor that has one of several layouts, before it is viewed as that of its table."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{op}: {name} must be a tensor, got {type(value).__name__}")
+    if value.dim() not in [layout.count(",") + 1 for layout in layouts]:
+        raise ValueError(f"{op}: {name} must have shape [{'] or ['.join(layouts)}], got {list(value.shape)}")
+    return value.dim()
+
+
+def unsupported(op: str, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    """Refuses the arguments that would change the result, and that we do not obey, unless they are at their default."""
+    for name, default in defaults.items():
+        value = given.get(name)
+        if value is not None and (isinstance(value, Tensor) or value != default):
+            got = "a tensor" if isinstance(value, Tensor) else repr(value)
+            raise ValueError(f"{op}: {name} is not supported, and must be {default!r}, got {got}")
+
+
+def keywords(op: str, given: Mapping[str, Any], refused: Mapping[str, Any], hints: Collection[str]) -> None:
+    """Extra keywords. `hints` change no result, and any that is neither one nor `refused` passes with a warning."""
+    unsupported(op, given, refused)
+    for name in given:
+        if name not in refused and name not in hints:
+            warn_once(f"{op} does not know the keyword {name}, and ignores it", 3)

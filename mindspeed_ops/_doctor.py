@@ -11,7 +11,8 @@ import torch
 
 from ._bootstrap import runtime
 from ._bootstrap.problem import Problem
-from ._dispatch import OPERATORS, device_problem
+from ._dispatch import device_problem
+from ._operators import OPERATORS
 from ._samples import Samples, disagreement, run_sample
 from ._status import Status, format_table, status
 from .utils import get_available_device

@@ -10,7 +10,8 @@ import torch
 
 from ._bootstrap import runtime
 from ._bootstrap.problem import Problem
-from ._dispatch import OPERATORS, load_problem
+from ._dispatch import load_problem
+from ._operators import OPERATORS
 from ._samples import Samples, run_sample
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from . import _checks as check
 from ._bootstrap import runtime
 from ._chips import compute_unit
+from ._tensors import Tensors, indices
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -75,9 +76,8 @@ def autocast_custom_bwd(fn: Function) -> Function:
 def prepare_chunk_indices(cu_seqlens: Tensor, chunk_size: int) -> Tensor:
     """A row of `(sequence, chunk within it)` for each chunk. Counting them waits for the device."""
     op = "prepare_chunk_indices"
-    check.tensor(op, "cu_seqlens", cu_seqlens, dims="N+1", dtypes=check.INDEX_TYPES)
-    if chunk_size < 1:
-        raise ValueError(f"{op}: chunk_size must be above zero, got {chunk_size}")
+    Tensors({"cu_seqlens": indices("N+1")}).check(op, {"cu_seqlens": cu_seqlens}, ())
+    chunk_size = check.count(op, "chunk_size", chunk_size)
     lengths = cu_seqlens.cpu().diff().tolist()
     if any(length < 0 for length in lengths):
         raise ValueError(f"{op}: cu_seqlens must not decrease, got {cu_seqlens.tolist()}")

@@ -13,7 +13,6 @@ struct ColumnSumTypes {
 
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
     const gert::Shape& partials = *context->GetRequiredInputShape(0);
-    if (partials.GetDimNum() != 2) return ge::GRAPH_FAILED;
     *context->GetOutputShape(0) = gert::Shape({partials.GetDim(1)});
     return ge::GRAPH_SUCCESS;
 }

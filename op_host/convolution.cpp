@@ -1,5 +1,6 @@
 // MindspeedCausalConv1d and MindspeedCausalConv1dGrad: definitions, shape inference and tiling.
-#include "../op_kernel/convolution/tiling.h"
+#include "common/convolution.h"
+
 #include "common/op_def.h"
 #include "common/sequences.h"
 #include "common/slices.h"
@@ -27,18 +28,14 @@ std::vector<ConvTypes> Combinations() {
 }
 
 // Both operators start with these.
-enum SharedInput : size_t { kX, kWeight, kBias, kInitialState, kCuSeqlens, kSharedInputs };
+enum SharedInput : size_t { kX, kWeight, kBias, kInitialState, kCuSeqlens, kSeqIdx, kSharedInputs };
 enum SharedAttribute : size_t { kSilu, kSharedAttributes };
 
-// The shape of a state, or none if the shared inputs do not fit each other.
 gert::Shape StateShape(const gert::InferShapeContext* context) {
     const gert::Shape& x = *context->GetRequiredInputShape(kX);
-    const gert::Shape& weight = *context->GetRequiredInputShape(kWeight);
     const gert::Shape* offsets = context->GetOptionalInputShape(kCuSeqlens);
-    if (x.GetDimNum() != 3 || weight.GetDimNum() != 2 || weight.GetDim(1) != x.GetDim(2)) return {};
-    const gert::Shape state({offsets ? offsets->GetShapeSize() - 1 : x.GetDim(0), x.GetDim(2), weight.GetDim(0)});
-    const bool fits = AbsentOr(context, kBias, gert::Shape({x.GetDim(2)})) && AbsentOr(context, kInitialState, state);
-    return fits ? state : gert::Shape();
+    const int64_t taps = context->GetRequiredInputShape(kWeight)->GetDim(0);
+    return gert::Shape({offsets ? offsets->GetShapeSize() - 1 : x.GetDim(0), x.GetDim(2), taps});
 }
 
 ConvTiling& ReadCall(gert::TilingContext* context) {
@@ -46,8 +43,10 @@ ConvTiling& ReadCall(gert::TilingContext* context) {
     ConvTiling& tiling = *context->GetTilingData<ConvTiling>();
     tiling = ConvTiling{};
     tiling.sequences = SequencesOf(context, kCuSeqlens, x.GetDim(0), x.GetDim(1));
+    tiling.labelBytes = IdBytes(context, kSeqIdx);
     tiling.channels = x.GetDim(2);
     tiling.taps = static_cast<uint32_t>(std::min<int64_t>(InputShape(context, kWeight).GetDim(0), kMaxTaps + 1));
+    tiling.stateLength = tiling.taps;
     tiling.silu = *context->GetAttrs()->GetBool(kSilu);
     tiling.xType = InputType(context, kX);
     tiling.weightType = InputType(context, kWeight);
@@ -59,12 +58,13 @@ ConvTiling& ReadCall(gert::TilingContext* context) {
 // Adds what ConvBase allocates to `buffers`, and settles the tile and the cores.
 ge::graphStatus Finish(gert::TilingContext* context, ConvTiling& tiling, BufferPlan& buffers) {
     const bool slicesFit = tiling.slices >= 1 && tiling.slices <= std::max<int64_t>(1, tiling.sequences.tokens);
-    if (tiling.taps < kMinTaps || tiling.taps > kMaxTaps || tiling.channels > kMaxMatrixCols ||
-        !CoversTokens(tiling.sequences) || !slicesFit) {
+    const bool hasStates = tiling.initialType != kAbsent || tiling.finalType != kAbsent;
+    const bool labelsFit = tiling.labelBytes == 0 || (!hasStates && tiling.sequences.offsetBytes == 0);
+    if (!ConvFits(tiling.taps, tiling.channels) || !CoversTokens(tiling.sequences) || !slicesFit || !labelsFit) {
         return ge::GRAPH_FAILED;
     }
     buffers.Read(tiling.xType).Write(tiling.xType).Tiles(3).Rows(2 * tiling.taps + 1).Floats(kBankSkewFloats);
-    if (tiling.initialType != kAbsent || tiling.finalType != kAbsent) buffers.Rows(3 * tiling.taps + 1);
+    if (hasStates) buffers.Rows(3 * tiling.taps + 1);
     // At least `taps` rows, since the weights and the states pass through a tile.
     const int64_t rowsRead = CeilDiv(tiling.sequences.tokens, tiling.slices) + 2 * tiling.taps;
     tiling.tile = buffers.Tallest(std::min(tiling.channels, kConvStripChannels), rowsRead);
@@ -82,7 +82,6 @@ enum Output : size_t { kY, kFinalState };
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
     const gert::Shape& x = *context->GetRequiredInputShape(kX);
     const gert::Shape state = StateShape(context);
-    if (state.GetDimNum() == 0 || !AbsentOr(context, kResidual, x)) return ge::GRAPH_FAILED;
     *context->GetOutputShape(kY) = x;
     *context->GetOutputShape(kFinalState) = ShapeIf(*context->GetAttrs()->GetBool(kKeepFinalState), state);
     return ge::GRAPH_SUCCESS;
@@ -108,15 +107,11 @@ enum Output : size_t { kDx, kDweight, kDbias, kDinitial };
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
     const gert::Shape& x = *context->GetRequiredInputShape(kX);
     const gert::Shape state = StateShape(context);
-    if (state.GetDimNum() == 0 || !AbsentOr(context, kDy, x) || !AbsentOr(context, kDfinal, state)) {
-        return ge::GRAPH_FAILED;
-    }
-    const auto has = [context](size_t input) { return context->GetOptionalInputShape(input) != nullptr; };
     const int64_t slices = *context->GetAttrs()->GetInt(kSlices);
     *context->GetOutputShape(kDx) = x;
     *context->GetOutputShape(kDweight) = gert::Shape({slices, state.GetDim(2), x.GetDim(2)});
-    *context->GetOutputShape(kDbias) = ShapeIf(has(kBias), gert::Shape({slices, x.GetDim(2)}));
-    *context->GetOutputShape(kDinitial) = ShapeIf(has(kInitialState), state);
+    *context->GetOutputShape(kDbias) = ShapeIf(HasInput(context, kBias), gert::Shape({slices, x.GetDim(2)}));
+    *context->GetOutputShape(kDinitial) = ShapeIf(HasInput(context, kInitialState), state);
     return ge::GRAPH_SUCCESS;
 }
 
@@ -142,6 +137,7 @@ protected:
         Optional("bias", &ConvTypes::weight);
         Optional("initial_state", &ConvTypes::x);
         Optional("cu_seqlens", &ConvTypes::index);
+        Optional("seq_idx", &ConvTypes::index);
         Attr("silu").Bool();
     }
 };

@@ -28,17 +28,14 @@ std::vector<LossTypes> Combinations(bool narrowing) {
 template <bool backward>
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
     const gert::Shape& logits = *context->GetRequiredInputShape(0);
-    if (logits.GetDimNum() != 2) return ge::GRAPH_FAILED;
     const gert::Shape perRow({logits.GetDim(0)}), stats({2, logits.GetDim(0)});
-    bool fits = AbsentOr(context, 1, perRow);
     if (backward) {
         *context->GetOutputShape(0) = logits;
-        fits = fits && AbsentOr(context, 2, stats) && AbsentOr(context, 3, perRow);
     } else {
         *context->GetOutputShape(0) = *context->GetOutputShape(1) = perRow;
         *context->GetOutputShape(2) = stats;
     }
-    return fits ? ge::GRAPH_SUCCESS : ge::GRAPH_FAILED;
+    return ge::GRAPH_SUCCESS;
 }
 
 template <bool backward>
@@ -90,9 +87,8 @@ struct MindspeedCrossEntropyGrad : TypedOpDef<LossTypes> {
 };
 
 ge::graphStatus InferSumShape(gert::InferShapeContext* context) {
-    const gert::Shape& losses = *context->GetRequiredInputShape(0);
     *context->GetOutputShape(0) = *context->GetOutputShape(1) = gert::Shape({1});
-    return AbsentOr(context, 1, losses) && AbsentOr(context, 2, losses) ? ge::GRAPH_SUCCESS : ge::GRAPH_FAILED;
+    return ge::GRAPH_SUCCESS;
 }
 
 ge::graphStatus SumTiling(gert::TilingContext* context) {
@@ -113,11 +109,6 @@ struct MindspeedLossSum : TypedOpDef<LossTypes> {
     }
 };
 
-ge::graphStatus InferScaleShape(gert::InferShapeContext* context) {
-    *context->GetOutputShape(0) = *context->GetRequiredInputShape(0);
-    return ge::GRAPH_SUCCESS;
-}
-
 ge::graphStatus ScalingTiling(gert::TilingContext* context) {
     const Platform platform(context);
     const int64_t elements = InputShape(context, 0).GetShapeSize();
@@ -133,7 +124,7 @@ struct MindspeedLossScale : TypedOpDef<LossTypes> {
                      {{ge::DT_FLOAT, ge::DT_BF16}, {ge::DT_FLOAT, ge::DT_FLOAT16}, {ge::DT_FLOAT, ge::DT_FLOAT}}) {
         for (const char* input : {"x", "upstream", "divisor"}) Required(input, &LossTypes::wide);
         Result("y", &LossTypes::gradient);
-        Implement(InferScaleShape, ScalingTiling);
+        Implement(InferLikeFirstInput, ScalingTiling);
     }
 };
 

@@ -31,12 +31,6 @@ constexpr int64_t kTransposedStripCols = 32;
 constexpr int64_t kTransposedTokens = 128;
 
 // x is [planes, batch, length, cols].
-ge::graphStatus InferShape(gert::InferShapeContext* context) {
-    const gert::Shape& x = *context->GetRequiredInputShape(kX);
-    *context->GetOutputShape(0) = x;
-    return x.GetDimNum() == 4 ? ge::GRAPH_SUCCESS : ge::GRAPH_FAILED;
-}
-
 ge::graphStatus Tiling(gert::TilingContext* context) {
     const Platform platform(context);
     const gert::Shape& x = InputShape(context, kX);
@@ -79,7 +73,7 @@ struct MindspeedChunkLocalCumsum : TypedOpDef<CumsumTypes> {
         Attr("reverse").Bool();
         Attr("scale").Float();
         Result("y", &CumsumTypes::y);
-        Implement(InferShape, Tiling);
+        Implement(InferLikeFirstInput, Tiling);
     }
 };
 

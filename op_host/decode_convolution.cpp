@@ -1,50 +1,54 @@
 // MindspeedCausalConv1dUpdate: definition, shape inference and tiling.
-#include "../op_kernel/decode/tiling.h"
-#include "common/id_list.h"
+#include "common/convolution.h"
 #include "common/mixed_types.h"
+#include "common/pool.h"
 #include "common/slices.h"
 
 namespace mindspeed_ops {
 namespace {
 
 enum Input : size_t { kX, kState, kWeight, kBias, kStateIndices };
+enum Attribute : size_t { kStateLength = kPoolAttributes, kSilu };
 enum Output : size_t { kStateOut, kY };
 
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
-    const gert::Shape& x = *context->GetRequiredInputShape(kX);
-    const gert::Shape& state = *context->GetRequiredInputShape(kState);
-    if (x.GetDimNum() != 2 || state.GetDimNum() != 3 || state.GetDim(1) != x.GetDim(1)) return ge::GRAPH_FAILED;
-    *context->GetOutputShape(kStateOut) = state;
-    *context->GetOutputShape(kY) = x;
-    const bool fits = AbsentOr(context, kWeight, gert::Shape({state.GetDim(2), x.GetDim(1)})) &&
-                      AbsentOr(context, kBias, gert::Shape({x.GetDim(1)})) &&
-                      AbsentOr(context, kStateIndices, gert::Shape({x.GetDim(0)}));
-    return fits ? ge::GRAPH_SUCCESS : ge::GRAPH_FAILED;
+    *context->GetOutputShape(kStateOut) = *context->GetRequiredInputShape(kState);
+    *context->GetOutputShape(kY) = *context->GetRequiredInputShape(kX);
+    return ge::GRAPH_SUCCESS;
 }
 
 ge::graphStatus Tiling(gert::TilingContext* context) {
+    // Enough for the tokens of a speculative step, which then never move within the window.
+    constexpr int64_t kMostSpareRows = 8;
     const Platform platform(context);
-    const gert::Shape& state = InputShape(context, kState);
-    const int64_t rows = InputShape(context, kX).GetDim(0);
-    const int64_t channels = state.GetDim(1);
-    const int64_t taps = state.GetDim(2);
-    if (rows < 1 || taps < kMinTaps || taps > kMaxTaps || channels > kMaxMatrixCols) return ge::GRAPH_FAILED;
+    const gert::Shape& x = InputShape(context, kX);
+    const int64_t rows = x.GetDim(0);
+    const int64_t length = x.GetDim(1);
+    const int64_t channels = x.GetDim(2);
+    const int64_t taps = InputShape(context, kWeight).GetDim(0);
+    const int64_t kept = *context->GetAttrs()->GetInt(kStateLength);
+    if (rows < 1 || length < 1 || !ConvFits(taps, channels) || kept < std::max<int64_t>(taps - 1, 1) ||
+        kept > kMaxConvStateLength) {
+        return ge::GRAPH_FAILED;
+    }
 
     ConvUpdateTiling& tiling = *context->GetTilingData<ConvUpdateTiling>();
     tiling = ConvUpdateTiling{};
-    tiling.pool = {state.GetDim(0), IdBytes(context, kStateIndices)};
+    tiling.pool = SlotsOf(context, kStateIndices);
+    tiling.spareRows = static_cast<uint32_t>(std::min(length, kMostSpareRows));
     ConvTiling& conv = tiling.conv;
-    conv.sequences = {rows, rows, 1, 0};
+    conv.sequences = {rows, rows * length, length, 0};
     conv.channels = channels;
     conv.taps = static_cast<uint32_t>(taps);
-    conv.silu = *context->GetAttrs()->GetBool(0);
+    conv.stateLength = static_cast<uint32_t>(kept);
+    conv.silu = *context->GetAttrs()->GetBool(kSilu);
     conv.xType = InputType(context, kX);
     conv.weightType = InputType(context, kWeight);
     conv.biasType = InputType(context, kBias);
     conv.initialType = conv.finalType = InputType(context, kState);
 
     // StateTransposer, the window, the weights and the bias.
-    const int64_t resident = (3 * taps + 1) + (taps + 1) + taps + 1;
+    const int64_t resident = (3 * kept + 1) + (kept + tiling.spareRows) + taps + 1;
     conv.tile = BufferPlan(platform).Read(conv.xType).Write(conv.xType).Tiles(1).Rows(resident).Widest();
     // Strips of one width, and for a few rows enough of them to go round the cores.
     const int64_t wanted = std::max(CeilDiv(channels, conv.tile.cols), platform.vectorCores / rows);
@@ -61,6 +65,7 @@ struct MindspeedCausalConv1dUpdate : TypedOpDef<MixedTypes> {
         Required("weight", &MixedTypes::second);
         Optional("bias", &MixedTypes::second);
         Optional("state_indices", &MixedTypes::index);
+        for (const char* attribute : {"slots", "slot_stride", "state_length"}) Attr(attribute).Int();
         Attr("silu").Bool();
         Result("conv_state", &MixedTypes::first);
         Result("y", &MixedTypes::x);

@@ -14,7 +14,6 @@ struct QkMapTypes {
 // q and k are [rows, K], and the results [rows, group, K].
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
     const gert::Shape& q = *context->GetRequiredInputShape(0);
-    if (q.GetDimNum() != 2 || !AbsentOr(context, 1, q)) return ge::GRAPH_FAILED;
     *context->GetOutputShape(0) = *context->GetOutputShape(1) =
         gert::Shape({q.GetDim(0), *context->GetAttrs()->GetInt(0), q.GetDim(1)});
     return ge::GRAPH_SUCCESS;

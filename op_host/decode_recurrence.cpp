@@ -1,9 +1,9 @@
 // MindspeedRecurrentGatedDeltaRule and MindspeedGdnPackedDecode: definitions, shape inference and tiling.
 #include <cmath>
 
-#include "../op_kernel/decode/tiling.h"
 #include "../op_kernel/gates/tiling.h"
 #include "common/mixed_types.h"
+#include "common/pool.h"
 #include "common/sequences.h"
 
 namespace mindspeed_ops {
@@ -71,16 +71,12 @@ enum Output : size_t { kO, kFinalState };
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
     const gert::Shape& q = *context->GetRequiredInputShape(kQ);
     const gert::Shape& v = *context->GetRequiredInputShape(kV);
-    if (q.GetDimNum() != 4 || v.GetDimNum() != 4) return ge::GRAPH_FAILED;
     const gert::Shape* offsets = context->GetOptionalInputShape(kCuSeqlens);
-    const gert::Shape gate({q.GetDim(0), q.GetDim(1), v.GetDim(2)});
     const gert::Shape state(
         {offsets ? offsets->GetShapeSize() - 1 : q.GetDim(0), v.GetDim(2), q.GetDim(3), v.GetDim(3)});
-    *context->GetOutputShape(kO) = gert::Shape({q.GetDim(0), q.GetDim(1), v.GetDim(2), v.GetDim(3)});
+    *context->GetOutputShape(kO) = v;
     *context->GetOutputShape(kFinalState) = ShapeIf(*context->GetAttrs()->GetBool(kKeepFinalState), state);
-    const bool fits = v == *context->GetOutputShape(kO) && AbsentOr(context, kK, q) && AbsentOr(context, kG, gate) &&
-                      AbsentOr(context, kBeta, gate) && AbsentOr(context, kInitialState, state);
-    return fits ? ge::GRAPH_SUCCESS : ge::GRAPH_FAILED;
+    return ge::GRAPH_SUCCESS;
 }
 
 ge::graphStatus Tiling(gert::TilingContext* context) {
@@ -90,7 +86,7 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
     RecurrenceTiling& tiling = *context->GetTilingData<RecurrenceTiling>();
     tiling = RecurrenceTiling{};
     tiling.sequences = SequencesOf(context, kCuSeqlens, q.GetDim(0), q.GetDim(1));
-    tiling.pool = {tiling.sequences.count, 0};
+    tiling.pool = {tiling.sequences.count, heads.value * heads.keyDim * heads.valueDim, 0};
     tiling.keyWidth = heads.key * heads.keyDim;
     tiling.valueWidth = heads.value * heads.valueDim;
     tiling.scale = *context->GetAttrs()->GetFloat(kScale);
@@ -108,27 +104,21 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
 namespace packed {
 
 enum Input : size_t { kState, kQkv, kB, kA, kALog, kDtBias, kStateIndices };
+enum Attribute : size_t { kKeyDim = kPoolAttributes, kValueDim };
 enum Output : size_t { kStateOut, kO };
 
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
-    const gert::Shape& state = *context->GetRequiredInputShape(kState);
-    const gert::Shape& qkv = *context->GetRequiredInputShape(kQkv);
-    if (state.GetDimNum() != 4 || qkv.GetDimNum() != 2) return ge::GRAPH_FAILED;
-    const gert::Shape gate({qkv.GetDim(0), state.GetDim(1)});
-    const gert::Shape heads({state.GetDim(1)});
-    *context->GetOutputShape(kStateOut) = state;
-    *context->GetOutputShape(kO) = gert::Shape({qkv.GetDim(0), state.GetDim(1), state.GetDim(3)});
-    const bool fits = AbsentOr(context, kB, gate) && AbsentOr(context, kA, gate) && AbsentOr(context, kALog, heads) &&
-                      AbsentOr(context, kDtBias, heads) &&
-                      AbsentOr(context, kStateIndices, gert::Shape({qkv.GetDim(0)}));
-    return fits ? ge::GRAPH_SUCCESS : ge::GRAPH_FAILED;
+    const gert::Shape& b = *context->GetRequiredInputShape(kB);
+    *context->GetOutputShape(kStateOut) = *context->GetRequiredInputShape(kState);
+    *context->GetOutputShape(kO) = gert::Shape({b.GetDim(0), b.GetDim(1), *context->GetAttrs()->GetInt(kValueDim)});
+    return ge::GRAPH_SUCCESS;
 }
 
 ge::graphStatus Tiling(gert::TilingContext* context) {
-    const gert::Shape& state = InputShape(context, kState);
+    const gert::RuntimeAttrs& attributes = *context->GetAttrs();
     const int64_t rows = InputShape(context, kQkv).GetDim(0);
     const int64_t width = InputShape(context, kQkv).GetDim(1);
-    Heads heads{0, state.GetDim(1), state.GetDim(2), state.GetDim(3)};
+    Heads heads{0, InputShape(context, kB).GetDim(1), *attributes.GetInt(kKeyDim), *attributes.GetInt(kValueDim)};
     const int64_t keyCols = width - heads.value * heads.valueDim;
     if (heads.keyDim < 1 || keyCols % (2 * heads.keyDim) != 0) return ge::GRAPH_FAILED;
     heads.key = keyCols / (2 * heads.keyDim);
@@ -136,7 +126,7 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
     RecurrenceTiling& tiling = *context->GetTilingData<RecurrenceTiling>();
     tiling = RecurrenceTiling{};
     tiling.sequences = {rows, rows, 1, 0};
-    tiling.pool = {state.GetDim(0), IdBytes(context, kStateIndices)};
+    tiling.pool = SlotsOf(context, kStateIndices);
     tiling.keyWidth = tiling.valueWidth = width;
     tiling.keyStart = keyCols / 2;
     tiling.valueStart = keyCols;
@@ -174,6 +164,7 @@ struct MindspeedGdnPackedDecode : TypedOpDef<MixedTypes> {
         Required("a_log", &MixedTypes::first);
         Required("dt_bias", &MixedTypes::second);
         Optional("state_indices", &MixedTypes::index);
+        for (const char* attribute : {"slots", "slot_stride", "key_dim", "value_dim"}) Attr(attribute).Int();
         Result("state", &MixedTypes::wide);
         Result("o", &MixedTypes::x);
         Implement(packed::InferShape, packed::Tiling);

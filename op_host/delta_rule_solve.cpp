@@ -24,11 +24,6 @@ std::vector<SolveTrilTypes> Combinations() {
     return all;
 }
 
-ge::graphStatus InferShape(gert::InferShapeContext* context) {
-    *context->GetOutputShape(0) = *context->GetRequiredInputShape(kA);
-    return context->GetOutputShape(0)->GetDimNum() == 4 ? ge::GRAPH_SUCCESS : ge::GRAPH_FAILED;
-}
-
 ge::graphStatus Tiling(gert::TilingContext* context) {
     const gert::Shape& a = InputShape(context, kA);
     const SequenceLayout sequences = SequencesOf(context, kCuSeqlens, a.GetDim(0), a.GetDim(1));
@@ -46,7 +41,7 @@ struct MindspeedSolveTril : TypedOpDef<SolveTrilTypes> {
         Required("a", &SolveTrilTypes::a);
         Optional("cu_seqlens", &SolveTrilTypes::index);
         Result("inverse", &SolveTrilTypes::inverse);
-        Implement(InferShape, Tiling);
+        Implement(InferLikeFirstInput, Tiling);
     }
 };
 

@@ -36,13 +36,10 @@ enum Input : size_t { kX, kMatrix, kIds, kWeights };
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
     const gert::Shape& matrix = *context->GetRequiredInputShape(kMatrix);
     const gert::Shape& ids = *context->GetRequiredInputShape(kIds);
-    if (matrix.GetDimNum() != 3 || ids.GetDimNum() != 2 || !AbsentOr(context, kWeights, ids)) return ge::GRAPH_FAILED;
-    const bool reduces = context->GetOptionalInputShape(kWeights) != nullptr;
-    const auto rowsOf = [&ids](int64_t width, bool eachId) {
-        return eachId ? gert::Shape({ids.GetDim(0), ids.GetDim(1), width}) : gert::Shape({ids.GetDim(0), width});
-    };
-    *context->GetOutputShape(0) = rowsOf(matrix.GetDim(1), !reduces);
-    return AbsentOr(context, kX, rowsOf(matrix.GetDim(2), reduces)) ? ge::GRAPH_SUCCESS : ge::GRAPH_FAILED;
+    *context->GetOutputShape(0) = HasInput(context, kWeights)
+                                      ? gert::Shape({ids.GetDim(0), matrix.GetDim(1)})
+                                      : gert::Shape({ids.GetDim(0), ids.GetDim(1), matrix.GetDim(1)});
+    return ge::GRAPH_SUCCESS;
 }
 
 ge::graphStatus Tiling(gert::TilingContext* context) {
@@ -109,9 +106,6 @@ enum Input : size_t { kX, kWeights };
 
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
     const gert::Shape& x = *context->GetRequiredInputShape(kX);
-    if (x.GetDimNum() != 3 || !AbsentOr(context, kWeights, gert::Shape({x.GetDim(0), x.GetDim(1)}))) {
-        return ge::GRAPH_FAILED;
-    }
     *context->GetOutputShape(0) = gert::Shape({x.GetDim(0), x.GetDim(2)});
     return ge::GRAPH_SUCCESS;
 }

@@ -14,17 +14,12 @@ constexpr size_t kSlicesAttribute = 0;
 
 ge::graphStatus InferForward(gert::InferShapeContext* context) {
     const gert::Shape& b = *context->GetRequiredInputShape(kB);
-    if (b.GetDimNum() != 2) return ge::GRAPH_FAILED;
-    const gert::Shape heads({b.GetDim(1)});
     *context->GetOutputShape(kDb) = *context->GetOutputShape(kDa) = b;
-    const bool fits = AbsentOr(context, kA, b) && AbsentOr(context, kALog, heads) && AbsentOr(context, kDtBias, heads);
-    return fits ? ge::GRAPH_SUCCESS : ge::GRAPH_FAILED;
+    return ge::GRAPH_SUCCESS;
 }
 
 ge::graphStatus InferBackward(gert::InferShapeContext* context) {
     const gert::Shape& b = *context->GetRequiredInputShape(kB);
-    if (!AbsentOr(context, kG, b) || !AbsentOr(context, kDbeta, b) || !AbsentOr(context, kDg, b))
-        return ge::GRAPH_FAILED;
     *context->GetOutputShape(kDaLog) = *context->GetOutputShape(kDdtBias) =
         gert::Shape({*context->GetAttrs()->GetInt(kSlicesAttribute), b.GetDim(1)});
     return InferForward(context);

@@ -37,13 +37,6 @@ std::vector<NormTypes> Combinations() {
 enum SharedInput : size_t { kResidual, kGate, kWeight, kBias };
 enum SharedAttribute : size_t { kMean, kSiluGate };
 
-bool SharedShapesFit(const gert::InferShapeContext* context, const gert::Shape& x, size_t first) {
-    if (x.GetDimNum() != 2) return false;
-    const gert::Shape row({x.GetDim(1)});
-    return AbsentOr(context, first + kResidual, x) && AbsentOr(context, first + kGate, x) &&
-           AbsentOr(context, first + kWeight, row) && AbsentOr(context, first + kBias, row);
-}
-
 NormTiling& ReadCall(gert::TilingContext* context, size_t x, size_t first) {
     NormTiling& tiling = *context->GetTilingData<NormTiling>();
     tiling = NormTiling{};
@@ -82,7 +75,6 @@ enum Output : size_t { kY, kRstd, kSum };
 
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
     const gert::Shape& x = *context->GetRequiredInputShape(kX);
-    if (!SharedShapesFit(context, x, kFirstShared)) return ge::GRAPH_FAILED;
     *context->GetOutputShape(kY) = x;
     *context->GetOutputShape(kRstd) = gert::Shape({x.GetDim(0)});
     *context->GetOutputShape(kSum) = ShapeIf(*context->GetAttrs()->GetBool(kKeepSum), x);
@@ -118,18 +110,12 @@ enum Output : size_t { kDx, kDresidual, kDgate, kDweight, kDbias };
 
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
     const gert::Shape& x = *context->GetRequiredInputShape(kX);
-    const bool fits = SharedShapesFit(context, x, kFirstShared) && AbsentOr(context, kDy, x) &&
-                      AbsentOr(context, kDsum, x) && AbsentOr(context, kRstd, gert::Shape({x.GetDim(0)}));
-    if (!fits) return ge::GRAPH_FAILED;
-    const auto has = [context](size_t input) {
-        return context->GetOptionalInputShape(kFirstShared + input) != nullptr;
-    };
     const gert::Shape partials({*context->GetAttrs()->GetInt(kSlices), x.GetDim(1)});
     *context->GetOutputShape(kDx) = x;
     *context->GetOutputShape(kDresidual) = ShapeIf(*context->GetAttrs()->GetBool(kSplitResidual), x);
-    *context->GetOutputShape(kDgate) = ShapeIf(has(kGate), x);
-    *context->GetOutputShape(kDweight) = ShapeIf(has(kWeight), partials);
-    *context->GetOutputShape(kDbias) = ShapeIf(has(kBias), partials);
+    *context->GetOutputShape(kDgate) = ShapeIf(HasInput(context, kFirstShared + kGate), x);
+    *context->GetOutputShape(kDweight) = ShapeIf(HasInput(context, kFirstShared + kWeight), partials);
+    *context->GetOutputShape(kDbias) = ShapeIf(HasInput(context, kFirstShared + kBias), partials);
     return ge::GRAPH_SUCCESS;
 }
 

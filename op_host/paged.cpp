@@ -45,7 +45,6 @@ enum Attribute : size_t { kBlockTokens = kSharedAttributes };
 
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
     const gert::Shape& ids = *context->GetRequiredInputShape(kIds);
-    if (ids.GetDimNum() != 2 || !AbsentOr(context, kLengths, gert::Shape({ids.GetDim(0)}))) return ge::GRAPH_FAILED;
     for (size_t pool : {kFirstPool, kSecondPool}) {
         *context->GetOutputShape(pool) = gert::Shape({ids.GetShapeSize() * LayoutOf(context->GetAttrs(), pool).bytes});
     }
@@ -75,9 +74,8 @@ namespace transfer {
 enum Attribute : size_t { kStaged = kSharedAttributes };
 
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
-    const gert::Shape& mapping = *context->GetRequiredInputShape(kIds);
     *context->GetOutputShape(0) = *context->GetRequiredInputShape(kSecondPool);
-    return mapping.GetDimNum() == 2 && mapping.GetDim(1) == 2 ? ge::GRAPH_SUCCESS : ge::GRAPH_FAILED;
+    return ge::GRAPH_SUCCESS;
 }
 
 ge::graphStatus Tiling(gert::TilingContext* context) {

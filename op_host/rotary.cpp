@@ -15,13 +15,6 @@ struct RopeTypes {
 // Both operators start with these. cos and sin are [B, S, pairs].
 enum SharedInput : size_t { kX, kCos, kSin, kSharedInputs };
 
-// The shape of `kept`, or none if cos and sin do not fit each other.
-gert::Shape KeptShape(const gert::InferShapeContext* context, int64_t heads) {
-    const gert::Shape& cos = *context->GetRequiredInputShape(kCos);
-    if (cos.GetDimNum() != 3 || !AbsentOr(context, kSin, cos)) return {};
-    return gert::Shape({cos.GetDim(0), cos.GetDim(1), heads, 2 * cos.GetDim(2)});
-}
-
 int64_t PairsOf(const gert::TilingContext* context) {
     return InputShape(context, kCos).GetDim(2);
 }
@@ -72,10 +65,11 @@ enum Attribute : size_t { kHeads, kStride, kKeep };
 enum Output : size_t { kXOut, kKept };
 
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
-    const gert::Shape kept = KeptShape(context, *context->GetAttrs()->GetInt(kHeads));
+    const gert::Shape& cos = *context->GetRequiredInputShape(kCos);
+    const gert::Shape kept({cos.GetDim(0), cos.GetDim(1), *context->GetAttrs()->GetInt(kHeads), 2 * cos.GetDim(2)});
     *context->GetOutputShape(kXOut) = *context->GetRequiredInputShape(kX);
     *context->GetOutputShape(kKept) = ShapeIf(*context->GetAttrs()->GetBool(kKeep), kept);
-    return kept.GetDimNum() == 0 ? ge::GRAPH_FAILED : ge::GRAPH_SUCCESS;
+    return ge::GRAPH_SUCCESS;
 }
 
 ge::graphStatus Tiling(gert::TilingContext* context) {
@@ -95,16 +89,9 @@ enum Input : size_t { kKept = kSharedInputs };
 enum Output : size_t { kDx, kDcos, kDsin };
 
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
-    const gert::Shape& dy = *context->GetRequiredInputShape(kX);
-    if (dy.GetDimNum() != 4) return ge::GRAPH_FAILED;
-    const gert::Shape kept = KeptShape(context, dy.GetDim(2));
-    if (kept.GetDimNum() == 0 || kept.GetDim(0) != dy.GetDim(0) || kept.GetDim(1) != dy.GetDim(1) ||
-        !AbsentOr(context, kKept, kept)) {
-        return ge::GRAPH_FAILED;
-    }
-    *context->GetOutputShape(kDx) = dy;
+    *context->GetOutputShape(kDx) = *context->GetRequiredInputShape(kX);
     *context->GetOutputShape(kDcos) = *context->GetOutputShape(kDsin) =
-        ShapeIf(context->GetOptionalInputShape(kKept) != nullptr, *context->GetRequiredInputShape(kCos));
+        ShapeIf(HasInput(context, kKept), *context->GetRequiredInputShape(kCos));
     return ge::GRAPH_SUCCESS;
 }
 

@@ -14,10 +14,9 @@ struct SwigluTypes {
 template <bool backward>
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
     const gert::Shape& gateUp = *context->GetRequiredInputShape(0);
-    if (gateUp.GetDimNum() != 2 || gateUp.GetDim(1) % 2 != 0) return ge::GRAPH_FAILED;
     const gert::Shape y({gateUp.GetDim(0), gateUp.GetDim(1) / 2});
     *context->GetOutputShape(0) = backward ? gateUp : y;
-    return !backward || AbsentOr(context, 1, y) ? ge::GRAPH_SUCCESS : ge::GRAPH_FAILED;
+    return ge::GRAPH_SUCCESS;
 }
 
 template <bool backward>

@@ -19,18 +19,10 @@ std::vector<TopKTypes> Combinations() {
 
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
     const gert::Shape& logits = *context->GetRequiredInputShape(0);
-    if (logits.GetDimNum() != 2) return ge::GRAPH_FAILED;
     const gert::Shape chosen({logits.GetDim(0), *context->GetAttrs()->GetInt(0)});
     *context->GetOutputShape(0) = *context->GetOutputShape(1) = chosen;
     *context->GetOutputShape(2) = ShapeIf(*context->GetAttrs()->GetBool(2), chosen);
     return ge::GRAPH_SUCCESS;
-}
-
-ge::graphStatus InferGradShape(gert::InferShapeContext* context) {
-    const gert::Shape &logits = *context->GetRequiredInputShape(0), &chosen = *context->GetRequiredInputShape(1);
-    *context->GetOutputShape(0) = logits;
-    const bool fits = logits.GetDimNum() == 2 && chosen.GetDimNum() == 2 && chosen.GetDim(0) == logits.GetDim(0);
-    return fits && AbsentOr(context, 2, chosen) && AbsentOr(context, 3, chosen) ? ge::GRAPH_SUCCESS : ge::GRAPH_FAILED;
 }
 
 template <bool backward>
@@ -83,7 +75,7 @@ struct MindspeedTopkSoftmaxGrad : TypedOpDef<TopKTypes> {
         Required("dweights", &TopKTypes::weights);
         Attr("renormalize").Bool();
         Result("dlogits", &TopKTypes::logits);
-        Implement(InferGradShape, Tiling<true>);
+        Implement(InferLikeFirstInput, Tiling<true>);
     }
 };
 

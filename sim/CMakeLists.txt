@@ -38,7 +38,9 @@ function(add_host_op_package name root)
 
     add_library(${name}_op_host OBJECT ${host_sources})
     target_link_libraries(${name}_op_host PUBLIC sim_headers)
-    add_executable(${name}_describe "${opbuild}/describe_ops.cpp")
+    target_precompile_headers(${name}_op_host PRIVATE <algorithm> <cmath> <numeric> <register/op_def_registry.h>)
+    target_compile_options(${name}_op_host PRIVATE -O1)
+    add_executable(${name}_describe "${opbuild}/describe_ops.cpp" "${opbuild}/no_chip.cpp")
     target_link_libraries(${name}_describe PRIVATE ${name}_op_host)
 
     foreach(kernel IN LISTS kernels)
@@ -62,6 +64,7 @@ function(add_host_op_package name root)
 
     add_library(${name} SHARED ${entry_points})
     target_include_directories(${name} PRIVATE "${root}/op_kernel")
+    target_precompile_headers(${name} PRIVATE <kernel_operator.h> <sim/executor.h>)
     # A kernel's parameters are fixed by its OpDef, whether it uses them or not.
     target_compile_options(${name} PRIVATE -Wno-unused-parameter)
     target_link_libraries(${name} PRIVATE ${name}_op_host ${name}_headers mindspeed_sim)

@@ -1,64 +1,37 @@
+#include "decode.h"
+
 #include <cmath>
 
 #include "aclnn_mindspeed_causal_conv1d_update.h"
 #include "aclnn_mindspeed_gdn_packed_decode.h"
 #include "aclnn_mindspeed_gdn_qk_map.h"
 #include "aclnn_mindspeed_recurrent_gated_delta_rule.h"
-#include "id_list.h"
-#include "in_place.h"
-#include "no_gradient.h"
-#include "sequences.h"
+#include "op_kernel/decode/tiling.h"
+#include "operator.h"
 
-namespace mindspeed_ops {
-namespace {
+namespace mindspeed_ops::decode {
 
-using at::Tensor;
-
-// What state_indices holds is checked only where that needs no wait for a device.
-void CheckSlots(const char* op, const char* name, const Tensor& pool, const c10::SymInt& rows,
-                const OptionalTensor& stateIndices) {
-    ExpectShape(op, "state_indices", stateIndices, rows);
-    TORCH_CHECK_VALUE(stateIndices || pool.sym_size(0) == rows, op, ": without state_indices, ", name,
-                      " must have a slot for each of the ", rows, " rows, got ", pool.sym_sizes());
-    if (!stateIndices || !stateIndices->is_cpu() || !pool.is_cpu()) return;
-    std::vector<bool> taken(pool.size(0));
-    for (const int64_t slot : EntriesOf(op, "state_indices", *stateIndices)) {
-        if (slot == -1) continue;
-        TORCH_CHECK_VALUE(slot >= 0 && slot < pool.size(0), op, ": state_indices must hold -1 or one of the ",
-                          pool.size(0), " slots, got ", slot);
-        TORCH_CHECK_VALUE(!taken[slot], op, ": state_indices must name each slot at most once, got ", slot, " twice");
-        taken[slot] = true;
-    }
-}
-
-void ExpectAllApart(const char* op, const char* name, const Tensor& pool,
-                    std::initializer_list<std::pair<const char*, OptionalTensor>> others) {
-    for (const auto& [otherName, other] : others) {
-        if (other) ExpectApart(op, name, pool, otherName, *other);
-    }
-}
+constexpr const char* kConvUpdate = "causal_conv1d_update";
+constexpr const char* kPackedDecode = "gdn_packed_decode";
 
 Tensor ConvUpdate(const Tensor& x, const Tensor& state, const Tensor& weight, const OptionalTensor& bias,
                   const OptionalTensor& stateIndices, bool silu) {
-    constexpr const char* op = "causal_conv1d_update";
-    ExpectDims(op, "x", x, 2);
-    ExpectDims(op, "conv_state", state, 3);
-    ExpectShape(op, "conv_state", state, {state.sym_size(0), x.sym_size(1), state.sym_size(2)});
-    ExpectShape(op, "weight", weight, {state.sym_size(2), x.sym_size(1)});
-    ExpectShape(op, "bias", bias, x.sym_size(1));
-    CheckSlots(op, "conv_state", state, x.sym_size(0), stateIndices);
-    const Tensor y = Output(x, x.sym_sizes(), x.scalar_type());
-    if (x.is_meta() || y.numel() == 0) return y;
+    const Tensor y = OutputLike(x);
+    if (x.is_meta()) return y;
+    CheckSlots(kConvUpdate, state, stateIndices);
+    if (y.numel() == 0) return y;
 
     // Copies of strided inputs are made first, so those may share memory with the pool.
     const Tensor denseX = Dense(x);
     const Tensor denseWeight = Dense(weight);
     const OptionalTensor denseBias = Dense(bias);
-    ExpectAllApart(op, "conv_state", state, {{"x", denseX}, {"weight", denseWeight}, {"bias", denseBias}});
-    ChangeInPlace(op, "conv_state", state, [&](const Tensor& pool) {
-        MINDSPEED_LAUNCH(aclnnMindspeedCausalConv1dUpdate, denseX, pool, denseWeight, denseBias, Dense(stateIndices),
-                         silu, y);
-    });
+    ExpectApart(kConvUpdate, "conv_state", state,
+                {{"x", denseX}, {"weight", denseWeight}, {"bias", denseBias}, {"state_indices", stateIndices}});
+    ChangeSlots(state, stateIndices,
+                [&](const Tensor& pool, int64_t slots, int64_t stride, const OptionalTensor& indices) {
+                    MINDSPEED_LAUNCH(aclnnMindspeedCausalConv1dUpdate, denseX, pool, denseWeight, denseBias, indices,
+                                     slots, stride, state.size(2), silu, y);
+                });
     return y;
 }
 
@@ -66,17 +39,9 @@ std::tuple<Tensor, Tensor> Recurrent(const Tensor& q, const Tensor& k, const Ten
                                      const Tensor& beta, const OptionalTensor& initialState,
                                      const OptionalTensor& cuSeqlens, std::optional<double> scale, bool normalise,
                                      bool keepFinalState) {
-    constexpr const char* op = "fused_recurrent_gated_delta_rule";
-    ExpectDims(op, "q", q, 4);
-    ExpectDims(op, "v", v, 4);
-    ExpectShape(op, "k", k, q.sym_sizes());
-    ExpectShape(op, "v", v, {q.sym_size(0), q.sym_size(1), v.sym_size(2), v.sym_size(3)});
-    ExpectShape(op, "g", g, v.sym_sizes().slice(0, 3));
-    ExpectShape(op, "beta", beta, g.sym_sizes());
-    const std::vector<c10::SymInt> state{CountSequences(op, q, cuSeqlens), v.sym_size(2), q.sym_size(3), v.sym_size(3)};
-    ExpectShape(op, "initial_state", initialState, state);
     const Tensor o = Output(q, v.sym_sizes(), q.scalar_type());
-    const Tensor finalState = Output(q, state, at::kFloat, keepFinalState);
+    const Tensor finalState = Output(q, {CountSequences(q, cuSeqlens), v.sym_size(2), q.sym_size(3), v.sym_size(3)},
+                                     at::kFloat, keepFinalState);
     if (q.is_meta()) return {o, finalState};
 
     MINDSPEED_LAUNCH(aclnnMindspeedRecurrentGatedDeltaRule, Dense(q), Dense(k), Dense(v), Dense(g), Dense(beta),
@@ -85,67 +50,61 @@ std::tuple<Tensor, Tensor> Recurrent(const Tensor& q, const Tensor& k, const Ten
     return {o, finalState};
 }
 
-// Tiling refuses a row of packed_qkv that does not split into whole heads.
 Tensor PackedDecode(const Tensor& state, const Tensor& qkv, const Tensor& b, const Tensor& a, const Tensor& aLog,
                     const Tensor& dtBias, const OptionalTensor& stateIndices) {
-    constexpr const char* op = "gdn_packed_decode";
-    ExpectDims(op, "state", state, 4);
-    ExpectDims(op, "packed_qkv", qkv, 2);
-    ExpectShape(op, "b", b, {qkv.sym_size(0), state.sym_size(1)});
-    ExpectShape(op, "a", a, b.sym_sizes());
-    ExpectShape(op, "A_log", aLog, state.sym_size(1));
-    ExpectShape(op, "dt_bias", dtBias, state.sym_size(1));
-    CheckSlots(op, "state", state, qkv.sym_size(0), stateIndices);
     const Tensor o = Output(qkv, {qkv.sym_size(0), state.sym_size(1), state.sym_size(3)}, qkv.scalar_type());
-    if (qkv.is_meta() || o.numel() == 0) return o;
+    if (qkv.is_meta()) return o;
+    CheckSlots(kPackedDecode, state, stateIndices);
+    if (o.numel() == 0) return o;
 
     const Tensor in[] = {Dense(qkv), Dense(b), Dense(a), Dense(aLog), Dense(dtBias)};
-    ExpectAllApart(op, "state", state,
-                   {{"packed_qkv", in[0]}, {"b", in[1]}, {"a", in[2]}, {"A_log", in[3]}, {"dt_bias", in[4]}});
-    ChangeInPlace(op, "state", state, [&](const Tensor& pool) {
-        MINDSPEED_LAUNCH(aclnnMindspeedGdnPackedDecode, pool, in[0], in[1], in[2], in[3], in[4], Dense(stateIndices),
-                         o);
-    });
+    ExpectApart(kPackedDecode, "state", state,
+                {{"packed_qkv", in[0]},
+                 {"b", in[1]},
+                 {"a", in[2]},
+                 {"A_log", in[3]},
+                 {"dt_bias", in[4]},
+                 {"state_indices", stateIndices}});
+    ChangeSlots(state, stateIndices,
+                [&](const Tensor& pool, int64_t slots, int64_t stride, const OptionalTensor& indices) {
+                    MINDSPEED_LAUNCH(aclnnMindspeedGdnPackedDecode, pool, in[0], in[1], in[2], in[3], in[4], indices,
+                                     slots, stride, state.size(2), state.size(3), o);
+                });
     return o;
 }
 
 std::tuple<Tensor, Tensor> QkMap(const Tensor& q, const Tensor& k, c10::SymInt group) {
-    constexpr const char* op = "gdn_qk_map";
-    TORCH_CHECK_VALUE(q.dim() >= 2, op, ": q must have at least two dimensions, got ", q.sym_sizes());
-    TORCH_CHECK_VALUE(group > 0, op, ": group must be above zero, got ", group);
-    ExpectShape(op, "k", k, q.sym_sizes());
+    TORCH_CHECK_VALUE(group > 0, "gdn_qk_map: group must be above zero, got ", group);
     std::vector<c10::SymInt> shape = q.sym_sizes().vec();
     shape[q.dim() - 2] *= group;
     const Tensor qMapped = Output(q, shape, q.scalar_type());
     const Tensor kMapped = Output(q, shape, q.scalar_type());
     if (q.is_meta() || q.numel() == 0) return {qMapped, kMapped};
 
-    const int64_t cols = q.size(-1);
     const int64_t copies = group.expect_int();
-    MINDSPEED_LAUNCH(aclnnMindspeedGdnQkMap, Dense(q).view({-1, cols}), Dense(k).view({-1, cols}), copies,
-                     qMapped.view({-1, copies, cols}), kMapped.view({-1, copies, cols}));
+    MINDSPEED_LAUNCH(aclnnMindspeedGdnQkMap, Rows(q), Rows(k), copies, qMapped.view({-1, copies, q.size(-1)}),
+                     kMapped.view({-1, copies, q.size(-1)}));
     return {qMapped, kMapped};
 }
 
-}  // namespace
-
 TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
-    library.def(
-        "causal_conv1d_update(Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias=None, "
-        "Tensor? state_indices=None, bool silu=False) -> Tensor");
-    library.def(
-        "fused_recurrent_gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? "
-        "initial_state=None, "
-        "Tensor? cu_seqlens=None, float? scale=None, bool normalise=False, bool keep_final_state=False) "
-        "-> (Tensor o, Tensor final_state)");
-    library.def(
-        "gdn_packed_decode(Tensor(a!) state, Tensor packed_qkv, Tensor b, Tensor a, Tensor A_log, Tensor dt_bias, "
-        "Tensor? state_indices=None) -> Tensor");
-    library.def("gdn_qk_map(Tensor q, Tensor k, SymInt group) -> (Tensor, Tensor)");
-    ImplementWithoutGradient<ConvUpdate>(library, "causal_conv1d_update");
-    ImplementWithoutGradient<Recurrent>(library, "fused_recurrent_gated_delta_rule");
-    ImplementWithoutGradient<PackedDecode>(library, "gdn_packed_decode");
-    ImplementWithoutGradient<QkMap>(library, "gdn_qk_map");
+    Define<ConvUpdate>(library, kConvUpdate,
+                       "causal_conv1d_update_forward(Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias, "
+                       "Tensor? state_indices, bool silu) -> Tensor")
+        .Limits({{"W", 1, kMaxTaps}, {"D", 0, kMaxConvChannels}, {"L", 1, kMaxConvStateLength}});
+    Define<Recurrent>(library, "fused_recurrent_gated_delta_rule",
+                      "fused_recurrent_gated_delta_rule_forward(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, "
+                      "Tensor? initial_state, Tensor? cu_seqlens, float? scale, bool normalise, bool keep_final_state) "
+                      "-> (Tensor o, Tensor final_state)")
+        .Limits({{"K", 1, kMaxKeyDim}, {"Hk*K+G*Hk*V", 0, kMaxMatrixCols}});
+    Define<PackedDecode>(
+        library, kPackedDecode,
+        "gdn_packed_decode_forward(Tensor(a!) state, Tensor packed_qkv, Tensor b, Tensor a, Tensor A_log, "
+        "Tensor dt_bias, Tensor? state_indices) -> Tensor")
+        .Limits({{"K", 1, kMaxKeyDim}, {"2*Hk*K+Hv*V", 0, kMaxMatrixCols}});
+    Define<QkMap>(library, "gdn_qk_map",
+                  "gdn_qk_map_forward(Tensor q, Tensor k, SymInt group) -> (Tensor q_mapped, Tensor k_mapped)")
+        .Limits({{"K", 0, kMaxMappedKeyDim}, {"Hv*K", 0, kMaxMatrixCols}});
 }
 
-}  // namespace mindspeed_ops
+}  // namespace mindspeed_ops::decode

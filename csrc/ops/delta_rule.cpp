@@ -1,69 +1,43 @@
 #include "direct.h"
-#include "no_gradient.h"
 #include "op_kernel/catlass/delta_rule/plan.h"
-#include "sequences.h"
 
-namespace mindspeed_ops {
-namespace {
+namespace mindspeed_ops::delta_rule {
 
 constexpr const char* kRule = "chunk_gated_delta_rule";
+constexpr const char* kKeyProducts = "chunk_scaled_dot_kkt_fwd";
 
 struct Inputs {
-    at::Tensor q;
-    at::Tensor k;
-    at::Tensor v;
-    at::Tensor g;
-    at::Tensor beta;
+    Tensor q;
+    Tensor k;
+    Tensor v;
+    Tensor g;
+    Tensor beta;
     OptionalTensor initialState;
     OptionalTensor cuSeqlens;
 };
 
-void ExpectHeads(const char* op, const at::Tensor& k, const c10::SymInt& valueHeads) {
-    TORCH_CHECK_VALUE(k.sym_size(2) > 0 && valueHeads % k.sym_size(2) == 0, op, ": the ", valueHeads,
-                      " value heads must be a multiple of the ", k.sym_size(2), " key heads");
-}
-
-void ExpectState(const char* name, const OptionalTensor& state, c10::SymIntArrayRef shape) {
-    ExpectShape(kRule, name, state, shape);
-    TORCH_CHECK_TYPE(!state || state->scalar_type() == at::kFloat, kRule, ": ", name, " must be float32");
-}
-
-// Returns the shape of the states.
-std::vector<c10::SymInt> Check(const Inputs& in) {
-    ExpectDims(kRule, "q", in.q, 4);
-    ExpectDims(kRule, "v", in.v, 4);
-    const c10::SymInt heads = in.v.sym_size(2);
-    ExpectShape(kRule, "k", in.k, in.q.sym_sizes());
-    ExpectShape(kRule, "v", in.v, {in.q.sym_size(0), in.q.sym_size(1), heads, in.v.sym_size(3)});
-    ExpectShape(kRule, "g", in.g, in.v.sym_sizes().slice(0, 3));
-    ExpectShape(kRule, "beta", in.beta, in.g.sym_sizes());
-    ExpectHeads(kRule, in.k, heads);
-    for (const at::Tensor& tensor : {in.q, in.k, in.v}) {
-        ExpectCubeType(kRule, "each of q, k and v", tensor, in.q);
-        TORCH_CHECK_VALUE(tensor.sym_size(3) >= 1 && tensor.sym_size(3) <= int64_t{kMaxDeltaDim}, kRule,
-                          ": a head must have 1 to 256 channels, got ", tensor.sym_size(3));
-    }
-    std::vector<c10::SymInt> shape{CountSequences(kRule, in.q, in.cuSeqlens), heads, in.q.sym_size(3),
-                                   in.v.sym_size(3)};
-    ExpectState("initial_state", in.initialState, shape);
-    return shape;
+Tensor State(const Inputs& in, bool wanted) {
+    return Output(in.q, {CountSequences(in.q, in.cuSeqlens), in.v.sym_size(2), in.q.sym_size(3), in.v.sym_size(3)},
+                  at::kFloat, wanted);
 }
 
 // The launches of one call. Checked mode takes what one has written as given in the next.
 class Stages {
 public:
-    Stages(const char* op, const at::Tensor& k, const OptionalTensor& g, const OptionalTensor& beta,
+    Stages(const char* op, const Tensor& k, const OptionalTensor& g, const OptionalTensor& beta,
            const OptionalTensor& cuSeqlens, int64_t heads, int64_t valueDim, int64_t chunk)
         : call(op, k), like_(k) {
         const int64_t tokens = k.size(0) * k.size(1);
         TORCH_CHECK_VALUE(tokens <= kMaxMatrixCols && heads * kMaxDeltaDim <= kMaxMatrixCols, op,
                           ": the kernels take fewer than 2**30 tokens and 2**22 heads, got ", tokens, " and ", heads);
+        TORCH_CHECK_VALUE(k.size(3) >= 1 && k.size(3) <= kMaxDeltaDim && valueDim >= 1 && valueDim <= kMaxDeltaDim, op,
+                          ": a head must have 1 to ", kMaxDeltaDim, " channels, got ", k.size(3), " and ", valueDim);
         plan.values.k = call.Reads("k", Dense(k));
         plan.values.g = call.Reads("g", Dense(g));
         plan.values.beta = call.Reads("beta", Dense(beta));
         plan.cuSeqlens = call.Reads("cu_seqlens", Dense(cuSeqlens));
         plan.sequences = {cuSeqlens ? cuSeqlens->size(0) - 1 : k.size(0), tokens, k.size(1),
-                          call.IndexBytes("cu_seqlens", cuSeqlens)};
+                          call.IndexBytes(cuSeqlens)};
         TORCH_CHECK_VALUE(plan.sequences.count > 0 || tokens == 0, op, ": cu_seqlens must have two entries or more");
         plan.keyHeads = k.size(2);
         plan.valueHeads = heads;
@@ -84,6 +58,8 @@ public:
     Stages(const Inputs& in, double scale, const OptionalTensor& finalState, bool keepInverse)
         : Stages(kRule, in.k, in.g, in.beta, in.cuSeqlens, in.v.size(2), in.v.size(3), kDeltaChunk) {
         plan.scale = static_cast<float>(scale);
+        TORCH_CHECK_TYPE(!in.initialState || in.initialState->scalar_type() == at::kFloat, kRule,
+                         ": initial_state must be float32");
         plan.values.q = call.Reads("q", Dense(in.q));
         plan.values.v = call.Reads("v", Dense(in.v));
         plan.values.initialState = call.Reads("initial_state", Dense(in.initialState));
@@ -118,17 +94,16 @@ private:
         return call.Writes(name, Output(like_, c10::fromIntArrayRefSlow(shape), type));
     }
 
-    at::Tensor like_;
+    Tensor like_;
     int64_t blocks_ = 1;
 };
 
-std::tuple<at::Tensor, at::Tensor> Forward(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                                           const at::Tensor& g, const at::Tensor& beta,
-                                           const OptionalTensor& initialState, const OptionalTensor& cuSeqlens,
-                                           double scale, bool keepFinalState) {
+std::tuple<Tensor, Tensor> Forward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
+                                   const Tensor& beta, const OptionalTensor& initialState,
+                                   const OptionalTensor& cuSeqlens, double scale, bool keepFinalState) {
     const Inputs in{q, k, v, g, beta, initialState, cuSeqlens};
-    const at::Tensor finalState = Output(q, Check(in), at::kFloat, keepFinalState);
-    const at::Tensor o = Output(q, v.sym_sizes(), v.scalar_type());
+    const Tensor finalState = State(in, keepFinalState);
+    const Tensor o = OutputLike(v);
     if (q.is_meta()) return {o, finalState};
     Stages stages(in, scale, keepFinalState ? OptionalTensor(finalState) : std::nullopt, false);
     stages.plan.values.o = stages.call.Writes("o", o);
@@ -136,18 +111,15 @@ std::tuple<at::Tensor, at::Tensor> Forward(const at::Tensor& q, const at::Tensor
     return {o, finalState};
 }
 
-std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor> Backward(
-    const at::Tensor& dO, const OptionalTensor& dFinal, const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-    const at::Tensor& g, const at::Tensor& beta, const OptionalTensor& initialState, const OptionalTensor& cuSeqlens,
-    double scale) {
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> Gradients(const Tensor& dO, const OptionalTensor& dFinal,
+                                                                     const Tensor& q, const Tensor& k, const Tensor& v,
+                                                                     const Tensor& g, const Tensor& beta,
+                                                                     const OptionalTensor& initialState,
+                                                                     const OptionalTensor& cuSeqlens, double scale) {
     const Inputs in{q, k, v, g, beta, initialState, cuSeqlens};
-    const std::vector<c10::SymInt> stateShape = Check(in);
-    ExpectShape(kRule, "the gradient of o", dO, v.sym_sizes());
-    ExpectCubeType(kRule, "the gradient of o", dO, v);
-    ExpectState("the gradient of the final state", dFinal, stateShape);
-    const auto like = [](const at::Tensor& tensor) { return Output(tensor, tensor.sym_sizes(), tensor.scalar_type()); };
-    const at::Tensor dq = like(q), dk = like(k), dv = like(v), dg = like(g), dbeta = like(beta);
-    const at::Tensor dInitial = Output(q, stateShape, at::kFloat, initialState.has_value());
+    const Tensor dq = OutputLike(q), dk = OutputLike(k), dv = OutputLike(v), dg = OutputLike(g),
+                 dbeta = OutputLike(beta);
+    const Tensor dInitial = State(in, initialState.has_value());
     if (!q.is_meta()) {
         Stages stages(in, scale, std::nullopt, true);
         DirectCall& call = stages.call;
@@ -167,45 +139,47 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tenso
     return {dq, dk, dv, dg, dbeta, dInitial};
 }
 
-at::Tensor KeyProducts(const at::Tensor& k, const OptionalTensor& g, const OptionalTensor& beta,
-                       const OptionalTensor& cuSeqlens, int64_t chunk, at::ScalarType type) {
-    const char* op = "chunk_scaled_dot_kkt_fwd";
-    ExpectDims(op, "k", k, 4);
-    ExpectCubeType(op, "k", k, k);
-    const at::Tensor& headed = beta ? *beta : g ? *g : k;
-    TORCH_CHECK_VALUE(headed.dim() >= 3, op, ": g and beta must have 3 dimensions, got ", headed.sym_sizes());
-    const c10::SymInt heads = headed.sym_size(2);
-    ExpectShape(op, "g", g, {k.sym_size(0), k.sym_size(1), heads});
-    ExpectShape(op, "beta", beta, {k.sym_size(0), k.sym_size(1), heads});
-    ExpectHeads(op, k, heads);
-    TORCH_CHECK_VALUE(chunk >= 1 && chunk <= kDeltaChunk, op, ": chunk_size must be 1 to 64, got ", chunk);
-    TORCH_CHECK_VALUE(k.sym_size(3) >= 1 && k.sym_size(3) <= int64_t{kMaxDeltaDim}, op,
-                      ": a head must have 1 to 256 channels");
-    CountSequences(op, k, cuSeqlens);
-    const at::Tensor products = Output(k, {k.sym_size(0), k.sym_size(1), heads, chunk}, type);
+Tensor KeyProducts(const Tensor& k, const OptionalTensor& g, const OptionalTensor& beta,
+                   const OptionalTensor& cuSeqlens, int64_t chunk, at::ScalarType type) {
+    const Tensor& headed = beta ? *beta : g ? *g : k;
+    TORCH_CHECK_VALUE(chunk >= 1 && chunk <= kDeltaChunk, kKeyProducts, ": chunk_size must be 1 to ", kDeltaChunk,
+                      ", got ", chunk);
+    const Tensor products = Output(k, {k.sym_size(0), k.sym_size(1), headed.sym_size(2), chunk}, type);
     if (k.is_meta()) return products;
-    Stages stages(op, k, g, beta, cuSeqlens, headed.size(2), 0, chunk);
+    Stages stages(kKeyProducts, k, g, beta, cuSeqlens, headed.size(2), 1, chunk);
     stages.plan.oType = stages.call.TypeOf("the result", products);
     stages.plan.values.o = stages.call.Writes("the result", products);
     stages.Run(DeltaStage::kKeyProducts);
     return products;
 }
 
-}  // namespace
-
-TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
-    library.def(
-        "delta_rule_forward(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? "
-        "cu_seqlens, float scale, bool output_final_state) -> (Tensor, Tensor)");
-    library.def(
-        "delta_rule_backward(Tensor d_o, Tensor? d_final_state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, "
-        "Tensor? initial_state, Tensor? cu_seqlens, float scale) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
-    library.def(
-        "key_products(Tensor k, Tensor? g, Tensor? beta, Tensor? cu_seqlens, int chunk_size, ScalarType dtype) -> "
-        "Tensor");
-    Implement<Forward>(library, "delta_rule_forward");
-    Implement<Backward>(library, "delta_rule_backward");
-    ImplementWithoutGradient<KeyProducts>(library, "key_products");
+void Record(Recording& call) {
+    call.Track(call.Result(0));
+    if (call["output_final_state"].toBool()) call.Track(call.Result(1));
+    call.Keep({"q", "k", "v", "g", "beta", "initial_state", "cu_seqlens"});
 }
 
-}  // namespace mindspeed_ops
+void Differentiate(Backward& call) {
+    const Tensor dO = call.UpstreamOrZeros(0, call["v"].toTensor());
+    call.Give({"q", "k", "v", "g", "beta", "initial_state"},
+              call.Run("delta_rule_backward", {{"d_o", dO}, {"d_final_state", call.Upstream(1)}}));
+}
+
+TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
+    Define<Forward>(library, kRule,
+                    "delta_rule_forward(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, "
+                    "Tensor? cu_seqlens, float scale, bool output_final_state) -> (Tensor, Tensor)")
+        .Limits({{"K", 1, kMaxDeltaDim}, {"V", 1, kMaxDeltaDim}})
+        .Differentiated({Record, Differentiate});
+    DefineBackward<Gradients>(
+        library,
+        "delta_rule_backward(Tensor d_o, Tensor? d_final_state, Tensor q, Tensor k, Tensor v, Tensor g, "
+        "Tensor beta, Tensor? initial_state, Tensor? cu_seqlens, float scale) "
+        "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+    Define<KeyProducts>(library, kKeyProducts,
+                        "key_products(Tensor k, Tensor? g, Tensor? beta, Tensor? cu_seqlens, int chunk_size, "
+                        "ScalarType dtype) -> Tensor")
+        .Limits({{"K", 1, kMaxDeltaDim}, {"chunk_size", 1, kDeltaChunk}});
+}
+
+}  // namespace mindspeed_ops::delta_rule

@@ -1,23 +1,19 @@
 #include "aclnn_mindspeed_solve_tril.h"
-#include "no_gradient.h"
-#include "sequences.h"
+#include "op_kernel/delta_rule/solve_tiling.h"
+#include "operator.h"
 
-namespace mindspeed_ops {
-namespace {
+namespace mindspeed_ops::delta_rule_solve {
 
-at::Tensor Solve(const at::Tensor& a, const OptionalTensor& cuSeqlens, at::ScalarType type) {
-    ExpectDims("solve_tril", "A", a, 4);
-    CountSequences("solve_tril", a, cuSeqlens);
-    const at::Tensor inverse = Output(a, a.sym_sizes(), type);
+// It has a file of its own because it needs no cube, and so stays in a wheel that is built without CATLASS.
+Tensor Solve(const Tensor& a, const OptionalTensor& cuSeqlens, at::ScalarType type) {
+    const Tensor inverse = Output(a, a.sym_sizes(), type);
     if (!a.is_meta()) MINDSPEED_LAUNCH(aclnnMindspeedSolveTril, Dense(a), Dense(cuSeqlens), inverse);
     return inverse;
 }
 
-}  // namespace
-
 TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
-    library.def("invert_triangles(Tensor a, Tensor? cu_seqlens, ScalarType dtype) -> Tensor");
-    ImplementWithoutGradient<Solve>(library, "invert_triangles");
+    Define<Solve>(library, "solve_tril", "invert_triangles(Tensor a, Tensor? cu_seqlens, ScalarType dtype) -> Tensor")
+        .Limits({{"chunk", 1, kMaxSolveChunk}});
 }
 
-}  // namespace mindspeed_ops
+}  // namespace mindspeed_ops::delta_rule_solve

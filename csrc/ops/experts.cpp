@@ -1,13 +1,16 @@
-// The experts of a few tokens. moe_weight_gather is a block copy, and lies in paged.cpp.
 #include "aclnn_mindspeed_expert_product.h"
 #include "aclnn_mindspeed_expert_reduce.h"
-#include "id_list.h"
-#include "no_gradient.h"
+#include "op_kernel/common/layout.h"
+#include "paged.h"
 
-namespace mindspeed_ops {
-namespace {
+namespace mindspeed_ops::experts {
 
-using at::Tensor;
+void CheckExpertIds(const char* op, const Tensor& ids, int64_t experts) {
+    for (const int64_t id : EntriesOf(ids)) {
+        TORCH_CHECK_VALUE(id >= -1 && id < experts, op, ": expert_ids must be -1 or name one of the ", experts,
+                          " experts, got ", id);
+    }
+}
 
 Tensor Product(const char* op, const Tensor& x, const Tensor& matrix, const Tensor& ids, const OptionalTensor& weights,
                c10::SymIntArrayRef shape) {
@@ -19,40 +22,45 @@ Tensor Product(const char* op, const Tensor& x, const Tensor& matrix, const Tens
 }
 
 Tensor W13(const Tensor& hidden, const Tensor& w13, const Tensor& ids) {
-    constexpr const char* op = "moe_w13";
-    ExpectDims(op, "w13", w13, 3);
-    ExpectDims(op, "expert_ids", ids, 2);
-    ExpectShape(op, "hidden", hidden, {ids.sym_size(0), w13.sym_size(2)});
-    return Product(op, hidden, w13, ids, std::nullopt, {ids.sym_size(0), ids.sym_size(1), w13.sym_size(1)});
+    return Product("moe_w13", hidden, w13, ids, std::nullopt, {ids.sym_size(0), ids.sym_size(1), w13.sym_size(1)});
 }
 
 Tensor W2Reduce(const Tensor& act, const Tensor& w2, const Tensor& ids, const Tensor& weights) {
-    constexpr const char* op = "moe_w2_reduce";
-    ExpectDims(op, "w2", w2, 3);
-    ExpectDims(op, "expert_ids", ids, 2);
-    ExpectShape(op, "act", act, {ids.sym_size(0), ids.sym_size(1), w2.sym_size(2)});
-    ExpectShape(op, "weights", weights, ids.sym_sizes());
-    return Product(op, act, w2, ids, weights, {ids.sym_size(0), w2.sym_size(1)});
+    return Product("moe_w2_reduce", act, w2, ids, weights, {ids.sym_size(0), w2.sym_size(1)});
 }
 
 Tensor ExactReduce(const Tensor& x, const Tensor& weights) {
-    constexpr const char* op = "moe_exact_reduce";
-    ExpectDims(op, "expert_out", x, 3);
-    ExpectShape(op, "weights", weights, {x.sym_size(0), x.sym_size(1)});
     const Tensor y = Output(x, {x.sym_size(0), x.sym_size(2)}, x.scalar_type());
     if (!x.is_meta()) MINDSPEED_LAUNCH(aclnnMindspeedExpertReduce, Dense(x), Dense(weights), y);
     return y;
 }
 
-}  // namespace
+std::tuple<Tensor, Tensor> WeightGather(const Tensor& w13, const Tensor& w2, const Tensor& ids) {
+    const auto outputFor = [&](const Tensor& weight) {
+        std::vector<c10::SymInt> shape = ids.sym_sizes().vec();
+        shape.insert(shape.end(), {weight.sym_size(1), weight.sym_size(2)});
+        return Output(weight, shape, weight.scalar_type());
+    };
+    const Tensor first = outputFor(w13);
+    const Tensor second = outputFor(w2);
+    if (w13.is_meta()) return {first, second};
 
-TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
-    library.def("moe_w13(Tensor hidden, Tensor w13, Tensor expert_ids) -> Tensor");
-    library.def("moe_w2_reduce(Tensor act, Tensor w2, Tensor expert_ids, Tensor weights) -> Tensor");
-    library.def("moe_exact_reduce(Tensor expert_out, Tensor weights) -> Tensor");
-    ImplementWithoutGradient<W13>(library, "moe_w13");
-    ImplementWithoutGradient<W2Reduce>(library, "moe_w2_reduce");
-    ImplementWithoutGradient<ExactReduce>(library, "moe_exact_reduce");
+    CheckExpertIds("moe_weight_gather", ids, w13.size(0));
+    Gather(PoolOf(w13), PoolOf(w2), Dense(ids).view({1, ids.numel()}), std::nullopt, 1, first, second);
+    return {first, second};
 }
 
-}  // namespace mindspeed_ops
+TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
+    Define<W13>(library, "moe_w13", "moe_w13_forward(Tensor hidden, Tensor w13, Tensor expert_ids) -> Tensor")
+        .Limits({{"H", 0, kMaxMatrixCols}});
+    Define<W2Reduce>(library, "moe_w2_reduce",
+                     "moe_w2_reduce_forward(Tensor act, Tensor w2, Tensor expert_ids, Tensor weights) -> Tensor")
+        .Limits({{"I", 0, kMaxMatrixCols}});
+    Define<ExactReduce>(library, "moe_exact_reduce",
+                        "moe_exact_reduce_forward(Tensor expert_out, Tensor weights) -> Tensor")
+        .Limits({{"H", 0, kMaxMatrixCols}});
+    Define<WeightGather>(library, "moe_weight_gather",
+                         "moe_weight_gather_forward(Tensor w13, Tensor w2, Tensor expert_ids) -> (Tensor, Tensor)");
+}
+
+}  // namespace mindspeed_ops::experts

@@ -1,28 +1,13 @@
 #include "aclnn_mindspeed_gdn_beta_decay.h"
 #include "aclnn_mindspeed_gdn_beta_decay_grad.h"
 #include "op_host/common/slices.h"
+#include "op_kernel/common/layout.h"
 #include "partials.h"
 
-namespace mindspeed_ops {
-namespace {
-
-using at::Tensor;
-
-void CheckInputs(const char* op, const Tensor& b, const Tensor& a, const Tensor& aLog, const Tensor& dtBias) {
-    TORCH_CHECK_VALUE(b.dim() > 0, op, ": b must have at least one dimension, got a scalar");
-    ExpectShape(op, "a", a, b.sym_sizes());
-    ExpectShape(op, "A_log", aLog, b.sym_size(-1));
-    ExpectShape(op, "dt_bias", dtBias, b.sym_size(-1));
-}
-
-// As [tokens, heads].
-Tensor Rows(const Tensor& tensor) {
-    return Dense(tensor).view({c10::multiply_integers(tensor.sizes().slice(0, tensor.dim() - 1)), tensor.size(-1)});
-}
+namespace mindspeed_ops::gates {
 
 std::tuple<Tensor, Tensor> Forward(const Tensor& b, const Tensor& a, const Tensor& aLog, const Tensor& dtBias) {
-    CheckInputs("gdn_beta_decay", b, a, aLog, dtBias);
-    const Tensor beta = Output(b, b.sym_sizes(), b.scalar_type());
+    const Tensor beta = OutputLike(b);
     const Tensor g = Output(b, b.sym_sizes(), at::kFloat);
     if (b.is_meta()) return {beta, g};
 
@@ -30,16 +15,11 @@ std::tuple<Tensor, Tensor> Forward(const Tensor& b, const Tensor& a, const Tenso
     return {beta, g};
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> Backward(const Tensor& dbeta, const Tensor& dg, const Tensor& b,
-                                                    const Tensor& a, const Tensor& aLog, const Tensor& dtBias,
-                                                    const Tensor& g) {
-    constexpr const char* op = "gdn_beta_decay_backward";
-    CheckInputs(op, b, a, aLog, dtBias);
-    ExpectShape(op, "g", g, b.sym_sizes());
-    ExpectShape(op, "dbeta", dbeta, b.sym_sizes());
-    ExpectShape(op, "dg", dg, b.sym_sizes());
-    const Tensor db = Output(b, b.sym_sizes(), b.scalar_type());
-    const Tensor da = Output(b, b.sym_sizes(), b.scalar_type());
+std::tuple<Tensor, Tensor, Tensor, Tensor> Gradients(const Tensor& dbeta, const Tensor& dg, const Tensor& b,
+                                                     const Tensor& a, const Tensor& aLog, const Tensor& dtBias,
+                                                     const Tensor& g) {
+    const Tensor db = OutputLike(b);
+    const Tensor da = OutputLike(b);
     const Tensor daLog = GradientOf(aLog, b);
     const Tensor ddtBias = GradientOf(dtBias, b);
     if (b.is_meta()) return {db, da, daLog, ddtBias};
@@ -55,15 +35,29 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> Backward(const Tensor& dbeta, const T
     return {db, da, daLog, ddtBias};
 }
 
-}  // namespace
-
-TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
-    library.def("gdn_beta_decay_forward(Tensor b, Tensor a, Tensor A_log, Tensor dt_bias) -> (Tensor beta, Tensor g)");
-    library.def(
-        "gdn_beta_decay_backward(Tensor dbeta, Tensor dg, Tensor b, Tensor a, Tensor A_log, Tensor dt_bias, Tensor g) "
-        "-> (Tensor db, Tensor da, Tensor dA_log, Tensor ddt_bias)");
-    Implement<Forward>(library, "gdn_beta_decay_forward");
-    Implement<Backward>(library, "gdn_beta_decay_backward");
+void Record(Recording& call) {
+    call.Track(call["beta"].toTensor());
+    call.Track(call["g"].toTensor());
+    call.Keep({"b", "a", "A_log", "dt_bias"});
+    call.KeepCopies({"g"});
 }
 
-}  // namespace mindspeed_ops
+void Differentiate(Backward& call) {
+    const Tensor dbeta = call.UpstreamOrZeros(0, call["b"].toTensor());
+    const Tensor dg = call.UpstreamOrZeros(1, call["g"].toTensor());
+    call.Give({"b", "a", "A_log", "dt_bias"}, call.Run("gdn_beta_decay_backward", {{"dbeta", dbeta}, {"dg", dg}}));
+}
+
+TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
+    Define<Forward>(
+        library, "gdn_beta_decay",
+        "gdn_beta_decay_forward(Tensor b, Tensor a, Tensor A_log, Tensor dt_bias) -> (Tensor beta, Tensor g)")
+        .Limits({{"H", 0, kMaxMatrixCols}})
+        .Differentiated({Record, Differentiate});
+    DefineBackward<Gradients>(
+        library,
+        "gdn_beta_decay_backward(Tensor dbeta, Tensor dg, Tensor b, Tensor a, Tensor A_log, Tensor dt_bias, "
+        "Tensor g) -> (Tensor db, Tensor da, Tensor dA_log, Tensor ddt_bias)");
+}
+
+}  // namespace mindspeed_ops::gates

@@ -4,16 +4,15 @@
 #include "in_place.h"
 #include "op_kernel/catlass/gemm/plan.h"
 
-namespace mindspeed_ops {
-namespace {
+namespace mindspeed_ops::gemm {
 
 // A matrix, or a stack of them, whose rows or whose columns are contiguous is read where it lies.
-GemmOperand Describe(DirectCall& call, const char* name, const at::Tensor& given) {
-    const auto lies = [](const at::Tensor& tensor, int64_t along, int64_t across) {
+GemmOperand Describe(DirectCall& call, const char* name, const Tensor& given) {
+    const auto lies = [](const Tensor& tensor, int64_t along, int64_t across) {
         return (tensor.stride(along) == 1 || tensor.size(along) == 1) &&
                (tensor.stride(across) >= tensor.size(along) || tensor.size(across) == 1);
     };
-    at::Tensor tensor = device::Plain(given);
+    Tensor tensor = device::Plain(given);
     if (!lies(tensor, -1, -2) && !lies(tensor, -2, -1)) tensor = Dense(tensor);
     const bool transposed = !lies(tensor, -1, -2);
     const auto [along, across] = transposed ? std::pair(-2, -1) : std::pair(-1, -2);
@@ -22,9 +21,9 @@ GemmOperand Describe(DirectCall& call, const char* name, const at::Tensor& given
 }
 
 struct Gemm {
-    at::Tensor a;
-    at::Tensor b;
-    at::Tensor d;
+    Tensor a;
+    Tensor b;
+    Tensor d;
     OptionalTensor c = {};
     Grouping grouping = Grouping::kNone;
     OptionalTensor groups = {};
@@ -46,7 +45,7 @@ void Run(const char* op, const Gemm& gemm) {
     plan.d = call.Writes("d", d);
     plan.groups = call.Reads("the groups", Dense(groups));
     plan.groupCount = grouping == Grouping::kRowIndices ? b.size(0) : groups ? groups->numel() : 0;
-    plan.indexBytes = call.IndexBytes("the groups", groups);
+    plan.indexBytes = call.IndexBytes(groups);
     plan.grouping = grouping;
     plan.operandType = call.TypeOf("a", a);
     plan.dType = call.TypeOf("d", d);
@@ -64,83 +63,59 @@ void Run(const char* op, const Gemm& gemm) {
     call.Launch(MINDSPEED_CATLASS(gemm), plan, blocks);
 }
 
-void ExpectFactors(const char* op, const at::Tensor& a, int64_t aDims, const at::Tensor& b, int64_t bDims) {
-    ExpectDims(op, "a", a, aDims);
-    ExpectDims(op, "b", b, bDims);
-    ExpectCubeType(op, "a", a, a);
-    ExpectCubeType(op, "b", b, a);
-    TORCH_CHECK_VALUE(a.sym_size(-1) == b.sym_size(-2), op, ": cannot multiply ", a.sym_sizes(), " by ", b.sym_sizes());
-}
-
 void RunInPlace(const char* op, Gemm gemm) {
-    const at::Tensor d = gemm.d;
-    TORCH_CHECK_TYPE(d.scalar_type() == gemm.a.scalar_type() || d.scalar_type() == at::kFloat, op,
-                     ": d must be float32 or have the type of a, got ", d.scalar_type());
+    const Tensor d = gemm.d;
     if (d.is_meta()) return;
-    ExpectApart(op, "d", d, "a", gemm.a);
-    ExpectApart(op, "d", d, "b", gemm.b);
     const bool same = gemm.c && gemm.c->const_data_ptr() == d.const_data_ptr() && gemm.c->strides() == d.strides() &&
                       gemm.c->scalar_type() == d.scalar_type();
-    if (gemm.c && !same) ExpectApart(op, "d", d, "c, unless it is c", *gemm.c);
-    ChangeInPlace(op, "d", d, [&](const at::Tensor& dense) {
+    ExpectApart(op, "d", d,
+                {{"a", gemm.a},
+                 {"b", gemm.b},
+                 {"c, unless it is c", same ? std::nullopt : gemm.c},
+                 {"the groups", gemm.groups}});
+    ChangeInPlace(d, [&](const Tensor& dense) {
         gemm.c = same ? dense : Dense(gemm.c);
         gemm.d = dense;
         Run(op, gemm);
     });
 }
 
-std::vector<int64_t> Entries(const at::Tensor& indices) {
-    const at::Tensor wide = indices.to(at::kLong).contiguous();
-    return {wide.const_data_ptr<int64_t>(), wide.const_data_ptr<int64_t>() + wide.numel()};
+constexpr const char* kIndexed = "m_grouped_bf16_gemm_nt_contiguous";
+constexpr const char* kMasked = "m_grouped_bf16_gemm_nt_masked";
+constexpr const char* kGrouped = "grouped_matmul";
+
+void Multiply(const Tensor& a, const Tensor& b, const Tensor& d, const OptionalTensor& c, bool accumulate) {
+    TORCH_CHECK_VALUE(!(c && accumulate), "gemm: give c or accumulate, and not both");
+    RunInPlace("gemm", {a, b, d, accumulate ? d : c});
 }
 
-void Multiply(const at::Tensor& a, const at::Tensor& b, const at::Tensor& d, const OptionalTensor& c, bool accumulate) {
-    const char* op = "gemm";
-    ExpectFactors(op, a, 2, b, 2);
-    ExpectShape(op, "d", d, {a.sym_size(0), b.sym_size(1)});
-    ExpectShape(op, "c", c, d.sym_sizes());
-    TORCH_CHECK_VALUE(!(c && accumulate), op, ": give c or accumulate, and not both");
-    RunInPlace(op, {a, b, d, accumulate ? d : c});
-}
-
-void MultiplyIndexed(const at::Tensor& a, const at::Tensor& b, const at::Tensor& d, const at::Tensor& indices) {
-    const char* op = "m_grouped_bf16_gemm_nt_contiguous";
-    ExpectFactors(op, a, 2, b, 3);
-    ExpectShape(op, "d", d, {a.sym_size(0), b.sym_size(2)});
-    ExpectShape(op, "m_indices", indices, {a.sym_size(0)});
+void MultiplyIndexed(const Tensor& a, const Tensor& b, const Tensor& d, const Tensor& indices) {
     if (indices.is_cpu()) {
         std::vector<bool> seen(b.size(0));
         int64_t last = -1;
-        for (const int64_t group : Entries(indices)) {
-            TORCH_CHECK_VALUE(group >= -1 && group < b.size(0), op, ": m_indices must be -1 or a group below ",
+        for (const int64_t group : EntriesOf(indices)) {
+            TORCH_CHECK_VALUE(group >= -1 && group < b.size(0), kIndexed, ": m_indices must be -1 or a group below ",
                               b.size(0), ", got ", group);
-            TORCH_CHECK_VALUE(group == -1 || group == last || !seen[group], op,
+            TORCH_CHECK_VALUE(group == -1 || group == last || !seen[group], kIndexed,
                               ": in m_indices the rows of a group must lie together, and those of ", group, " do not");
             if ((last = group) >= 0) seen[group] = true;
         }
     }
-    RunInPlace(op, {a, b, d, {}, Grouping::kRowIndices, indices});
+    RunInPlace(kIndexed, {a, b, d, {}, Grouping::kRowIndices, indices});
 }
 
-void MultiplyMasked(const at::Tensor& a, const at::Tensor& b, const at::Tensor& d, const at::Tensor& limits) {
-    const char* op = "m_grouped_bf16_gemm_nt_masked";
-    ExpectFactors(op, a, 3, b, 3);
-    ExpectShape(op, "b", b, {a.sym_size(0), a.sym_size(2), b.sym_size(2)});
-    ExpectShape(op, "d", d, {a.sym_size(0), a.sym_size(1), b.sym_size(2)});
-    ExpectShape(op, "masked_m", limits, {a.sym_size(0)});
-    for (const int64_t rows : limits.is_cpu() ? Entries(limits) : std::vector<int64_t>())
-        TORCH_CHECK_VALUE(rows >= 0 && rows <= a.size(1), op, ": masked_m must be 0 to ", a.size(1), ", got ", rows);
-    RunInPlace(op, {a, b, d, {}, Grouping::kRowLimits, limits});
+void MultiplyMasked(const Tensor& a, const Tensor& b, const Tensor& d, const Tensor& limits) {
+    for (const int64_t rows : EntriesOf(limits))
+        TORCH_CHECK_VALUE(rows >= 0 && rows <= a.size(1), kMasked, ": masked_m must be 0 to ", a.size(1), ", got ",
+                          rows);
+    RunInPlace(kMasked, {a, b, d, {}, Grouping::kRowLimits, limits});
 }
 
-constexpr const char* kGrouped = "grouped_matmul";
-
-void ExpectGrouped(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& sizes) {
-    ExpectDims(kGrouped, "weight", weight, 3);
-    ExpectFactors(kGrouped, x, 2, weight.transpose(1, 2), 3);
-    ExpectShape(kGrouped, "group_sizes", sizes, {weight.sym_size(0)});
+void CheckGroups(const Tensor& x, const Tensor& weight, const Tensor& sizes) {
+    TORCH_CHECK_TYPE(weight.dtype() == x.dtype(), kGrouped, ": the kernel takes a weight in the type of x, got ",
+                     TypeName(weight.scalar_type()));
     int64_t total = 0;
-    for (const int64_t rows : sizes.is_cpu() ? Entries(sizes) : std::vector<int64_t>()) {
+    for (const int64_t rows : EntriesOf(sizes)) {
         TORCH_CHECK_VALUE(rows >= 0, kGrouped, ": group_sizes must not be negative, got ", rows);
         TORCH_CHECK_VALUE(rows <= x.size(0) - total, kGrouped, ": group_sizes must add up to at most the ", x.size(0),
                           " rows of x, got ", rows, " after ", total);
@@ -148,20 +123,18 @@ void ExpectGrouped(const at::Tensor& x, const at::Tensor& weight, const at::Tens
     }
 }
 
-at::Tensor GroupedForward(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& sizes) {
-    ExpectGrouped(x, weight, sizes);
-    const at::Tensor y = Output(x, {x.sym_size(0), weight.sym_size(1)}, x.scalar_type());
+Tensor Grouped(const Tensor& x, const Tensor& weight, const Tensor& sizes) {
+    CheckGroups(x, weight, sizes);
+    const Tensor y = Output(x, {x.sym_size(0), weight.sym_size(1)}, x.scalar_type());
     if (!x.is_meta()) Run(kGrouped, {x, weight.transpose(1, 2), y, {}, Grouping::kRowCounts, sizes});
     return y;
 }
 
-std::tuple<at::Tensor, at::Tensor> GroupedBackward(const at::Tensor& dy, const at::Tensor& x, const at::Tensor& weight,
-                                                   const at::Tensor& sizes, bool forX, bool forWeight) {
-    ExpectGrouped(x, weight, sizes);
-    ExpectShape(kGrouped, "the gradient", dy, {x.sym_size(0), weight.sym_size(1)});
-    ExpectCubeType(kGrouped, "the gradient", dy, x);
-    const at::Tensor dx = Output(x, x.sym_sizes(), x.scalar_type(), forX);
-    const at::Tensor dweight = Output(x, weight.sym_sizes(), x.scalar_type(), forWeight);
+std::tuple<Tensor, Tensor> GroupedGradients(const Tensor& dy, const Tensor& x, const Tensor& weight,
+                                            const Tensor& sizes, bool forX, bool forWeight) {
+    CheckGroups(x, weight, sizes);
+    const Tensor dx = OutputLike(x, forX);
+    const Tensor dweight = OutputLike(weight, forWeight);
     if (!x.is_meta()) {
         Run(kGrouped, {dy, weight, dx, {}, Grouping::kRowCounts, sizes});
         Run(kGrouped, {dy.t(), x, dweight, {}, Grouping::kDepthCounts, sizes});
@@ -169,21 +142,33 @@ std::tuple<at::Tensor, at::Tensor> GroupedBackward(const at::Tensor& dy, const a
     return {dx, dweight};
 }
 
-}  // namespace
-
-TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
-    library.def("gemm(Tensor a, Tensor b, Tensor(a!) d, Tensor? c=None, bool accumulate=False) -> ()");
-    library.def("gemm_indexed(Tensor a, Tensor b, Tensor(a!) d, Tensor m_indices) -> ()");
-    library.def("gemm_masked(Tensor a, Tensor b, Tensor(a!) d, Tensor masked_m) -> ()");
-    library.def("grouped_matmul_forward(Tensor x, Tensor weight, Tensor group_sizes) -> Tensor");
-    library.def(
-        "grouped_matmul_backward(Tensor dy, Tensor x, Tensor weight, Tensor group_sizes, bool for_x, bool for_weight) "
-        "-> (Tensor, Tensor)");
-    Implement<Multiply>(library, "gemm");
-    Implement<MultiplyIndexed>(library, "gemm_indexed");
-    Implement<MultiplyMasked>(library, "gemm_masked");
-    Implement<GroupedForward>(library, "grouped_matmul_forward");
-    Implement<GroupedBackward>(library, "grouped_matmul_backward");
+void Record(Recording& call) {
+    call.Track(call.Result(0));
+    call.Keep({"x", "weight", "group_sizes"});
 }
 
-}  // namespace mindspeed_ops
+void Differentiate(Backward& call) {
+    call.Give({"x", "weight"},
+              call.Run("grouped_matmul_backward",
+                       {{"dy", call.Upstream(0)}, {"for_x", call.Needs("x")}, {"for_weight", call.Needs("weight")}}));
+}
+
+TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
+    const Limit columns{"N", 0, kMaxMatrixCols};
+    Define<Multiply>(library, "gemm",
+                     "gemm(Tensor a, Tensor b, Tensor(a!) d, Tensor? c=None, bool accumulate=False) -> ()")
+        .Limits({columns});
+    Define<MultiplyIndexed>(library, kIndexed, "gemm_indexed(Tensor a, Tensor b, Tensor(a!) d, Tensor m_indices) -> ()")
+        .Limits({columns});
+    Define<MultiplyMasked>(library, kMasked, "gemm_masked(Tensor a, Tensor b, Tensor(a!) d, Tensor masked_m) -> ()")
+        .Limits({columns});
+    Define<Grouped>(library, kGrouped, "grouped_matmul_forward(Tensor x, Tensor weight, Tensor group_sizes) -> Tensor")
+        .Limits({columns, {"K", 0, kMaxMatrixCols}})
+        .Differentiated({Record, Differentiate});
+    DefineBackward<GroupedGradients>(
+        library,
+        "grouped_matmul_backward(Tensor dy, Tensor x, Tensor weight, Tensor group_sizes, bool for_x, "
+        "bool for_weight) -> (Tensor, Tensor)");
+}
+
+}  // namespace mindspeed_ops::gemm

@@ -2,48 +2,39 @@
 #include "aclnn_mindspeed_clipped_swiglu_grad.h"
 #include "operator.h"
 
-namespace mindspeed_ops {
-namespace {
-
-using at::Tensor;
-
-std::vector<c10::SymInt> ResultShape(const char* op, const Tensor& gateUp) {
-    TORCH_CHECK_VALUE(gateUp.dim() > 0 && gateUp.sym_size(-1) % 2 == 0, op, ": gate_up must have shape [...,2*I], got ",
-                      gateUp.sym_sizes());
-    std::vector<c10::SymInt> shape = gateUp.sym_sizes().vec();
-    shape.back() = shape.back() / 2;
-    return shape;
-}
-
-Tensor AsRows(const Tensor& tensor) {
-    return Dense(tensor).view({-1, tensor.size(-1)});
-}
+namespace mindspeed_ops::swiglu {
 
 Tensor Forward(const Tensor& gateUp, double alpha, double limit, double upBias) {
-    const Tensor y = Output(gateUp, ResultShape("clipped_swiglu", gateUp), gateUp.scalar_type());
-    if (gateUp.is_meta() || y.numel() == 0) return y;
-    MINDSPEED_LAUNCH(aclnnMindspeedClippedSwiglu, AsRows(gateUp), alpha, limit, upBias, AsRows(y));
+    std::vector<c10::SymInt> shape = gateUp.sym_sizes().vec();
+    shape.back() /= 2;
+    const Tensor y = Output(gateUp, shape, gateUp.scalar_type());
+    if (!y.is_meta()) MINDSPEED_LAUNCH(aclnnMindspeedClippedSwiglu, Rows(gateUp), alpha, limit, upBias, Rows(y));
     return y;
 }
 
-Tensor Backward(const Tensor& dy, const Tensor& gateUp, double alpha, double limit, double upBias) {
-    constexpr const char* op = "clipped_swiglu_backward";
-    ExpectShape(op, "dy", dy, ResultShape(op, gateUp));
-    const Tensor dgateUp = Output(gateUp, gateUp.sym_sizes(), gateUp.scalar_type());
-    if (gateUp.is_meta() || dy.numel() == 0) return dgateUp;
-    MINDSPEED_LAUNCH(aclnnMindspeedClippedSwigluGrad, AsRows(gateUp), AsRows(dy), alpha, limit, upBias,
-                     AsRows(dgateUp));
+Tensor Gradient(const Tensor& dy, const Tensor& gateUp, double alpha, double limit, double upBias) {
+    const Tensor dgateUp = OutputLike(gateUp);
+    if (dy.is_meta()) return dgateUp;
+    MINDSPEED_LAUNCH(aclnnMindspeedClippedSwigluGrad, Rows(gateUp), Rows(dy), alpha, limit, upBias, Rows(dgateUp));
     return dgateUp;
 }
 
-}  // namespace
-
-TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
-    library.def("clipped_swiglu_forward(Tensor gate_up, float alpha, float limit, float up_bias) -> Tensor");
-    library.def(
-        "clipped_swiglu_backward(Tensor dy, Tensor gate_up, float alpha, float limit, float up_bias) -> Tensor");
-    Implement<Forward>(library, "clipped_swiglu_forward");
-    Implement<Backward>(library, "clipped_swiglu_backward");
+void Record(Recording& call) {
+    call.Track(call.Result(0));
+    call.Keep({"gate_up"});
 }
 
-}  // namespace mindspeed_ops
+void Differentiate(Backward& call) {
+    call.Give({"gate_up"}, call.Run("clipped_swiglu_backward", {{"dy", call.Upstream(0)}}));
+}
+
+TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
+    Define<Forward>(library, "clipped_swiglu",
+                    "clipped_swiglu_forward(Tensor gate_up, float alpha, float limit, float up_bias) -> Tensor")
+        .Differentiated({Record, Differentiate});
+    DefineBackward<Gradient>(
+        library,
+        "clipped_swiglu_backward(Tensor dy, Tensor gate_up, float alpha, float limit, float up_bias) -> Tensor");
+}
+
+}  // namespace mindspeed_ops::swiglu

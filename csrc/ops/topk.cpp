@@ -1,23 +1,15 @@
 #include "aclnn_mindspeed_topk_softmax.h"
 #include "aclnn_mindspeed_topk_softmax_grad.h"
 #include "in_place.h"
+#include "op_kernel/topk/tiling.h"
+#include "operator.h"
 
-namespace mindspeed_ops {
-namespace {
-
-using at::Tensor;
-
-std::vector<c10::SymInt> ChosenShape(const char* op, const Tensor& logits, const c10::SymInt& k) {
-    ExpectDims(op, "logits", logits, 2);
-    TORCH_CHECK_VALUE(k >= 1 && k <= logits.sym_size(1), op, ": k must be from 1 to the ", logits.sym_size(1),
-                      " experts, got ", k);
-    return {logits.sym_size(0), k};
-}
+namespace mindspeed_ops::topk {
 
 // The kernel writes int32.
 template <typename Launcher>
-void FillIndices(const char* name, const Tensor& indices, Launcher launch) {
-    ChangeInPlace("topk_softmax", name, indices, [&](const Tensor& dense) {
+void FillIndices(const Tensor& indices, Launcher launch) {
+    ChangeInPlace(indices, [&](const Tensor& dense) {
         if (dense.scalar_type() != at::kLong) return launch(dense);
         const Tensor narrow = Output(dense, dense.sym_sizes(), at::kInt);
         launch(narrow);
@@ -28,68 +20,67 @@ void FillIndices(const char* name, const Tensor& indices, Launcher launch) {
 void Fill(const Tensor& weights, const Tensor& ids, const OptionalTensor& positions, const Tensor& logits,
           bool renormalize) {
     constexpr const char* op = "topk_softmax";
-    ExpectDims(op, "topk_weights", weights, 2);
-    const auto shape = ChosenShape(op, logits, weights.sym_size(1));
-    const std::pair<const char*, OptionalTensor> outputs[] = {
-        {"topk_weights", weights}, {"topk_ids", ids}, {"token_expert_indices", positions}};
-    for (const auto& [name, output] : outputs) ExpectShape(op, name, output, shape);
     if (logits.is_meta()) return;
-    for (const auto* output = outputs; output < std::end(outputs) && output->second; ++output) {
-        ExpectApart(op, output->first, *output->second, "gating_output", logits);
-        for (const auto* other = outputs; other < output; ++other)
-            ExpectApart(op, output->first, *output->second, other->first, *other->second);
-    }
+    ExpectApart(op, "topk_weights", weights, {{"gating_output", logits}});
+    ExpectApart(op, "topk_ids", ids, {{"gating_output", logits}, {"topk_weights", weights}});
+    if (positions)
+        ExpectApart(op, "token_expert_indices", *positions,
+                    {{"gating_output", logits}, {"topk_weights", weights}, {"topk_ids", ids}});
 
-    ChangeInPlace(op, "topk_weights", weights, [&](const Tensor& denseWeights) {
-        FillIndices("topk_ids", ids, [&](const Tensor& denseIds) {
+    ChangeInPlace(weights, [&](const Tensor& denseWeights) {
+        FillIndices(ids, [&](const Tensor& denseIds) {
             const auto launch = [&](const Tensor& densePositions) {
                 MINDSPEED_LAUNCH(aclnnMindspeedTopkSoftmax, Dense(logits), weights.size(1), renormalize,
                                  positions.has_value(), denseWeights, denseIds, densePositions);
             };
-            positions ? FillIndices("token_expert_indices", *positions, launch)
-                      : launch(Output(logits, {}, at::kInt, false));
+            positions ? FillIndices(*positions, launch) : launch(Output(logits, {}, at::kInt, false));
         });
     });
 }
 
 std::tuple<Tensor, Tensor> Forward(const Tensor& logits, c10::SymInt k, bool renormalize) {
-    const auto shape = ChosenShape("moe_topk_softmax", logits, k);
-    const Tensor weights = Output(logits, shape, at::kFloat), ids = Output(logits, shape, at::kInt);
+    TORCH_CHECK_VALUE(k >= 1, "moe_topk_softmax: k must be above zero, got ", k);
+    const Tensor weights = Output(logits, {logits.sym_size(0), k}, at::kFloat);
+    const Tensor ids = Output(logits, weights.sym_sizes(), at::kInt);
     if (logits.is_meta()) return {weights, ids};
     MINDSPEED_LAUNCH(aclnnMindspeedTopkSoftmax, Dense(logits), weights.size(1), renormalize, false, weights, ids,
                      Output(logits, {}, at::kInt, false));
     return {weights, ids};
 }
 
-Tensor Backward(const Tensor& dweights, const Tensor& logits, const Tensor& weights, const Tensor& ids,
+Tensor Gradient(const Tensor& dweights, const Tensor& logits, const Tensor& weights, const Tensor& ids,
                 bool renormalize) {
-    constexpr const char* op = "moe_topk_softmax_backward";
-    ExpectDims(op, "weights", weights, 2);
-    const auto shape = ChosenShape(op, logits, weights.sym_size(1));
-    ExpectShape(op, "weights", weights, shape);
-    ExpectShape(op, "ids", ids, shape);
-    ExpectShape(op, "dweights", dweights, shape);
-    const Tensor dlogits = Output(logits, logits.sym_sizes(), logits.scalar_type());
+    const Tensor dlogits = OutputLike(logits);
     if (logits.is_meta()) return dlogits;
     MINDSPEED_LAUNCH(aclnnMindspeedTopkSoftmaxGrad, Dense(logits), Dense(weights), Dense(ids), Dense(dweights),
                      renormalize, dlogits);
     return dlogits;
 }
 
-}  // namespace
-
-TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
-    library.def(
-        "topk_softmax(Tensor(a!) topk_weights, Tensor(b!) topk_ids, Tensor(c!)? token_expert_indices, "
-        "Tensor gating_output, bool renormalize=False) -> ()");
-    library.def(
-        "moe_topk_softmax_forward(Tensor logits, SymInt k, bool renormalize=False) -> (Tensor weights, Tensor ids)");
-    library.def(
-        "moe_topk_softmax_backward(Tensor dweights, Tensor logits, Tensor weights, Tensor ids, bool renormalize=False) "
-        "-> Tensor");
-    Implement<Fill>(library, "topk_softmax");
-    Implement<Forward>(library, "moe_topk_softmax_forward");
-    Implement<Backward>(library, "moe_topk_softmax_backward");
+void Record(Recording& call) {
+    call.Track(call["weights"].toTensor());
+    call.Keep({"logits"});
+    call.KeepCopies({"weights", "ids"});
 }
 
-}  // namespace mindspeed_ops
+void Differentiate(Backward& call) {
+    call.Give({"logits"}, call.Run("moe_topk_softmax_backward", {{"dweights", call.Upstream(0)}}));
+}
+
+TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
+    const std::vector<Limit> limits{{"E", 1, kMaxExperts}, {"K", 1, kMaxTopK}};
+    Define<Fill>(library, "topk_softmax",
+                 "topk_softmax_forward(Tensor(a!) topk_weights, Tensor(b!) topk_ids, Tensor(c!)? token_expert_indices, "
+                 "Tensor gating_output, bool renormalize) -> ()")
+        .Limits(limits);
+    Define<Forward>(
+        library, "moe_topk_softmax",
+        "moe_topk_softmax_forward(Tensor logits, SymInt k, bool renormalize=False) -> (Tensor weights, Tensor ids)")
+        .Limits(limits)
+        .Differentiated({Record, Differentiate});
+    DefineBackward<Gradient>(library,
+                             "moe_topk_softmax_backward(Tensor dweights, Tensor logits, Tensor weights, Tensor ids, "
+                             "bool renormalize=False) -> Tensor");
+}
+
+}  // namespace mindspeed_ops::topk

@@ -1,30 +1,35 @@
-"""What the operators on the cube share: its types, and the cap on its cores."""
+"""What the operators on the cube share: autocast, and the cap on its cores."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
+from .. import _checks as check
 from .._bootstrap import process, runtime
+from .._tensors import VECTOR_TYPES
 from ..utils import get_aicore_num
 
-CUBE_TYPES = (torch.bfloat16, torch.float16)
 
-
-def type_limit(x: Tensor) -> str | None:
-    return (
-        None
-        if x.dtype in CUBE_TYPES
-        else "the kernels on the cube take bfloat16 and float16, and this call has float32"
-    )
+def as_autocast_would(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Under autocast, factors whose types do not go together take its type, as in `F.linear`."""
+    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)) or weight.dtype in (x.dtype, torch.float32):
+        return x, weight
+    if (
+        x.is_meta
+        or not torch.is_autocast_enabled(x.device.type)
+        or not all(t.dtype in VECTOR_TYPES for t in (x, weight))
+    ):
+        return x, weight
+    dtype = torch.get_autocast_dtype(x.device.type)
+    return x.to(dtype), weight.to(dtype)
 
 
 def set_num_cores(n: int | None) -> None:
     """Caps the cube cores that kernels use, in the whole process, to leave some for communication. None lifts it."""
-    if n is not None and (not isinstance(n, int) or isinstance(n, bool)):
-        raise TypeError(f"set_num_cores: n must be a whole number or None, got {type(n).__name__}")
-    if n is not None and n < 1:
-        raise ValueError(f"set_num_cores: n must be above zero, got {n}")
+    if isinstance(n, bool):
+        raise TypeError("set_num_cores: n must be an integer, got bool")
+    n = None if n is None else check.count("set_num_cores", "n", n)
     process["cube_core_cap"] = cap = min(n or 2**31, 2**31)
     if runtime.extension is not None:
         runtime.extension.cap_cube_cores(cap)

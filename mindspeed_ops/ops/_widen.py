@@ -19,3 +19,13 @@ def parameters_for(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tup
     if differs(weight, x.dtype) or differs(bias, x.dtype):
         return widen(weight), widen(bias)
     return weight, bias
+
+
+def of_one_type(*activations: Tensor) -> list[Tensor]:
+    same = all(tensor.dtype == activations[0].dtype for tensor in activations)
+    return [tensor if same else tensor.float() for tensor in activations]
+
+
+def beside(x: Tensor, *others: Tensor) -> list[Tensor]:
+    """Each in the type of x, or in float32."""
+    return [tensor if tensor.dtype == x.dtype else tensor.float() for tensor in others]

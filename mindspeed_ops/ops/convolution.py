@@ -8,12 +8,51 @@ import torch
 from torch import Tensor
 
 from .. import _checks as check
-from .._dispatch import has_kernel, operator, register_gradient
+from .._dispatch import Call
+from .._operators import operator
 from .._samples import Samples
+from .._tensors import CU_SEQLENS, Tensors, floats, indices
 from ..reference import convolution as reference
 from ._widen import differs, parameters_for, widen
 
-KERNELS = ("causal_conv1d_forward", "causal_conv1d_backward")
+TENSORS = Tensors(
+    {
+        "x residual dy": floats("B,T,D"),
+        "weight": floats("W,D", above_zero=("W",)),
+        "bias": floats("D"),
+        "seq_idx": indices("B,T"),
+        "cu_seqlens": CU_SEQLENS,
+        "initial_state dfinal": floats("N,D,W"),
+    },
+    kernels=("causal_conv1d_forward", "causal_conv1d_backward"),
+)
+ACTIVATIONS = (None, "silu", "swish")
+# Keywords of other libraries' convolutions: those that would change the result, with their defaults, and the others.
+REFUSED = {"return_final_states": False, "dilation": 1, "stride": 1} | dict.fromkeys(
+    [
+        "initial_states",
+        "final_states_out",
+        "cp_context",
+        "cu_seq_lens_q",
+        "query_start_loc",
+        "has_initial_state",
+        "conv_state",
+        "conv_states",
+        "cache",
+        "cache_seqlens",
+        "cache_indices",
+        "conv_state_indices",
+        "mask",
+    ]
+)
+HINTS = ("backend", "cu_seqlens_cpu", "chunk_indices")
+
+
+def _labels_within(seq_idx: Tensor, cu_seqlens: Tensor) -> Tensor:
+    """Labels that change wherever those of seq_idx do, and also at each of cu_seqlens."""
+    position = torch.arange(seq_idx.shape[1], dtype=cu_seqlens.dtype, device=seq_idx.device)
+    sequence = torch.searchsorted(cu_seqlens.contiguous(), position, right=True)
+    return torch.where(seq_idx < 0, -1, seq_idx.long() * (cu_seqlens.shape[0] + 1) + sequence)
 
 
 def _sample(s: Samples) -> dict[str, Any]:
@@ -28,7 +67,7 @@ def _sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.causal_conv1d, KERNELS, _sample)
+@operator(reference.causal_conv1d, TENSORS.kernels, _sample)
 def causal_conv1d(
     x: Tensor,
     weight: Tensor,
@@ -38,30 +77,39 @@ def causal_conv1d(
     activation: str | None = None,
     cu_seqlens: Tensor | None = None,
     output_final_state: bool = False,
+    *,
+    seq_idx: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns `(activation(conv(x) + bias) + residual, final state or None)`, in the type of x.
 
     x is `[B, T, D]` and weight `[W, D]`; the last row of weight meets the current token. A state is `[N, D, W]`: each
-    sequence's last W inputs, oldest first. Extra keywords are ignored.
+    sequence's last W inputs, oldest first. With seq_idx `[B, T]`, each run of one label is a sequence, and a negative
+    label is padding.
     """
     op = "causal_conv1d"
-    check.tensor(op, "x", x, dims="B,T,D")
-    check.tensor(op, "weight", weight, beside=x, dims="W,D")
-    channels, taps = x.shape[2], weight.shape[0]
-    if weight.shape[1] != channels or taps < 1:
-        raise ValueError(f"{op}: weight must have shape [W, {channels}] with W above zero, got {list(weight.shape)}")
-    check.optional(op, "bias", bias, beside=x, shape=[channels])
-    check.optional(op, "residual", residual, beside=x, shape=x.shape)
-    state_shape = [check.sequence_count(op, x, cu_seqlens), channels, taps]
-    check.optional(op, "initial_state", initial_state, beside=x, shape=state_shape)
-    check.one_of(op, "activation", activation, (None, "silu", "swish"))
+    call = Call(
+        op,
+        TENSORS,
+        x=x,
+        weight=weight,
+        bias=bias,
+        residual=residual,
+        seq_idx=seq_idx,
+        cu_seqlens=cu_seqlens,
+        initial_state=initial_state,
+    )
+    check.one_of(op, "activation", activation, ACTIVATIONS)
+    if kwargs:
+        check.keywords(op, kwargs, REFUSED, HINTS)
+    if seq_idx is not None and (initial_state is not None or output_final_state):
+        raise ValueError(f"{op}: seq_idx does not say how many states there are; with states, pass cu_seqlens alone")
+    if seq_idx is not None and cu_seqlens is not None:
+        seq_idx, cu_seqlens = _labels_within(seq_idx, cu_seqlens), None
 
-    fits = 2 <= taps <= 8 and channels < 2**27
-    limit = None if fits else "the kernels take a width of 2 to 8 and fewer than 2**27 channels"
-    if not has_kernel(op, x, weight, bias, residual, initial_state, limit=limit):
+    if not call.has_kernel():
         return reference.causal_conv1d(
-            x, weight, bias, residual, initial_state, activation, cu_seqlens, output_final_state
+            x, weight, bias, residual, initial_state, activation, cu_seqlens, output_final_state, seq_idx=seq_idx
         )
     dtype = x.dtype
     if differs(residual, dtype) or differs(initial_state, dtype):
@@ -74,34 +122,6 @@ def causal_conv1d(
         cu_seqlens,
         activation is not None,
         output_final_state,
+        seq_idx,
     )
     return y.to(dtype), final_state.to(dtype) if output_final_state else None
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, residual, initial_state, cu_seqlens, ctx.silu, keep_final_state = inputs
-    ctx.has_residual = residual is not None
-    ctx.set_materialize_grads(False)
-    if not keep_final_state:
-        ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(x, weight, bias, initial_state, cu_seqlens)
-
-
-def _differentiate(ctx: Any, dy: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
-    x, weight, bias, initial_state, cu_seqlens = ctx.saved_tensors
-    if dy is None:
-        dy = torch.zeros_like(x)
-    dx, dweight, dbias, dinitial = torch.ops.mindspeed_ops.causal_conv1d_backward(
-        dy, dfinal, x, weight, bias, initial_state, cu_seqlens, ctx.silu
-    )
-    return (
-        dx,
-        dweight,
-        None if bias is None else dbias,
-        dy if ctx.has_residual else None,
-        None if initial_state is None else dinitial,
-        *[None] * 3,
-    )
-
-
-register_gradient(*KERNELS, _save, _differentiate)

@@ -8,11 +8,46 @@ import torch
 from torch import Tensor
 
 from .. import _checks as check
-from .._dispatch import has_kernel, operator
+from .._dispatch import Call
+from .._operators import operator
 from .._samples import InPlace, Samples
+from .._tensors import Tensors, floats, indices
 from ..reference import decode as reference
-from ._decode_checks import beside, count, delta_rule_inputs, gate_inputs, of_one_type, state_pool
-from ._widen import parameters_for, widen
+from ._widen import beside, of_one_type, parameters_for, widen
+from .convolution import ACTIVATIONS
+from .delta_rule import rule_tensors
+
+CONVOLUTION = Tensors(
+    {
+        "x": floats("N,T,D"),
+        "conv_state": floats("S,D,L", like="x", or_float32=True),
+        "weight": floats("W,D", above_zero=("W",)),
+        "bias": floats("D"),
+        "state_indices": indices("N"),
+    },
+    kernels=["causal_conv1d_update_forward"],
+)
+RECURRENT = Tensors(rule_tensors(floats), kernels=["fused_recurrent_gated_delta_rule_forward"])
+PACKED = Tensors(
+    {
+        "state": floats("S,Hv,K,V", (torch.float32, torch.float64), above_zero=("K",)),
+        "packed_qkv": floats("N,2*Hk*K+Hv*V"),
+        "b a": floats("N,Hv"),
+        "A_log dt_bias": floats("Hv"),
+        "state_indices": indices("N"),
+    },
+    kernels=["gdn_packed_decode_forward"],
+)
+QK_MAP = Tensors({"q k": floats("...,Hk,K", above_zero=("Hk",))}, kernels=["gdn_qk_map_forward"], rows=["..."])
+
+
+def _check_slots(call: Call, name: str, state_indices: Tensor | None) -> None:
+    """What state_indices holds is checked later, and only where that needs no wait for a device."""
+    rows, slots = call.sizes["N"], call.sizes["S"]
+    if state_indices is None and slots != rows:
+        raise ValueError(
+            f"{call.op}: without state_indices, {name} must have a slot for each of the {rows} rows, got {slots}"
+        )
 
 
 def _conv_sample(s: Samples) -> dict[str, Any]:
@@ -26,7 +61,28 @@ def _conv_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.causal_conv1d_update, ("causal_conv1d_update",), _conv_sample)
+def _conv_default_overload(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    silu: bool = False,
+) -> Tensor:
+    return causal_conv1d_update(x, conv_state, weight, bias, "silu" if silu else None, state_indices)
+
+
+@operator(
+    reference.causal_conv1d_update,
+    CONVOLUTION.kernels,
+    _conv_sample,
+    overwrites=("conv_state",),
+    default_overload=(
+        _conv_default_overload,
+        "(Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias=None, Tensor? state_indices=None, "
+        "bool silu=False) -> Tensor",
+    ),
+)
 def causal_conv1d_update(
     x: Tensor,
     conv_state: Tensor,
@@ -35,38 +91,30 @@ def causal_conv1d_update(
     activation: str | None = None,
     state_indices: Tensor | None = None,
 ) -> Tensor:
-    """One token of `causal_conv1d` for each row of x `[N, D]`. Returns `[N, D]`, in the type of x.
+    """The next tokens of `causal_conv1d` for each row of x, `[N, D]` or `[N, T, D]`. The result is like x.
 
-    conv_state `[S, D, W]` changes in place: a row's slot drops its oldest input and takes x. state_indices `[N]` names
-    the slots, and -1 there is a padding row, whose output is zero. weight is `[W, D]`.
+    conv_state `[S, D, L]`, with L at least W - 1, changes in place: for each token a row's slot drops its oldest input
+    and takes that one. state_indices `[N]` names the slots, and -1 there is a padding row, whose output is zero. weight
+    is `[W, D]`.
     """
     op = "causal_conv1d_update"
-    check.tensor(op, "x", x, dims="N,D")
-    state_types = [x.dtype] if x.dtype == torch.float32 else [x.dtype, torch.float32]
-    check.tensor(op, "conv_state", conv_state, beside=x, dims="S,D,W", dtypes=state_types)
-    channels, taps = x.shape[1], conv_state.shape[2]
-    if conv_state.shape[1] != channels or taps < 1:
+    is_one_token = check.rank(op, "x", x, ["N,D", "N,T,D"]) == 2
+    tokens = x.unsqueeze(1) if is_one_token else x
+    call = Call(op, CONVOLUTION, x=tokens, conv_state=conv_state, weight=weight, bias=bias, state_indices=state_indices)
+    if conv_state.shape[2] < weight.shape[0] - 1:
         raise ValueError(
-            f"{op}: conv_state must have shape [S, {channels}, W] with W above zero, got {list(conv_state.shape)}"
+            f"{op}: conv_state must keep at least {weight.shape[0] - 1} inputs for a weight of {weight.shape[0]} taps, "
+            f"got shape {list(conv_state.shape)}"
         )
-    check.tensor(op, "weight", weight, beside=x, shape=[taps, channels])
-    check.optional(op, "bias", bias, beside=x, shape=[channels])
-    check.one_of(op, "activation", activation, (None, "silu", "swish"))
-    state_pool(op, "conv_state", conv_state, x.shape[0], state_indices)
+    check.one_of(op, "activation", activation, ACTIVATIONS)
+    _check_slots(call, "conv_state", state_indices)
 
-    fits = 2 <= taps <= 8 and channels < 2**27
-    limit = None if fits else "the kernel takes a width of 2 to 8 and fewer than 2**27 channels"
-    if not has_kernel(op, x, weight, bias, limit=limit):
+    if not call.has_kernel():
         return reference.causal_conv1d_update(x, conv_state, weight, bias, activation, state_indices)
-    y: Tensor = torch.ops.mindspeed_ops.causal_conv1d_update(
-        x, conv_state, *parameters_for(x, weight, bias), state_indices, activation is not None
+    y: Tensor = torch.ops.mindspeed_ops.causal_conv1d_update_forward(
+        tokens, conv_state, *parameters_for(x, weight, bias), state_indices, activation is not None
     )
-    return y
-
-
-def _step_limit(key_dim: int, token_elements: int) -> str | None:
-    fits = key_dim <= 256 and token_elements < 2**30
-    return None if fits else "the kernel takes K up to 256, and fewer than 2**30 elements a token"
+    return y.squeeze(1) if is_one_token else y
 
 
 def _recurrent_sample(s: Samples) -> dict[str, Any]:
@@ -83,7 +131,34 @@ def _recurrent_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.fused_recurrent_gated_delta_rule, ("fused_recurrent_gated_delta_rule",), _recurrent_sample)
+def _recurrent_default_overload(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    scale: float | None = None,
+    normalise: bool = False,
+    keep_final_state: bool = False,
+) -> tuple[Tensor, Tensor]:
+    o, state = fused_recurrent_gated_delta_rule(
+        q, k, v, g, beta, scale, initial_state, keep_final_state, normalise, cu_seqlens
+    )
+    return o, q.new_empty(0, dtype=torch.float32) if state is None else state
+
+
+@operator(
+    reference.fused_recurrent_gated_delta_rule,
+    RECURRENT.kernels,
+    _recurrent_sample,
+    default_overload=(
+        _recurrent_default_overload,
+        "(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None, Tensor? cu_seqlens=None, "
+        "float? scale=None, bool normalise=False, bool keep_final_state=False) -> (Tensor o, Tensor final_state)",
+    ),
+)
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -102,16 +177,14 @@ def fused_recurrent_gated_delta_rule(
     gradient: train with `chunk_gated_delta_rule`.
     """
     op = "fused_recurrent_gated_delta_rule"
-    delta_rule_inputs(op, q, k, v, g, beta, scale, initial_state, cu_seqlens)
-    (key_heads, key_dim), (heads, value_dim) = q.shape[2:], v.shape[2:]
-
-    limit = _step_limit(key_dim, key_heads * key_dim + heads * value_dim)
-    if not has_kernel(op, q, k, v, g, beta, initial_state, limit=limit):
+    call = Call(op, RECURRENT, q=q, k=k, v=v, g=g, beta=beta, cu_seqlens=cu_seqlens, initial_state=initial_state)
+    scale = check.optional_number(op, "scale", scale)
+    if not call.has_kernel():
         return reference.fused_recurrent_gated_delta_rule(
             q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
         )
     qkv = of_one_type(q, k, v)
-    o, final_state = torch.ops.mindspeed_ops.fused_recurrent_gated_delta_rule(
+    o, final_state = torch.ops.mindspeed_ops.fused_recurrent_gated_delta_rule_forward(
         *qkv,
         *beside(qkv[0], g, beta),
         widen(initial_state),
@@ -135,7 +208,7 @@ def _packed_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.gdn_packed_decode, ("gdn_packed_decode",), _packed_sample)
+@operator(reference.gdn_packed_decode, PACKED.kernels, _packed_sample, overwrites=("state",))
 def gdn_packed_decode(
     state: Tensor,
     packed_qkv: Tensor,
@@ -152,26 +225,26 @@ def gdn_packed_decode(
     and -1 there is a padding row, whose output is zero.
     """
     op = "gdn_packed_decode"
-    check.tensor(op, "state", state, dims="S,Hv,K,V", dtypes=(torch.float32, torch.float64))
-    check.tensor(op, "packed_qkv", packed_qkv, beside=state, dims="N,2*Hk*K+Hv*V")
-    _, heads, key_dim, value_dim = state.shape
-    rows, width = packed_qkv.shape
-    if key_dim < 1:
-        raise ValueError(f"{op}: state must have K above zero, got shape {list(state.shape)}")
-    key_heads = (width - heads * value_dim) // (2 * key_dim)
-    if key_heads < 1 or width != 2 * key_heads * key_dim + heads * value_dim or heads % key_heads != 0:
-        raise ValueError(
-            f"{op}: packed_qkv must have shape [N, 2 * Hk * {key_dim} + {heads * value_dim}] with Hk a divisor of "
-            f"{heads}, got {list(packed_qkv.shape)}"
-        )
-    check.tensor(op, "b", b, beside=state, shape=[rows, heads])
-    gate_inputs(op, b, a, A_log, dt_bias)
-    state_pool(op, "state", state, rows, state_indices)
+    call = Call(
+        op,
+        PACKED,
+        state=state,
+        packed_qkv=packed_qkv,
+        b=b,
+        a=a,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        state_indices=state_indices,
+    )
+    key_heads, heads = call.sizes["Hk"], call.sizes["Hv"]
+    if key_heads < 1 or heads % key_heads != 0:
+        raise ValueError(f"{op}: packed_qkv must have Hk a divisor of {heads}, got {key_heads} key heads")
+    _check_slots(call, "state", state_indices)
 
-    if not has_kernel(op, state, packed_qkv, b, a, A_log, dt_bias, limit=_step_limit(key_dim, width)):
+    if not call.has_kernel():
         return reference.gdn_packed_decode(state, packed_qkv, b, a, A_log, dt_bias, state_indices)
     token = of_one_type(packed_qkv, b, a)
-    o: Tensor = torch.ops.mindspeed_ops.gdn_packed_decode(
+    o: Tensor = torch.ops.mindspeed_ops.gdn_packed_decode_forward(
         state, *token, *beside(token[0], A_log, dt_bias), state_indices
     )
     return o.to(packed_qkv.dtype)
@@ -179,24 +252,22 @@ def gdn_packed_decode(
 
 @operator(
     reference.gdn_qk_map,
-    ("gdn_qk_map",),
+    QK_MAP.kernels,
     lambda s: {"q": s.floats(2, 9, 3, 72, grad=False), "k": s.floats(2, 9, 3, 72, grad=False), "num_v_heads": 6},
+    default_overload=(
+        lambda q, k, group: gdn_qk_map(q, k, group * q.shape[-2]),
+        "(Tensor q, Tensor k, SymInt group) -> (Tensor, Tensor)",
+    ),
 )
 def gdn_qk_map(q: Tensor, k: Tensor, num_v_heads: int) -> tuple[Tensor, Tensor]:
     """Normalises each head of q and k `[..., Hk, K]`, and repeats it for its value heads: `[..., num_v_heads, K]`."""
     op = "gdn_qk_map"
-    check.tensor(op, "q", q)
-    if q.dim() < 2 or q.shape[-2] < 1:
-        raise ValueError(f"{op}: q must have shape [...,Hk,K] with Hk above zero, got {list(q.shape)}")
-    check.tensor(op, "k", k, beside=q, shape=q.shape)
-    count(op, "num_v_heads", num_v_heads)
-    key_heads, key_dim = q.shape[-2:]
-    if num_v_heads % key_heads != 0:
-        raise ValueError(f"{op}: num_v_heads must be a multiple of the {key_heads} key heads, got {num_v_heads}")
+    call = Call(op, QK_MAP, q=q, k=k)
+    call.sizes["Hv"] = num_v_heads = check.count(op, "num_v_heads", num_v_heads)
+    if num_v_heads % q.shape[-2] != 0:
+        raise ValueError(f"{op}: num_v_heads must be a multiple of the {q.shape[-2]} key heads, got {num_v_heads}")
 
-    fits = key_dim <= 4096 and num_v_heads * key_dim < 2**30
-    limit = None if fits else "the kernel takes K up to 4096, and fewer than 2**30 elements a token"
-    if not has_kernel(op, q, k, limit=limit):
+    if not call.has_kernel():
         return reference.gdn_qk_map(q, k, num_v_heads)
-    q_mapped, k_mapped = torch.ops.mindspeed_ops.gdn_qk_map(*of_one_type(q, k), num_v_heads // key_heads)
+    q_mapped, k_mapped = torch.ops.mindspeed_ops.gdn_qk_map_forward(*of_one_type(q, k), num_v_heads // q.shape[-2])
     return q_mapped.to(q.dtype), k_mapped.to(k.dtype)

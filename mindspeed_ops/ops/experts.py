@@ -7,11 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks as check
-from .._dispatch import has_kernel, operator
+from .._dispatch import Call
+from .._operators import operator
 from .._samples import Samples
+from .._tensors import Tensors, any_type, floats, indices
 from ..reference import experts as reference
-from ._any_type import ANY_TYPE
+from ._widen import beside
+
+PRODUCTS = Tensors(
+    {
+        "hidden": floats("T,H"),
+        "act": floats("T,K,I"),
+        "expert_out": floats("T,K,H"),
+        "w13": floats("E,I2,H"),
+        "w2": floats("E,H,I"),
+        "expert_ids": indices("T,K"),
+        "weights": floats("T,K"),
+    },
+    kernels=("moe_w13_forward", "moe_w2_reduce_forward", "moe_exact_reduce_forward"),
+    rows=["T"],
+)
+GATHER = Tensors(
+    {"w13": any_type("E,I2,H"), "w2": any_type("E,rows,I"), "expert_ids": indices("...")},
+    kernels=["moe_weight_gather_forward"],
+)
 
 
 def _sample(s: Samples, *names: str) -> dict[str, Any]:
@@ -30,76 +49,51 @@ def _sample(s: Samples, *names: str) -> dict[str, Any]:
     }
 
 
-def _limit(width: int) -> str | None:
-    return None if width < 2**30 else "the kernels take rows of fewer than 2**30 elements"
-
-
-def _beside(x: Tensor, matrices: Tensor) -> Tensor:
+def _for_matrices(x: Tensor, matrices: Tensor) -> Tensor:
     """x in a type that the kernel takes beside these matrices, which are too large to convert."""
     return x if matrices.dtype in (x.dtype, torch.float32) else x.float()
 
 
-def _routing(x: Tensor, weights: Tensor) -> Tensor:
-    return weights if weights.dtype == x.dtype else weights.float()
-
-
-@operator(reference.moe_w13, ("moe_w13",), lambda s: _sample(s, "hidden", "w13", "expert_ids"))
+@operator(reference.moe_w13, ["moe_w13_forward"], lambda s: _sample(s, "hidden", "w13", "expert_ids"))
 def moe_w13(hidden: Tensor, w13: Tensor, expert_ids: Tensor) -> Tensor:
     """Returns `w13[expert_ids[t, k]] @ hidden[t]` as `[T, K, 2I]`, in the type of hidden. An id of -1 gives zeros."""
-    op = "moe_w13"
-    check.tensor(op, "hidden", hidden, dims="T,H")
-    check.tensor(op, "w13", w13, beside=hidden, dims="E,2I,H")
-    check.tensor(op, "expert_ids", expert_ids, beside=hidden, dims="T,K", dtypes=check.INDEX_TYPES)
-    check.tensor(op, "hidden", hidden, shape=[expert_ids.shape[0], w13.shape[2]])
-    if not has_kernel(op, hidden, w13, limit=_limit(w13.shape[2])):
+    if not Call("moe_w13", PRODUCTS, hidden=hidden, w13=w13, expert_ids=expert_ids).has_kernel():
         return reference.moe_w13(hidden, w13, expert_ids)
-    y: Tensor = torch.ops.mindspeed_ops.moe_w13(_beside(hidden, w13), w13, expert_ids)
+    y: Tensor = torch.ops.mindspeed_ops.moe_w13_forward(_for_matrices(hidden, w13), w13, expert_ids)
     return y.to(hidden.dtype)
 
 
-@operator(reference.moe_w2_reduce, ("moe_w2_reduce",), lambda s: _sample(s, "act", "w2", "expert_ids", "weights"))
+@operator(
+    reference.moe_w2_reduce, ["moe_w2_reduce_forward"], lambda s: _sample(s, "act", "w2", "expert_ids", "weights")
+)
 def moe_w2_reduce(act: Tensor, w2: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
     """Returns the sum over k of `weights[t, k] * w2[expert_ids[t, k]] @ act[t, k]` as `[T, H]`, in the type of act.
 
     An id of -1 adds nothing, whatever its weight and its row of act hold.
     """
-    op = "moe_w2_reduce"
-    check.tensor(op, "act", act, dims="T,K,I")
-    check.tensor(op, "w2", w2, beside=act, dims="E,H,I")
-    check.tensor(op, "act", act, shape=[*act.shape[:2], w2.shape[2]])
-    check.tensor(op, "expert_ids", expert_ids, beside=act, shape=act.shape[:2], dtypes=check.INDEX_TYPES)
-    check.tensor(op, "weights", weights, beside=act, shape=act.shape[:2])
-    if not has_kernel(op, act, w2, weights, limit=_limit(w2.shape[2])):
+    if not Call("moe_w2_reduce", PRODUCTS, act=act, w2=w2, expert_ids=expert_ids, weights=weights).has_kernel():
         return reference.moe_w2_reduce(act, w2, expert_ids, weights)
-    x = _beside(act, w2)
-    y: Tensor = torch.ops.mindspeed_ops.moe_w2_reduce(x, w2, expert_ids, _routing(x, weights))
+    x = _for_matrices(act, w2)
+    y: Tensor = torch.ops.mindspeed_ops.moe_w2_reduce_forward(x, w2, expert_ids, *beside(x, weights))
     return y.to(act.dtype)
 
 
-@operator(reference.moe_weight_gather, ("moe_weight_gather",), lambda s: _sample(s, "w13", "w2", "expert_ids"))
+@operator(reference.moe_weight_gather, ["moe_weight_gather_forward"], lambda s: _sample(s, "w13", "w2", "expert_ids"))
 def moe_weight_gather(w13: Tensor, w2: Tensor, expert_ids: Tensor) -> tuple[Tensor, Tensor]:
     """Returns `(w13[expert_ids], w2[expert_ids])`, for any types and any shape of ids. An id of -1 gives zeros."""
-    op = "moe_weight_gather"
-    check.tensor(op, "w13", w13, dims="E,2I,H", dtypes=ANY_TYPE)
-    check.tensor(op, "w2", w2, beside=w13, dims="E,H,I", dtypes=ANY_TYPE)
-    check.tensor(op, "w2", w2, shape=[w13.shape[0], *w2.shape[1:]], dtypes=ANY_TYPE)
-    check.tensor(op, "expert_ids", expert_ids, beside=w13, dtypes=check.INDEX_TYPES)
-    if not has_kernel(op, w13, w2):
+    if not Call("moe_weight_gather", GATHER, w13=w13, w2=w2, expert_ids=expert_ids).has_kernel():
         return reference.moe_weight_gather(w13, w2, expert_ids)
-    first, second = torch.ops.mindspeed_ops.moe_weight_gather(w13, w2, expert_ids)
+    first, second = torch.ops.mindspeed_ops.moe_weight_gather_forward(w13, w2, expert_ids)
     return first, second
 
 
-@operator(reference.moe_exact_reduce, ("moe_exact_reduce",), lambda s: _sample(s, "expert_out", "weights"))
+@operator(reference.moe_exact_reduce, ["moe_exact_reduce_forward"], lambda s: _sample(s, "expert_out", "weights"))
 def moe_exact_reduce(expert_out: Tensor, weights: Tensor) -> Tensor:
     """Returns the sum over k of `weights[t, k] * expert_out[t, k]` as `[T, H]`, in the type of expert_out.
 
     The products are rounded to float32 and added in the order of k, and the sum is rounded once.
     """
-    op = "moe_exact_reduce"
-    check.tensor(op, "expert_out", expert_out, dims="T,K,H")
-    check.tensor(op, "weights", weights, beside=expert_out, shape=expert_out.shape[:2])
-    if not has_kernel(op, expert_out, weights, limit=_limit(expert_out.shape[2])):
+    if not Call("moe_exact_reduce", PRODUCTS, expert_out=expert_out, weights=weights).has_kernel():
         return reference.moe_exact_reduce(expert_out, weights)
-    y: Tensor = torch.ops.mindspeed_ops.moe_exact_reduce(expert_out, _routing(expert_out, weights))
+    y: Tensor = torch.ops.mindspeed_ops.moe_exact_reduce_forward(expert_out, *beside(expert_out, weights))
     return y

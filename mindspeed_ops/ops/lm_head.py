@@ -8,13 +8,26 @@ import torch
 from torch import Tensor
 
 from .. import _checks as check
-from .._dispatch import has_kernel, operator, register_gradient
+from .._dispatch import Call
+from .._operators import operator
 from .._samples import Samples
-from ..reference import cross_entropy as reference
-from ._cube import CUBE_TYPES, type_limit
-from .cross_entropy import check_labels, sample_labels
+from .._tensors import CUBE_TYPES, Tensors, factors, floats, indices
+from ..reference import lm_head as reference
+from ._cube import as_autocast_would
+from .cross_entropy import REDUCTIONS, SCALARS, SCALING, sample_labels
+from .gemm import GEMM
 
-KERNELS = ("linear_cross_entropy_forward", "linear_cross_entropy_backward")
+TENSORS = Tensors(
+    {
+        "hidden": factors("...,H"),
+        "weight": floats("V,H", like="hidden", or_float32=True),
+        "labels": indices("..."),
+        "dlosses": floats("..."),
+        **SCALARS,
+    },
+    kernels=("linear_cross_entropy_forward", "linear_cross_entropy_backward"),
+    rows=[],
+)
 
 
 def _sample(s: Samples) -> dict[str, Any]:
@@ -22,7 +35,7 @@ def _sample(s: Samples) -> dict[str, Any]:
     return {"hidden": s.floats(2, 5, 40), "weight": weight, "labels": sample_labels(s), "chunk_size": 6}
 
 
-@operator(reference.linear_cross_entropy, (*KERNELS, "gemm", "loss_scale"), _sample, CUBE_TYPES)
+@operator(reference.linear_cross_entropy, TENSORS.kernels + GEMM + SCALING.kernels, _sample, CUBE_TYPES)
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -37,19 +50,14 @@ def linear_cross_entropy(
     would round it.
     """
     op = "linear_cross_entropy"
-    check.tensor(op, "hidden", hidden, dims="...,H")
-    weight_types = [hidden.dtype] + [torch.float32] * (hidden.dtype in CUBE_TYPES)
-    check.tensor(op, "weight", weight, beside=hidden, dims="V,H", dtypes=weight_types)
-    check.tensor(op, "weight", weight, shape=[weight.shape[0], hidden.shape[-1]])
-    check_labels(op, hidden, labels, ignore_index, reduction)
-    if not isinstance(chunk_size, int):
-        raise TypeError(f"{op}: chunk_size must be an integer, got {type(chunk_size).__name__}")
-    if chunk_size < 1:
-        raise ValueError(f"{op}: chunk_size must be above zero, got {chunk_size}")
-    fits = max(weight.shape[0], weight.shape[1]) < 2**30
-    if not has_kernel(
-        op, hidden, limit=type_limit(hidden) or (None if fits else "the kernels take V and H below 2**30")
-    ):
+    hidden, weight = as_autocast_would(hidden, weight)
+    call = Call(op, TENSORS, hidden=hidden, weight=weight, labels=labels)
+    ignore_index, chunk_size = (
+        check.integer(op, "ignore_index", ignore_index),
+        check.count(op, "chunk_size", chunk_size),
+    )
+    check.one_of(op, "reduction", reduction, REDUCTIONS)
+    if not call.has_kernel():
         return reference.linear_cross_entropy(hidden, weight, labels, ignore_index, reduction, chunk_size)
     early = torch.is_grad_enabled() and reduction != "none"
     results: tuple[Tensor, ...] = torch.ops.mindspeed_ops.linear_cross_entropy_forward(
@@ -63,33 +71,3 @@ def linear_cross_entropy(
         early and weight.requires_grad,
     )
     return results[1] if reduction == "none" else results[0]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    hidden, weight, labels, ctx.ignore_index, reduction, ctx.chunk_size, for_hidden, for_weight = inputs
-    total, losses, divisor, *sums = output
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(total if reduction == "none" else losses, divisor, *sums)
-    ctx.reduces, ctx.dtypes = reduction != "none", (hidden.dtype, weight.dtype)
-    ctx.has_sums = ctx.reduces and (for_hidden or not hidden.requires_grad) and (for_weight or not weight.requires_grad)
-    ctx.save_for_backward(divisor, *(sums if ctx.has_sums else (hidden, weight, labels)))
-
-
-def _differentiate(ctx: Any, dtotal: Tensor | None, dlosses: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
-    if (dtotal if ctx.reduces else dlosses) is None:
-        return (None,) * 8
-    divisor, *saved = ctx.saved_tensors
-    wanted = ctx.needs_input_grad[:2]
-    if ctx.has_sums:
-        gradients = [
-            torch.ops.mindspeed_ops.loss_scale(x, dtotal, divisor, t) for x, t in zip(saved, ctx.dtypes, strict=True)
-        ]
-    else:
-        factors = (None, dtotal, divisor) if ctx.reduces else (dlosses, None, None)
-        gradients = torch.ops.mindspeed_ops.linear_cross_entropy_backward(
-            *saved, *factors, ctx.ignore_index, ctx.chunk_size, *wanted
-        )
-    return gradients[0] if wanted[0] else None, gradients[1] if wanted[1] else None, *[None] * 6
-
-
-register_gradient(*KERNELS, _save, _differentiate)

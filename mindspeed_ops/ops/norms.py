@@ -6,18 +6,49 @@ import torch
 from torch import Tensor
 
 from .. import _checks as check
-from .._dispatch import has_kernel, operator, publish
+from .._dispatch import Call
+from .._operators import operator
+from .._tensors import Tensors, floats
 from ..reference import norms as reference
-from ._norm_kernel import KERNELS, norm
+from ._widen import differs, parameters_for, widen
+
+# One pair of kernels serves every norm.
+KERNELS = ("norm_forward", "norm_backward")
+TENSORS = Tensors(
+    {
+        "x x1 x2 y residual g gate dy dsum": floats("...,D"),
+        "weight bias gamma beta": floats("D"),
+        "rstd": floats("...", (torch.float32, torch.float64)),
+    },
+    KERNELS,
+    rows=["..."],
+)
 
 
-def _has_kernel(op: str, x: Tensor, *others: Tensor | None, output_dtype: torch.dtype | None = None) -> bool:
-    limit = None
-    if x.shape[-1] >= 2**30:
-        limit = "the kernels take rows of fewer than 2**30 elements"
-    elif output_dtype == torch.float64:
-        limit = "the kernels write bfloat16, float16 and float32, and this call asks for float64"
-    return has_kernel(op, x, *others, limit=limit)
+def _norm(
+    x: Tensor,
+    *,
+    eps: float,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    mean: bool = True,
+    silu_gate: bool = True,
+    y_dtype: torch.dtype,
+    sum_dtype: torch.dtype | None = None,
+    round_sum: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns y, rstd and x + residual, which is empty without a `sum_dtype`."""
+    mixed = differs(gate, x.dtype) or differs(residual, x.dtype, torch.float32)
+    if mixed or (y_dtype != x.dtype and residual is not None):
+        x, residual, gate = x.float(), widen(residual), widen(gate)
+    weight, bias = parameters_for(x, weight, bias)
+    stored_sum = torch.float32 if sum_dtype is not None and x.dtype == torch.float32 else sum_dtype
+    y, rstd, total = torch.ops.mindspeed_ops.norm_forward.default(
+        x, residual, gate, weight, bias, eps, mean, silu_gate, y_dtype, stored_sum, round_sum
+    )
+    return y, rstd, total if sum_dtype is None else total.to(sum_dtype)
 
 
 @operator(
@@ -33,24 +64,15 @@ def npu_add_rms_norm_bias(
     x is rounded to its type before the norm. rstd is float32, has a last dimension of 1, and takes no gradient.
     """
     op = "npu_add_rms_norm_bias"
-    check.tensor(op, "x1", x1, dims="...,D")
-    check.tensor(op, "x2", x2, beside=x1, shape=x1.shape)
-    check.tensor(op, "gamma", gamma, beside=x1, shape=x1.shape[-1:])
-    check.optional(op, "beta", beta, beside=x1, shape=x1.shape[-1:])
-    check.epsilon(op, "epsilon", epsilon)
-    if not _has_kernel(op, x1, x2, gamma, beta):
+    call = Call(op, TENSORS, x1=x1, x2=x2, gamma=gamma, beta=beta)
+    epsilon = check.not_negative(op, "epsilon", epsilon)
+    if not call.has_kernel():
         return reference.npu_add_rms_norm_bias(x1, x2, gamma, beta, epsilon)
     dtype = torch.promote_types(x1.dtype, x2.dtype)
-    y, rstd, x = norm(
+    y, rstd, x = _norm(
         x1, residual=x2, weight=gamma, bias=beta, eps=epsilon, y_dtype=dtype, sum_dtype=dtype, round_sum=True
     )
     return y, rstd.unsqueeze(-1), x
-
-
-publish(
-    npu_add_rms_norm_bias,
-    "(Tensor x1, Tensor x2, Tensor gamma, Tensor? beta=None, float epsilon=1e-6) -> (Tensor, Tensor, Tensor)",
-)
 
 
 # The sample's rows are wider than a tile, so that the calls that cover every operator also use a workspace.
@@ -58,18 +80,19 @@ publish(
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """`x / sqrt(mean(x²) + eps) * weight`."""
     op = "rms_norm"
-    check.tensor(op, "x", x, dims="...,D")
-    check.optional(op, "weight", weight, beside=x, shape=x.shape[-1:])
-    check.epsilon(op, "eps", eps)
-    if not _has_kernel(op, x, weight):
+    call = Call(op, TENSORS, x=x, weight=weight)
+    eps = check.not_negative(op, "eps", eps)
+    if not call.has_kernel():
         return reference.rms_norm(x, weight, eps)
-    return norm(x, weight=weight, eps=eps, y_dtype=x.dtype)[0]
+    return _norm(x, weight=weight, eps=eps, y_dtype=x.dtype)[0]
 
 
 @operator(
     reference.rms_norm_gated,
     KERNELS,
     lambda s: {"x": s.floats(70, 128), "g": s.floats(70, 128), "weight": s.floats(128)},
+    # A tensor, or a pair with prenorm.
+    results="Any",
 )
 def rms_norm_gated(
     x: Tensor,
@@ -87,16 +110,12 @@ def rms_norm_gated(
     With `prenorm`, returns `(y, x + residual)`; `residual_in_fp32` keeps that sum in float32.
     """
     op = "rms_norm_gated"
-    check.tensor(op, "x", x, dims="...,D")
-    check.tensor(op, "g", g, beside=x, shape=x.shape)
-    check.optional(op, "weight", weight, beside=x, shape=x.shape[-1:])
-    check.optional(op, "bias", bias, beside=x, shape=x.shape[-1:])
+    call = Call(op, TENSORS, x=x, g=g, weight=weight, bias=bias, residual=residual)
     check.one_of(op, "activation", activation, ("swish", "silu", "sigmoid"))
-    check.optional(op, "residual", residual, beside=x, shape=x.shape)
-    check.epsilon(op, "eps", eps)
-    if not _has_kernel(op, x, g, weight, bias, residual):
+    eps = check.not_negative(op, "eps", eps)
+    if not call.has_kernel():
         return reference.rms_norm_gated(x, g, weight, bias, activation, residual, prenorm, residual_in_fp32, eps)
-    y, _, total = norm(
+    y, _, total = _norm(
         x,
         residual=residual,
         gate=g,
@@ -111,12 +130,11 @@ def rms_norm_gated(
 
 
 def _l2norm(op: str, x: Tensor, eps: float, output_dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
-    check.tensor(op, "x", x, dims="...,D")
-    check.epsilon(op, "eps", eps)
-    check.one_of(op, "output_dtype", output_dtype, (None, *check.FLOAT_TYPES))
-    if not _has_kernel(op, x, output_dtype=output_dtype):
+    call = Call(op, TENSORS, x=x)
+    eps = check.not_negative(op, "eps", eps)
+    if not call.has_kernel(check.output_limit(op, output_dtype)):
         return reference.l2norm_fwd(x, eps, output_dtype)
-    y, rstd, _ = norm(x, eps=eps, mean=False, y_dtype=x.dtype if output_dtype is None else output_dtype)
+    y, rstd, _ = _norm(x, eps=eps, mean=False, y_dtype=x.dtype if output_dtype is None else output_dtype)
     return y, rstd
 
 
@@ -143,11 +161,7 @@ def l2norm_fwd(x: Tensor, eps: float = 1e-6, output_dtype: torch.dtype | None = 
 )
 def l2norm_bwd(y: Tensor, rstd: Tensor, dy: Tensor, eps: float = 1e-6) -> Tensor:
     """The gradient of x, in the type of y, from the results of `l2norm_fwd`. rstd already includes `eps`."""
-    op = "l2norm_bwd"
-    check.tensor(op, "y", y, dims="...,D")
-    check.tensor(op, "rstd", rstd, beside=y, shape=y.shape[:-1], dtypes=(torch.float32, torch.float64))
-    check.tensor(op, "dy", dy, beside=y, shape=y.shape)
-    if not _has_kernel(op, y, rstd, dy):
+    if not Call("l2norm_bwd", TENSORS, y=y, rstd=rstd, dy=dy).has_kernel():
         return reference.l2norm_bwd(y, rstd, dy, eps)
     dx: Tensor = torch.ops.mindspeed_ops.norm_backward(dy, y, rstd, mean=False, x_is_normalised=True)[0]
     return dx

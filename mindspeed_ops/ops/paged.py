@@ -7,11 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks as check
-from .._dispatch import has_kernel, operator
+from .._dispatch import Call, InPlaceError
+from .._operators import operator
 from .._samples import InPlace, Samples
+from .._tensors import Tensors, any_type, indices
 from ..reference import paged as reference
-from ._any_type import ANY_TYPE
+
+GATHER = Tensors(
+    {
+        "key_cache": any_type("blocks,block_size,H,Dk"),
+        "value_cache": any_type("blocks,block_size,H,Dv"),
+        "block_tables": indices("N,max_blocks"),
+        "context_lens": indices("N"),
+    },
+    kernels=["paged_kv_gather_forward"],
+)
+TRANSFER = Tensors(
+    {"src": any_type("sources,..."), "dst": any_type("targets,...", like="src"), "mapping": indices("N,2")},
+    kernels=["kv_block_transfer_forward"],
+)
 
 
 def _gather_sample(s: Samples) -> dict[str, Any]:
@@ -31,7 +45,7 @@ def _transfer_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.paged_kv_gather, ("paged_kv_gather",), _gather_sample)
+@operator(reference.paged_kv_gather, GATHER.kernels, _gather_sample, results="(Tensor k, Tensor v)")
 def paged_kv_gather(
     key_cache: Tensor, value_cache: Tensor, block_tables: Tensor, context_lens: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -40,20 +54,21 @@ def paged_kv_gather(
     The caches are `[blocks, block_size, H, D]`, of any type, and each may have its own D. The entries of block_tables
     `[N, max_blocks]` that lie past a length may hold anything.
     """
-    op = "paged_kv_gather"
-    check.tensor(op, "key_cache", key_cache, dims="blocks,block_size,H,D", dtypes=ANY_TYPE)
-    check.tensor(op, "value_cache", value_cache, beside=key_cache, dims="blocks,block_size,H,D", dtypes=ANY_TYPE)
-    check.tensor(op, "value_cache", value_cache, shape=[*key_cache.shape[:3], value_cache.shape[3]], dtypes=ANY_TYPE)
-    check.tensor(op, "block_tables", block_tables, beside=key_cache, dims="N,max_blocks", dtypes=check.INDEX_TYPES)
-    sequences = block_tables.shape[:1]
-    check.tensor(op, "context_lens", context_lens, beside=key_cache, shape=sequences, dtypes=check.INDEX_TYPES)
-    if not has_kernel(op, key_cache, value_cache):
+    call = Call(
+        "paged_kv_gather",
+        GATHER,
+        key_cache=key_cache,
+        value_cache=value_cache,
+        block_tables=block_tables,
+        context_lens=context_lens,
+    )
+    if not call.has_kernel():
         return reference.paged_kv_gather(key_cache, value_cache, block_tables, context_lens)
-    k, v = torch.ops.mindspeed_ops.paged_kv_gather(key_cache, value_cache, block_tables, context_lens)
+    k, v = torch.ops.mindspeed_ops.paged_kv_gather_forward(key_cache, value_cache, block_tables, context_lens)
     return k, v
 
 
-@operator(reference.kv_block_transfer, ("kv_block_transfer",), _transfer_sample)
+@operator(reference.kv_block_transfer, TRANSFER.kernels, _transfer_sample, overwrites=("dst",))
 def kv_block_transfer(src: Tensor, dst: Tensor, mapping: Tensor) -> None:
     """In place, `dst[mapping[i, 1]] = src[mapping[i, 0]]`, for caches `[blocks, ...]` of any type.
 
@@ -61,15 +76,10 @@ def kv_block_transfer(src: Tensor, dst: Tensor, mapping: Tensor) -> None:
     block is read before any is written.
     """
     op = "kv_block_transfer"
-    check.tensor(op, "src", src, dims="...,block", dtypes=ANY_TYPE)
-    check.tensor(op, "dst", dst, beside=src, dims="...,block", dtypes=[src.dtype])
-    check.tensor(op, "dst", dst, shape=[dst.shape[0], *src.shape[1:]], dtypes=[src.dtype])
-    check.tensor(op, "mapping", mapping, beside=src, dims="N,2", dtypes=check.INDEX_TYPES)
-    check.tensor(op, "mapping", mapping, shape=[mapping.shape[0], 2], dtypes=check.INDEX_TYPES)
+    call = Call(op, TRANSFER, src=src, dst=dst, mapping=mapping)
     # It returns nothing that could raise in a backward.
-    if torch.is_grad_enabled() and (src.requires_grad or dst.requires_grad):
-        name = "src" if src.requires_grad else "dst"
-        raise RuntimeError(f"{op} has no gradient, and {name} requires one: call it under torch.no_grad()")
-    if not has_kernel(op, src):
+    if torch.is_grad_enabled() and src.requires_grad:
+        raise InPlaceError(f"{op} has no gradient, and src requires one: call it under torch.no_grad()")
+    if not call.has_kernel():
         return reference.kv_block_transfer(src, dst, mapping)
-    torch.ops.mindspeed_ops.kv_block_transfer(src, dst, mapping)
+    torch.ops.mindspeed_ops.kv_block_transfer_forward(src, dst, mapping)

@@ -7,11 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks as check
-from .._dispatch import has_kernel, operator
+from .._dispatch import Call, InPlaceError
+from .._operators import operator
 from .._samples import InPlace, Samples
+from .._sharding import change_shards, is_sharded
+from .._tensors import Tensors, floats
 from ..reference import rotary as reference
 from ._widen import parameters_for
+
+TENSORS = Tensors(
+    {"x dy": floats("B,S,H,D"), "cos_half sin_half": floats("B,S,half"), "kept": floats("B,S,H,2*half")},
+    kernels=("rope_rotate", "rope_backward"),
+)
 
 
 def _sample(s: Samples) -> dict[str, Any]:
@@ -22,62 +29,32 @@ def _sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.inplace_rope, ("rope_rotate", "rope_backward"), _sample)
+@operator(reference.inplace_rope, TENSORS.kernels, _sample, changes=("x",), results="Tensor(a!)")
 def inplace_rope(x: Tensor, cos_half: Tensor, sin_half: Tensor) -> Tensor:
     """Rotates adjacent pairs of the last `2 * half` channels of x `[B, S, H, D]` in place, and returns x.
 
     cos_half and sin_half are `[B, S, half]`. If either requires a gradient, a copy of those channels is saved.
     """
     op = "inplace_rope"
-    check.tensor(op, "x", x, dims="B,S,H,D")
-    check.tensor(op, "cos_half", cos_half, beside=x, dims="B,S,half")
-    half = cos_half.shape[2]
-    check.tensor(op, "cos_half", cos_half, shape=[*x.shape[:2], half])
-    check.tensor(op, "sin_half", sin_half, beside=x, shape=cos_half.shape)
-    if 2 * half > x.shape[3]:
-        raise ValueError(f"{op}: cos_half must have at most half the {x.shape[3]} channels of x, got {half}")
-
-    fits = half <= 1024 and x.shape[3] < 2**30
-    limit = None if fits else "the kernels take up to 1024 pairs, in a head of fewer than 2**30 channels"
-    if not has_kernel(op, x, cos_half, sin_half, limit=limit):
-        return reference.inplace_rope(x, cos_half, sin_half)
-    cos, sin = parameters_for(x, cos_half, sin_half)
-    # Turning the result back would not give the input: it has been rounded, and cos² + sin² may be anything.
-    keep = cos_half.requires_grad or sin_half.requires_grad
-    if not (torch.is_grad_enabled() and (keep or x.requires_grad)):
-        torch.ops.mindspeed_ops.rope_rotate(x, cos, sin)
-    elif torch.compiler.is_compiling():
-        # AOTAutograd would take a Function's change to an input of the graph as made under no_grad, and drop its
-        # gradient. Inductor removes both copies where x is made inside the graph.
-        x.copy_(_Rotation.apply(x, cos, sin, keep, False))
-    else:
+    call = Call(op, TENSORS, x=x, cos_half=cos_half, sin_half=sin_half)
+    if 2 * cos_half.shape[2] > x.shape[3]:
+        raise ValueError(
+            f"{op}: cos_half must have at most half the {x.shape[3]} channels of x, got {cos_half.shape[2]}"
+        )
+    keep = torch.is_grad_enabled() and (cos_half.requires_grad or sin_half.requires_grad)
+    if (keep or (torch.is_grad_enabled() and x.requires_grad)) and not torch.compiler.is_compiling():
         _check_changeable(x)
-        _Rotation.apply(x, cos, sin, keep, True)
+
+    if is_sharded(x):
+        return change_shards(inplace_rope, x, cos_half, sin_half)
+    if not call.has_kernel():
+        return reference.inplace_rope(x, cos_half, sin_half)
+    torch.ops.mindspeed_ops.rope_rotate(x, *parameters_for(x, cos_half, sin_half), keep)
     return x
 
 
-class _Rotation(torch.autograd.Function):
-    """torch.library.register_autograd refuses an operator that changes an argument."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, keep: bool, in_place: bool) -> Tensor:
-        if in_place:
-            ctx.mark_dirty(x)
-        else:
-            x = x.clone()
-        kept = torch.ops.mindspeed_ops.rope_rotate(x, cos, sin, keep)
-        ctx.save_for_backward(cos, sin, kept if keep else None)
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        cos, sin, kept = ctx.saved_tensors
-        dx, dcos, dsin = torch.ops.mindspeed_ops.rope_backward(dy, cos, sin, kept)
-        return dx, *((None, None) if kept is None else (dcos, dsin)), None, None
-
-
 def _check_changeable(x: Tensor) -> None:
-    """Autograd makes the same checks, but only after the kernel has written."""
+    """Autograd makes the same checks, in words that name neither the operator nor the argument."""
     base = x if x._base is None else x._base
     if x.requires_grad and (x.is_leaf or base.is_leaf):
         got = "a leaf that requires a gradient, or a view of one"
@@ -85,4 +62,4 @@ def _check_changeable(x: Tensor) -> None:
         got = "a view from split, chunk, unbind, a custom Function or no_grad"
     else:
         return
-    raise RuntimeError(f"inplace_rope: x must be a tensor that autograd lets change in place, got {got}: pass a clone")
+    raise InPlaceError(f"inplace_rope: x must be a tensor that autograd lets change in place, got {got}: pass a clone")

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+
+def is_traced(tensor: Tensor) -> bool:
+    return torch.compiler.is_compiling() or is_fake(tensor)
 
 
 def readable(ids: Tensor) -> bool:
     """Whether looking at the contents needs no wait for a device."""
-    return ids.is_cpu and not torch.compiler.is_compiling()
+    return ids.is_cpu and not is_traced(ids)
 
 
 def refuse(bad: Tensor, values: Tensor, expectation: str) -> None:

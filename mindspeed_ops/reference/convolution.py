@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._ids import readable
 from ._precision import wide
 from ._sequences import spans_of
 
@@ -13,7 +14,7 @@ def _offsets(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     """Where each sequence starts among the flattened tokens, and where the last one ends."""
     if cu_seqlens is None:
         return torch.arange(x.shape[0] + 1, device=x.device) * x.shape[1]
-    if cu_seqlens.is_cpu and not torch.compiler.is_compiling():
+    if readable(cu_seqlens):
         spans_of("causal_conv1d", cu_seqlens, x.shape[1])
     return cu_seqlens.long().contiguous()
 
@@ -27,6 +28,8 @@ def causal_conv1d(
     activation: str | None = None,
     cu_seqlens: Tensor | None = None,
     output_final_state: bool = False,
+    *,
+    seq_idx: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     taps, channels = weight.shape
@@ -43,10 +46,15 @@ def causal_conv1d(
     position = torch.arange(tokens, device=x.device)
     sequence = torch.searchsorted(offsets, position, right=True) - 1
     y = row_at(position, sequence) * weight[-1]
+    labels = None if seq_idx is None else seq_idx.reshape(tokens, 1)
+    in_run = torch.ones(tokens, 1, dtype=torch.bool, device=x.device)
     for back in range(1, taps):
-        y = y + row_at(position - back, sequence) * weight[-1 - back]
+        if labels is not None:
+            in_run = in_run & (labels.roll(back, 0) == labels)
+        y = y + row_at(position - back, sequence).where(in_run, 0) * weight[-1 - back]
     y = y if bias is None else y + bias
-    y = (y if activation is None else torch.nn.functional.silu(y)).view(x.shape)
+    y = y if activation is None else torch.nn.functional.silu(y)
+    y = (y if labels is None else y.where(labels >= 0, 0)).view(x.shape)
     y = (y if residual is None else y + residual).to(x.dtype)
     if not output_final_state:
         return y, None

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
+from ._ids import readable
 from ._precision import wide
 
 
 def _counts(op: str, labels: Tensor, classes: int, ignore_index: int) -> Tensor:
     """Which tokens have a loss. A label that is no class raises where that needs no wait for a device."""
     kept, is_class = labels.long() != ignore_index, (labels >= 0) & (labels < classes)
-    if labels.is_cpu and not torch.compiler.is_compiling() and len(bad := labels[kept & ~is_class]):
+    if readable(labels) and len(bad := labels[kept & ~is_class]):
         raise ValueError(
             f"{op}: labels must be from 0 to {classes - 1} or the ignore_index {ignore_index}, got {int(bad[0])}"
         )
@@ -43,23 +42,10 @@ def fused_cross_entropy_loss(logits: Tensor, loss_weight: Tensor, labels: Tensor
     return (_losses(logits, labels, counts) * loss_weight).sum()
 
 
-def _head_losses(hidden: Tensor, weight: Tensor, labels: Tensor, counts: Tensor) -> Tensor:
-    return _losses(wide(hidden) @ weight.t(), labels, counts)
+def __getattr__(name: str) -> object:
+    """`linear_cross_entropy` can be imported from here too. Its own module imports this one."""
+    if name != "linear_cross_entropy":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .lm_head import linear_cross_entropy
 
-
-def linear_cross_entropy(
-    hidden: Tensor,
-    weight: Tensor,
-    labels: Tensor,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    chunk_size: int = 1024,
-) -> Tensor:
-    counts = _counts("linear_cross_entropy", labels, weight.shape[0], ignore_index)
-    rows, matrix = hidden.reshape(labels.numel(), hidden.shape[-1]), wide(weight.to(hidden.dtype))
-    chunks = zip(*(tensor.split(chunk_size) for tensor in (rows, labels.flatten(), counts.flatten())), strict=True)
-    # The checkpoint drops each chunk's logits until the backward needs them.
-    losses = [
-        checkpoint(_head_losses, x, matrix, *rest, use_reentrant=False, preserve_rng_state=False) for x, *rest in chunks
-    ]
-    return _reduce(torch.cat(losses).view(labels.shape), counts, reduction)
+    return linear_cross_entropy

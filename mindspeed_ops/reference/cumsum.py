@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._opaque import opaque
 from ._precision import wide
 from ._sequences import spans_of
 
@@ -20,6 +21,19 @@ def chunk_local_cumsum(
     chunk_indices: Tensor | None = None,
     **kwargs: Any,
 ) -> Tensor:
+    return _cumsum(g, chunk_size, reverse, scale, cu_seqlens, head_first, output_dtype or g.dtype)
+
+
+@opaque(lambda g, dtype, **_: g.new_empty(g.shape, dtype=dtype))
+def _cumsum(
+    g: Tensor,
+    chunk_size: int,
+    reverse: bool,
+    scale: float | None,
+    cu_seqlens: Tensor | None,
+    head_first: bool,
+    dtype: torch.dtype,
+) -> Tensor:
     time = 2 if head_first else 1
     values = wide(g).movedim(time, 0)
     parts = [values[:0]]
@@ -31,4 +45,4 @@ def chunk_local_cumsum(
         sums = chunks.flip(1).cumsum(1).flip(1) if reverse else chunks.cumsum(1)
         parts.append(sums.flatten(0, 1)[: end - begin])
     sums = torch.cat(parts).movedim(0, time)
-    return (sums if scale is None else sums * scale).to(output_dtype or g.dtype).contiguous()
+    return (sums if scale is None else sums * scale).to(dtype).contiguous()

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from ._ids import blocks_at, readable, refuse, within
+from ._opaque import opaque
 from ._precision import wide
-from ._sequences import spans_of
+from ._sequences import empty_rule_results, spans_of
 from .gates import gdn_beta_decay
 
 
@@ -44,11 +45,14 @@ def causal_conv1d_update(
     state_indices: Tensor | None = None,
 ) -> Tensor:
     slots = _slots("causal_conv1d_update", conv_state, state_indices)
-    window = torch.cat([wide(blocks_at(conv_state, slots)[..., 1:]), wide(x)[..., None]], dim=-1)
-    y = (window * weight.t()).sum(-1)
+    tokens = x[:, None] if x.dim() == 2 else x
+    length, taps, count = conv_state.shape[2], weight.shape[0], tokens.shape[1]
+    inputs = torch.cat([wide(blocks_at(conv_state, slots)).mT, wide(tokens)], dim=1)
+    first = length + 1 - taps
+    y = torch.stack([inputs[:, first + tap : first + tap + count] * weight[tap] for tap in range(taps)], dim=-1).sum(-1)
     y = y if bias is None else y + bias
     y = y if activation is None else torch.nn.functional.silu(y)
-    return _store(conv_state, slots, window, y.to(x.dtype))
+    return _store(conv_state, slots, inputs[:, count:].mT, y.to(x.dtype).reshape(x.shape))
 
 
 def _token_loop(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,6 +66,7 @@ def _token_loop(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta:
     return torch.cat(outputs, dim=1), state
 
 
+@opaque(empty_rule_results)
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,

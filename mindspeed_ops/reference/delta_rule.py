@@ -5,9 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ._precision import no_autocast, wide
-from ._sequences import spans_of
+from ._opaque import opaque
+from ._precision import clip, wide
+from ._sequences import empty_rule_results, spans_of
 from .norms import l2norm
+
+# A chunk costs the square of its tokens, and the result does not depend on where chunks end.
+MOST_TOKENS = 64
 
 
 def _chunks(op: str, cu_seqlens: Tensor | None, tokens: int, size: int) -> list[list[slice]]:
@@ -33,15 +37,17 @@ def _solve(below: Tensor, right: Tensor) -> Tensor:
 
 
 def _run_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-    sums = g.clamp(min=-1e3).cumsum(-2)
+    g = clip(g, -1e3, torch.inf)
+    sums = g.cumsum(-2)
     # Differences that are zero by construction stay out of the graph: their gradients would only cancel.
-    after = torch.cat([g.clamp(min=-1e3).flip(-2).cumsum(-2).flip(-2)[..., 1:, :], torch.zeros_like(g[..., :1, :])], -2)
+    after = torch.cat([g.flip(-2).cumsum(-2).flip(-2)[..., 1:, :], torch.zeros_like(g[..., :1, :])], -2)
     decay = _decay(sums)[..., 0]
     u = _solve(beta * (k @ k.mT) * decay, beta * (v - sums.exp() * (k @ state)))
     o = sums.exp() * (q @ state) + (q @ k.mT * decay) @ u + (q * k).sum(-1, keepdim=True) * u
     return o, sums[..., -1:, :].exp() * state + (after.exp() * k).mT @ u
 
 
+@opaque(empty_rule_results)
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -55,6 +61,9 @@ def chunk_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     chunk_size: int = 64,
     head_first: bool = False,
+    skip_recompute: bool = False,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     if head_first:
         q, k, v, g, beta = (x.transpose(1, 2) for x in (q, k, v, g, beta))
@@ -68,17 +77,27 @@ def chunk_gated_delta_rule(
         inputs[2].new_zeros(count, heads, q.shape[3], v.shape[3]) if initial_state is None else initial_state.to(dtype)
     )
     outputs, finals = [inputs[2][:, :, :0]], [states[:0]]
-    with no_autocast(q):
-        for index, chunks in enumerate(_chunks("chunk_gated_delta_rule", cu_seqlens, q.shape[1], chunk_size)):
-            state = states if cu_seqlens is None else states[index : index + 1]
-            for chunk in chunks:
-                o, state = _run_chunk(state, *(x[:, :, chunk] for x in inputs))
-                outputs.append(o)
-            finals.append(state)
+    for index, chunks in enumerate(
+        _chunks("chunk_gated_delta_rule", cu_seqlens, q.shape[1], min(chunk_size, MOST_TOKENS))
+    ):
+        state = states if cu_seqlens is None else states[index : index + 1]
+        for chunk in chunks:
+            o, state = _run_chunk(state, *(x[:, :, chunk] for x in inputs))
+            outputs.append(o)
+        finals.append(state)
     o = torch.cat(outputs, dim=2).to(v.dtype)
     return o if head_first else o.transpose(1, 2).contiguous(), torch.cat(finals) if output_final_state else None
 
 
+def _heads_of(k: Tensor, g: Tensor | None, beta: Tensor | None) -> int:
+    return next(x for x in (beta, g, k) if x is not None).shape[2]
+
+
+@opaque(
+    lambda k, g, beta, chunk_size, output_dtype, **_: k.new_empty(
+        *k.shape[:2], _heads_of(k, g, beta), chunk_size, dtype=output_dtype
+    )
+)
 def chunk_scaled_dot_kkt_fwd(
     k: Tensor,
     g: Tensor | None = None,
@@ -88,26 +107,24 @@ def chunk_scaled_dot_kkt_fwd(
     chunk_size: int = 64,
     output_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    heads = next(x for x in (beta, g, k) if x is not None).shape[2]
+    heads = _heads_of(k, g, beta)
     keys = _by_head(k, heads)
     sums = torch.zeros_like(keys[..., :1])
     for gate in (None if g is None else g[..., None], gk):
         sums = sums if gate is None else sums + _by_head(gate, heads)
     rows = [keys.new_zeros(*keys.shape[:2], 0, chunk_size)]
-    with no_autocast(k):
-        for chunks in _chunks("chunk_scaled_dot_kkt_fwd", cu_seqlens, k.shape[1], chunk_size):
-            for chunk in chunks:
-                own, decay = keys[:, :, chunk], _decay(sums[:, :, chunk])
-                products = (
-                    own @ own.mT * decay[..., 0]
-                    if gk is None
-                    else (own[..., None, :] * own[:, :, None] * decay).sum(-1)
-                )
-                rows.append(torch.nn.functional.pad(products, (0, chunk_size - own.shape[2])))
+    for chunks in _chunks("chunk_scaled_dot_kkt_fwd", cu_seqlens, k.shape[1], chunk_size):
+        for chunk in chunks:
+            own, decay = keys[:, :, chunk], _decay(sums[:, :, chunk])
+            products = (
+                own @ own.mT * decay[..., 0] if gk is None else (own[..., None, :] * own[:, :, None] * decay).sum(-1)
+            )
+            rows.append(torch.nn.functional.pad(products, (0, chunk_size - own.shape[2])))
     products = torch.cat(rows, dim=2).transpose(1, 2)
     return (products if beta is None else products * beta[..., None]).to(output_dtype).contiguous()
 
 
+@opaque(lambda A, output_dtype, **_: A.new_empty(A.shape, dtype=output_dtype))
 def solve_tril(A: Tensor, cu_seqlens: Tensor | None = None, output_dtype: torch.dtype | None = torch.float) -> Tensor:
     by_head, size = wide(A).transpose(1, 2), A.shape[3]
     rows = [by_head[:, :, :0]]

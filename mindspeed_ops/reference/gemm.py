@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ._opaque import opaque
 from ._precision import no_autocast, wide
 
 
@@ -43,26 +44,43 @@ def npu_matmul_add_fp16(total_input: Tensor, grad_output: Tensor, grad: Tensor) 
     npu_matmul_add_fp32(total_input, grad_output, grad)
 
 
+@opaque(lambda a, b, dtype, **_: a.new_empty(a.shape[0], b.shape[1], dtype=dtype))
+def _indexed_products(a: Tensor, b: Tensor, m_indices: Tensor, dtype: torch.dtype) -> Tensor:
+    op, (groups, counts) = "m_grouped_bf16_gemm_nt_contiguous", m_indices.unique_consecutive(return_counts=True)
+    products, seen = [a.new_zeros(0, b.shape[1], dtype=dtype)], set()
+    for group, rows in zip(groups.tolist(), a.split(counts.tolist()) if len(a) else (), strict=True):
+        if not -1 <= group < len(b):
+            raise ValueError(f"{op}: m_indices must be -1 or a group below {len(b)}, got {group}")
+        if group != -1 and group in seen:
+            raise ValueError(f"{op}: in m_indices the rows of a group must lie together, and those of {group} do not")
+        seen.add(group)
+        products.append(
+            (rows.new_zeros(len(rows), b.shape[1]) if group == -1 else _product(rows, b[group].t())).to(dtype)
+        )
+    return torch.cat(products)
+
+
 @torch.no_grad()
 def m_grouped_bf16_gemm_nt_contiguous(a: Tensor, b: Tensor, d: Tensor, m_indices: Tensor) -> None:
-    groups = m_indices.unique().tolist()
-    if wrong := [group for group in groups if not -1 <= group < len(b)]:
-        raise ValueError(
-            f"m_grouped_bf16_gemm_nt_contiguous: m_indices must be -1 or a group below {len(b)}, got {wrong[0]}"
-        )
-    for group in groups:
-        rows = m_indices == group
-        d[rows] = 0 if group == -1 else _product(a[rows], b[group].t()).to(d.dtype)
+    d.copy_(_indexed_products(a, b, m_indices, d.dtype))
 
 
-def m_grouped_bf16_gemm_nt_masked(a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int) -> None:
-    limits = masked_m.tolist()
+@opaque(lambda d, **_: d.new_empty(d.shape))
+def _masked_products(a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor) -> Tensor:
+    limits, result = masked_m.tolist(), d.clone()
     if wrong := [rows for rows in limits if not 0 <= rows <= a.shape[1]]:
         raise ValueError(f"m_grouped_bf16_gemm_nt_masked: masked_m must be 0 to {a.shape[1]}, got {wrong[0]}")
     for group, rows in enumerate(limits):
-        gemm(a[group, :rows], b[group].t(), d[group, :rows], None)
+        gemm(a[group, :rows], b[group].t(), result[group, :rows], None)
+    return result
 
 
+@torch.no_grad()
+def m_grouped_bf16_gemm_nt_masked(a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int) -> None:
+    d.copy_(_masked_products(a, b, d, masked_m))
+
+
+@opaque(lambda x, weight, **_: x.new_empty(x.shape[0], weight.shape[1]))
 def grouped_matmul(x: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:
     sizes = group_sizes.tolist()
     if min(sizes, default=0) < 0 or sum(sizes) > len(x):

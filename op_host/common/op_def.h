@@ -40,10 +40,14 @@ inline gert::Shape ShapeIf(bool wanted, const gert::Shape& shape) {
     return wanted ? shape : gert::Shape({0});
 }
 
-// True if the optional input is absent, or has this shape.
-inline bool AbsentOr(const gert::InferShapeContext* context, size_t input, const gert::Shape& shape) {
-    const gert::Shape* given = context->GetOptionalInputShape(input);
-    return given == nullptr || *given == shape;
+inline bool HasInput(const gert::InferShapeContext* context, size_t input) {
+    return context->GetOptionalInputShape(input) != nullptr;
+}
+
+// Shape inference only infers: the binding has checked the inputs. This serves one result of the first input's shape.
+inline ge::graphStatus InferLikeFirstInput(gert::InferShapeContext* context) {
+    *context->GetOutputShape(0) = *context->GetRequiredInputShape(0);
+    return ge::GRAPH_SUCCESS;
 }
 
 }  // namespace mindspeed_ops

@@ -48,7 +48,7 @@ public:
             const Tile biasRow = StripRows(unit, {unit.slice, unit.slice + 1});
             AscendC::Duplicate(dweight_, 0.0f, static_cast<int32_t>(sumRows_) * weightRows.Count());
             AscendC::Duplicate(dbias_, 0.0f, biasRow.Count());
-            for (SequenceWalk walk(cuSeqlens_, t_.sequences, unit.tokens); !walk.Done(); walk.Advance()) {
+            for (ConvSequenceWalk walk(cuSeqlens_, seqIdx_, t_, unit.tokens); !walk.Done(); walk.Advance()) {
                 if (HasWork(walk)) RunSequence(unit, walk);
             }
             AscendC::Duplicate(z_, 0.0f, weightRows.Count());
@@ -63,7 +63,7 @@ public:
 private:
     __aicore__ inline Floats SumsOf(uint32_t tap) const { return dweight_[tap * sumRows_ * t_.tile.pitch]; }
 
-    __aicore__ inline void RunSequence(const ConvUnit& unit, const SequenceWalk& sequence) {
+    __aicore__ inline void RunSequence(const ConvUnit& unit, const ConvSequenceWalk& sequence) {
         const Range tokens = sequence.Tokens();
         const Range read = BeginSequence(unit, sequence, t_.taps);
         const Range own = tokens.Within(unit.tokens);
@@ -74,7 +74,11 @@ private:
         for (TileWalk walk(t_.tile, read, unit.strip); !walk.Done(); walk.Advance()) {
             const Tile tile = walk.Current();
             NextDz(tile);
-            AccumulateParameters(tile, own);
+            if (sequence.IsPadding()) {
+                AscendC::Duplicate(dz_.Fresh(), 0.0f, tile.Count());
+            } else {
+                AccumulateParameters(tile, own);
+            }
             Filter(z_, dz_, t_.taps - 1, -1, tile);
             Emit(tile, own, initial);
             x_.Slide(tile.rows);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "../common/broadcast.h"
-#include "../common/sequences.h"
 #include "../common/stream.h"
+#include "sequences.h"
 #include "state.h"
 
 namespace mindspeed_ops {
@@ -14,6 +14,7 @@ struct ConvInputs {
     GM_ADDR bias;
     GM_ADDR initialState;
     GM_ADDR cuSeqlens;
+    GM_ADDR seqIdx;
 };
 
 // A slice of the tokens in a strip of the channels.
@@ -55,6 +56,7 @@ protected:
         : t_(tiling),
           strips_((tiling.channels + tiling.tile.cols - 1) / tiling.tile.cols),
           cuSeqlens_(in.cuSeqlens),
+          seqIdx_(in.seqIdx),
           weightIn_{in.weight, tiling.channels, tiling.weightType},
           biasIn_{in.bias, tiling.channels, tiling.biasType},
           initialIn_{in.initialState, tiling.channels * tiling.taps, tiling.initialType},
@@ -85,13 +87,13 @@ protected:
                 static_cast<uint32_t>(unit.strip.Size()), t_.tile.pitch};
     }
 
-    __aicore__ inline bool HasWork(const SequenceWalk& sequence) const {
+    __aicore__ inline bool HasWork(const ConvSequenceWalk& sequence) const {
         return !sequence.Tokens().Empty() || t_.initialType != kAbsent || t_.finalType != kAbsent;
     }
 
     // Starts on the tokens of a sequence that a unit must read: its own, `taps` before them to fill the window, and
     // `lookahead` after them.
-    __aicore__ inline Range BeginSequence(const ConvUnit& unit, const SequenceWalk& sequence, int64_t lookahead) {
+    __aicore__ inline Range BeginSequence(const ConvUnit& unit, const ConvSequenceWalk& sequence, int64_t lookahead) {
         const Range read = sequence.Tokens().Within({unit.tokens.begin - t_.taps, unit.tokens.end + lookahead});
         xIn_.Start(read, unit.strip);
         if (initialIn_.Present() && read.begin == sequence.Tokens().begin) {
@@ -121,6 +123,7 @@ protected:
     const ConvTiling& t_;
     const int64_t strips_;
     GM_ADDR cuSeqlens_;
+    GM_ADDR seqIdx_;
     const Matrix weightIn_;
     const Matrix biasIn_;
     const Matrix initialIn_;

@@ -4,8 +4,8 @@
 //   y[t] = act(z[t]) + residual[t]
 //
 // Before a sequence's first token, x is its initial state, or zero. The final state is the last W rows of x so
-// extended. A unit of work keeps its weights resident and slides a window down its tokens, so it reads each of them
-// once.
+// extended. Where seq_idx is negative, act(z) counts as zero. A unit of work keeps its weights resident and slides a
+// window down its tokens, so it reads each of them once.
 #pragma once
 
 #include "../common/activation.h"
@@ -25,14 +25,14 @@ public:
     __aicore__ inline void Run() {
         for (int64_t index = AscendC::GetBlockIdx(); index < Units(); index += AscendC::GetBlockNum()) {
             const ConvUnit unit = BeginUnit(index);
-            for (SequenceWalk walk(cuSeqlens_, t_.sequences, unit.tokens); !walk.Done(); walk.Advance()) {
+            for (ConvSequenceWalk walk(cuSeqlens_, seqIdx_, t_, unit.tokens); !walk.Done(); walk.Advance()) {
                 if (HasWork(walk)) RunSequence(unit, walk);
             }
         }
     }
 
 private:
-    __aicore__ inline void RunSequence(const ConvUnit& unit, const SequenceWalk& sequence) {
+    __aicore__ inline void RunSequence(const ConvUnit& unit, const ConvSequenceWalk& sequence) {
         const Range read = BeginSequence(unit, sequence, 0);
         residualIn_.Start(read, unit.strip);
         for (TileWalk walk(t_.tile, read, unit.strip); !walk.Done(); walk.Advance()) {
@@ -41,6 +41,7 @@ private:
             Convolve(tile);
             x_.Slide(tile.rows);
             if (t_.silu) TimesSigmoid(z_, z_, scratch_, tile.Count());
+            if (sequence.IsPadding()) AscendC::Duplicate(z_, 0.0f, tile.Count());
             if (residualIn_.Present()) {
                 residualIn_.Next(scratch_, tile);
                 AscendC::Add(z_, z_, scratch_, tile.Count());

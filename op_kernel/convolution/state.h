@@ -9,7 +9,7 @@ namespace mindspeed_ops {
 class StateTransposer {
 public:
     __aicore__ inline StateTransposer(AscendC::TPipe& pipe, const ConvTiling& tiling)
-        : taps_(tiling.taps), pitch_(tiling.tile.pitch) {
+        : taps_(tiling.stateLength), pitch_(tiling.tile.pitch) {
         if (tiling.initialType == kAbsent && tiling.finalType == kAbsent) return;
         flat_ = AllocateFloats(pipe, taps_ * pitch_);
         raw_ = AllocateFloats(pipe, taps_ * pitch_);

@@ -4,17 +4,22 @@
 
 namespace mindspeed_ops {
 
-constexpr uint32_t kMinTaps = 2;
 constexpr uint32_t kMaxTaps = 8;
+// The weight's gradient is summed as one row of a matrix.
+constexpr int64_t kMaxConvChannels = kMaxMatrixCols / kMaxTaps;
 
 // Serves both directions. In the backward, finalType is that of the final state's gradient.
 struct ConvTiling {
     SequenceLayout sequences;
+    // The size of an entry of seq_idx, or 0 without it.
+    int64_t labelBytes;
     int64_t channels;
     // The tokens are cut into this many slices, and the channels into strips of a tile's width.
     int64_t slices;
     TileShape tile;
     uint32_t taps;
+    // The inputs that a state keeps for each channel.
+    uint32_t stateLength;
     uint32_t silu;
     FloatType xType;
     FloatType weightType;

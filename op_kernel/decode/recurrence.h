@@ -37,6 +37,10 @@ public:
     }
 
 private:
+    __aicore__ inline Matrix SlotAt(int64_t slot, GM_ADDR pool, FloatType type) const {
+        return Matrix{pool, t_.valueDim, type}.From(0, slot * t_.pool.stride);
+    }
+
     __aicore__ inline void RunHead(int64_t head, const Range& strip, const Range& slice) {
         const uint32_t keyDim = t_.keyTile.cols;
         const uint32_t cols = static_cast<uint32_t>(strip.Size());
@@ -46,8 +50,8 @@ private:
             if (own.begin < slice.begin) continue;
             const int64_t slot = SlotOf(walk.Index(), states_.stateIndices, t_.pool);
             if (slot != kPadding) {
-                state_.Begin({states_.initialState, t_.valueDim, t_.initialType},
-                             {(slot * t_.valueHeads + head) * keyDim, strip.begin, keyDim, cols, t_.valueTile.pitch});
+                state_.Begin(SlotAt(slot, states_.initialState, t_.initialType),
+                             {head * keyDim, strip.begin, keyDim, cols, t_.valueTile.pitch});
             }
             for (int64_t index = own.begin; index < own.end; ++index) {
                 const DeltaToken token = tokens_.Take(index, Greatest(own.end, slice.end));
@@ -58,7 +62,7 @@ private:
                 }
                 tokens_.Finish(index);
             }
-            if (slot != kPadding) state_.End({states_.finalState, t_.valueDim, t_.finalType});
+            if (slot != kPadding) state_.End(SlotAt(slot, states_.finalState, t_.finalType));
         }
     }
 

@@ -11,17 +11,22 @@ constexpr uint32_t kMaxStateStripFloats = 16384;
 // DeltaState adds up products this many rows at a time.
 constexpr uint32_t kStateBandRows = 32;
 constexpr uint32_t kMaxMappedKeyDim = 4096;
+// The convolution's update holds five rows of a strip for each input that a state keeps.
+constexpr uint32_t kMaxConvStateLength = 32;
 
 // A pool of states, and the size of an entry of state_indices: 0 if there are none.
 struct SlotLayout {
     int64_t slots;
+    // Elements from one slot to the next.
+    int64_t stride;
     int64_t indexBytes;
 };
 
 struct ConvUpdateTiling {
-    // Each row of x counts as a sequence of one token.
     ConvTiling conv;
     SlotLayout pool;
+    // The window has room for this many tokens after the state.
+    uint32_t spareRows;
 };
 
 // Serves the recurrent form, and the packed step as its case of one token a sequence.

@@ -4,12 +4,6 @@
 #include <string>
 
 #include "register/op_def_registry.h"
-#include "sim/chip.h"
-
-// Tiling is linked in and never run.
-mindspeed_sim::Chip mindspeed_sim::CurrentChip() {
-    return {};
-}
 
 namespace {
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ... import _checks as check
-from ...ops._cube import CUBE_TYPES
+from ..._tensors import CUBE_TYPES
 from ._delta_net import patch_delta_nets
 from ._loss import patch_loss
 from ._moe import patch_moe
