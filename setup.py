@@ -9,7 +9,7 @@ from setuptools.command.build import build
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from build_support import ROOT, VERSION, native, say, stage
+from build_support import OLDEST_TORCH, ROOT, VERSION, native, say, stage
 from build_support.cann import find_torch_npu
 from build_support.target import select_target
 from build_support.toolchain import Toolchain
@@ -51,11 +51,13 @@ def wheel_options() -> dict[str, object]:
 
     return {
         "version": target.version,
-        "install_requires": toolchain.requirements(target) if toolchain else ["torch>=2.10"],
+        "install_requires": toolchain.requirements(target) if toolchain else [f"torch>={OLDEST_TORCH}"],
         "cmdclass": {"build": Build, "build_native": BuildNative},
         "distclass": TargetDistribution,
     }
 
 
 # An sdist belongs to no target.
-setup(**({"version": VERSION, "install_requires": ["torch>=2.10"]} if "sdist" in sys.argv else wheel_options()))
+setup(
+    **({"version": VERSION, "install_requires": [f"torch>={OLDEST_TORCH}"]} if "sdist" in sys.argv else wheel_options())
+)

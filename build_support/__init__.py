@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 import subprocess
+import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 VERSION = "0.1.0"
+OLDEST_TORCH = "2.7.1"
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
 
@@ -32,13 +34,24 @@ def run(*command: str | Path, **options: Any) -> None:
         raise BuildError(f"this command failed with status {status}: {shlex.join(words)}")
 
 
-def minor_version(version: str) -> tuple[int, int]:
-    major, minor = re.findall(r"\d+", version)[:2]
-    return int(major), int(minor)
+def run_quietly(*command: str | Path, **options: Any) -> None:
+    """Shows the output only if the command fails."""
+    with tempfile.TemporaryFile() as output:
+        try:
+            run(*command, stdout=output, stderr=subprocess.STDOUT, **options)
+        except BuildError:
+            output.seek(0)
+            sys.stderr.buffer.write(output.read())
+            raise
+
+
+def switch(name: str, default: bool = False) -> bool:
+    value = os.environ.get(name, "").strip().lower()
+    return value not in ("0", "false", "no", "off") if value else default
 
 
 def max_jobs() -> int:
-    value = os.environ.get("MAX_JOBS", "")
+    value = os.environ.get("MAX_JOBS", "").strip()
     if not value:
         return len(os.sched_getaffinity(0))
     if not value.isdecimal() or int(value) < 1:

@@ -10,7 +10,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import BuildError, minor_version
+from . import BuildError
 
 USUAL_HOMES = [
     Path(base, name) for base in ("/usr/local/Ascend", "~/Ascend") for name in ("cann", "ascend-toolkit/latest")
@@ -46,7 +46,8 @@ def find_cann(oldest: tuple[int, int], purpose: str) -> Cann:
     version = read_version(Path(home))
     if version is None:
         raise BuildError(f"{need}, and ASCEND_HOME_PATH ({home}) holds no toolkit; source its set_env.sh again")
-    if minor_version(version) < oldest:
+    # CANN's versions, such as 9.0.T501, are not Python's kind, and start with two numbers.
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
         raise BuildError(f"{need}, and {home} is {version}; install a newer toolkit and source its set_env.sh")
     return Cann(Path(home).absolute(), version)
 
@@ -60,6 +61,6 @@ def find_torch_npu(torch_minor: str | None = None) -> Path:
             "and give pip --no-build-isolation if it runs this build"
         )
     version = importlib.metadata.version("torch_npu")
-    if torch_minor and minor_version(version) != minor_version(torch_minor):
+    if torch_minor and not version.startswith(f"{torch_minor}."):
         raise BuildError(f"torch_npu {version} does not go with torch {torch_minor}; pip install {wanted}")
     return Path(spec.origin).parent

@@ -10,7 +10,7 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import BUILD, BuildError, run, say
+from . import BUILD, BuildError, run_quietly, say, switch
 
 DISTRIBUTION, VERSION = "ascend-catlass-dsl", "2.1.0"
 HEADERS, LICENCE = "catlass/include", f"ascend_catlass_dsl-{VERSION}.dist-info/licenses/LICENSE"
@@ -21,10 +21,6 @@ WAYS_OUT = "set CATLASS_SOURCE_DIR to a copy of CATLASS, or MINDSPEED_BUILD_CATL
 class Catlass:
     include: Path
     licence: Path
-
-
-def is_wanted() -> bool:
-    return os.environ.get("MINDSPEED_BUILD_CATLASS", "1").strip().lower() not in ("0", "false", "no", "off")
 
 
 def in_folder(root: Path) -> Catlass | None:
@@ -49,7 +45,9 @@ def download(folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         wheel = ["--only-binary=:all:", "--python-version=3.11", "--platform=manylinux_2_28_x86_64", "--dest", scratch]
         try:
-            run(sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", *wheel, f"{DISTRIBUTION}=={VERSION}")
+            run_quietly(
+                sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", *wheel, f"{DISTRIBUTION}=={VERSION}"
+            )
         except BuildError:
             raise BuildError(f"pip could not download {DISTRIBUTION}=={VERSION}; {WAYS_OUT}") from None
         with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as archive:
@@ -61,7 +59,7 @@ def download(folder: Path) -> None:
 
 def find_catlass() -> Catlass | None:
     """None if the build is to go without it."""
-    if not is_wanted():
+    if not switch("MINDSPEED_BUILD_CATLASS", default=True):
         return None
     if chosen := os.environ.get("CATLASS_SOURCE_DIR"):
         root = Path(os.environ.get("MINDSPEED_BUILD_CALLER", ""), chosen).resolve()

@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import fcntl
-import os
 import re
 import shutil
 import sys
-import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
-from . import BUILD, ROOT, BuildError, max_jobs, run
+from . import BUILD, ROOT, BuildError, max_jobs, run_quietly, switch
 from .cann import find_torch_npu
 from .catlass import find_catlass
-from .stage import remove_tree
+from .environment import find_tool
+from .files import remove_tree
 from .target import Target
 from .toolchain import Toolchain
-
-
-def find_tool(name: str) -> str | None:
-    """Also looks among this Python's scripts, for an environment that is used without being activated."""
-    return shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]))
 
 
 def cmake(*arguments: str | Path) -> None:
     program = find_tool("cmake")
     if program is None:
         raise BuildError("the build needs CMake 3.21 or later; run `pip install cmake ninja`, or use build.sh")
-    run(program, *arguments)
+    run_quietly(program, *arguments)
 
 
 def configure(source: Path, folder: Path, generator: str, definitions: Mapping[str, str | Path]) -> None:
@@ -64,7 +58,7 @@ def build_project(
         **catlass_definitions(),
         "CMAKE_MAKE_PROGRAM": ninja or "make",
         "CMAKE_INSTALL_PREFIX": folder / "installed",
-        "MINDSPEED_WERROR": os.environ.get("MINDSPEED_BUILD_WERROR", "0"),
+        "MINDSPEED_WERROR": str(int(switch("MINDSPEED_BUILD_WERROR"))),
         "TORCH_NPU_ROOT": "",
         "BUILD_TEST_KERNELS": "0",
         **extra,

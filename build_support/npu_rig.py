@@ -13,11 +13,12 @@ import sys
 from pathlib import Path
 
 from . import native, run
-from .stage import remove_tree, stage
+from .files import remove_tree
+from .stage import stage
 from .target import Target
 from .toolchain import Toolchain
 
-TESTED_VERSIONS = {"2.10": "2.10.0", "2.13": "2.13.0"}
+TESTED_VERSIONS = {"2.7": "2.7.1", "2.10": "2.10.0", "2.13": "2.13.0"}
 
 
 def install_torch_npu(site: Path, version: str) -> None:
@@ -29,7 +30,7 @@ def install_torch_npu(site: Path, version: str) -> None:
 def prepare() -> dict[str, object]:
     host, toolchain = Target("host"), Toolchain.inspect()
     if toolchain.torch_minor not in TESTED_VERSIONS:
-        return {"unavailable": f"the host runtime serves torch_npu {' and '.join(TESTED_VERSIONS)} only"}
+        return {"unavailable": f"the host runtime serves torch_npu {', '.join(TESTED_VERSIONS)} only"}
     if (toolchain.torch_root / "lib/libtorch_cuda.so").exists():
         return {"unavailable": "torch_npu needs a CPU build of torch, and this is a CUDA build"}
     folder = native.build_folder(host, toolchain)

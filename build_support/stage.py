@@ -8,59 +8,60 @@ import os
 import re
 import shutil
 import subprocess
+import zlib
 from pathlib import Path
 from typing import Any
 
-from . import ROOT
+from elftools.elf.dynamic import DynamicSection
+from elftools.elf.elffile import ELFFile
+
+from . import ROOT, BuildError
+from .files import copy_plain, remove_tree
 from .target import Target
 from .toolchain import Toolchain
 
 VENDOR = Path("_cann_ops_custom/vendors/mindspeed_transformer")
 OP_API = VENDOR / "op_api/lib/libcust_opapi.so"
+# The package refuses a manifest whose number is not its own, in _bootstrap/manifest.py.
+BINDING = 2
 
 
-def remove_tree(folder: Path) -> None:
-    """CANN's installer leaves folders that their owner cannot write to."""
-    for parent, children, _ in os.walk(folder):
-        for child in children:
-            if not os.path.islink(path := os.path.join(parent, child)):
-                os.chmod(path, 0o755)
-    if folder.is_symlink():
-        folder.unlink()
-    elif folder.exists():
-        folder.chmod(0o755)
-        shutil.rmtree(folder)
-
-
-def copy_plain(source: Path, destination: Path) -> None:
-    """Copies a file or a tree as plain files that every user can read. A wheel cannot hold a symlink."""
-    if source.is_dir():
-        destination.mkdir(parents=True, exist_ok=True)
-        for child in source.iterdir():
-            copy_plain(child, destination / child.name)
-    else:
-        shutil.copyfile(source, destination)
-    destination.chmod(0o755 if source.is_dir() or ".so" in source.suffixes else 0o644)
-
-
-def read_elf(library: Path, *options: str) -> str:
-    command = ["readelf", "--wide", *options, str(library)]
-    return subprocess.run(command, env={**os.environ, "LC_ALL": "C"}, capture_output=True, text=True, check=True).stdout
+def dynamic_names(library: Path, tag: str) -> list[str]:
+    """A library's "soname", or what it has "needed"."""
+    with library.open("rb") as file:
+        section = ELFFile(file).get_section_by_name(".dynamic")
+        assert isinstance(section, DynamicSection)
+        return [getattr(entry, tag) for entry in section.iter_tags(f"DT_{tag.upper()}")]
 
 
 def describe_libraries(package: Path, paths: list[Path]) -> list[dict[str, object]]:
-    """Each library with its size and the bundled ones that it needs, which all come before it."""
-    sections = {path: read_elf(package / path, "--dynamic") for path in paths}
-    by_name = {path.name: path for path in paths}
-    by_name |= {name: path for path in paths for name in re.findall(r"soname: \[(.*)\]", sections[path])}
+    """Each library with its size, its checksum and the bundled ones that it needs, which all come before it."""
+    by_name = {name: path for path in paths for name in [path.name, *dynamic_names(package / path, "soname")]}
     needs = {
-        path: [by_name[name] for name in re.findall(r"Shared library: \[(.*)\]", section) if name in by_name]
-        for path, section in sections.items()
+        path: [by_name[name] for name in dynamic_names(package / path, "needed") if name in by_name] for path in paths
     }
     return [
-        {"path": str(path), "size": (package / path).stat().st_size, "needs": list(map(str, needs[path]))}
+        {
+            "path": str(path),
+            "size": (package / path).stat().st_size,
+            "crc32": zlib.crc32((package / path).read_bytes()),
+            "needs": list(map(str, needs[path])),
+        }
         for path in graphlib.TopologicalSorter(needs).static_order()
     ]
+
+
+def default_variables() -> dict[str, str]:
+    text = os.environ.get("MINDSPEED_BUILD_DEFAULT_ENV", "").strip() or "{}"
+    try:
+        variables = json.loads(text)
+    except ValueError:
+        variables = None
+    if not isinstance(variables, dict) or not all(
+        name.isidentifier() and isinstance(value, str) for name, value in variables.items()
+    ):
+        raise BuildError(f"MINDSPEED_BUILD_DEFAULT_ENV must be a JSON object of variables and strings, got {text!r}")
+    return variables
 
 
 def entry_points_of(source: Path) -> set[str]:
@@ -83,7 +84,7 @@ def describe_operators() -> dict[str, dict[str, list[str]]]:
                 symbols.setdefault(str(OP_API), []).extend([f"{name}GetWorkspaceSize", name])
             else:
                 symbols[f"lib/lib{name}.so"] = [name]
-        for name in re.findall(r'"(\w+)\(Tensor', source.read_text(encoding="utf-8")):
+        for name in re.findall(r'"([\w.]+)\(Tensor', source.read_text(encoding="utf-8")):
             operators[name] = symbols
     return operators
 
@@ -112,12 +113,11 @@ def stage(installed: Path | None, package: Path, target: Target, toolchain: Tool
     package.mkdir(parents=True, exist_ok=True)
     remove_tree(package / VENDOR.parts[0])
     remove_tree(package / "lib")
-    default_env = json.loads(os.environ.get("MINDSPEED_BUILD_DEFAULT_ENV", "{}"))
     manifest: dict[str, Any] = {
         "target": target.name,
         "version": target.version,
         "commit": commit(),
-        "default_env": default_env,
+        "default_env": default_variables(),
     }
     if installed is not None and toolchain is not None:
         extension = Path(f"mindspeed_ops_C{toolchain.extension_suffix}")
@@ -130,6 +130,7 @@ def stage(installed: Path | None, package: Path, target: Target, toolchain: Tool
         bundled = sorted(path.relative_to(package) for path in package.glob("lib/*.so*"))
         operators, built = describe_operators(), {str(path) for path in [*bundled, OP_API]}
         manifest |= {
+            "binding": BINDING,
             "python_abi": toolchain.extension_suffix,
             "torch_version": toolchain.torch_version,
             "cxx11_abi": toolchain.cxx11_abi,

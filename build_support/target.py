@@ -58,8 +58,8 @@ def detect_chip() -> str | None:
     return board["Chip Name"] + (f"_{model}" if model.isdecimal() else "")
 
 
-def chip_target(chip: str, source: str) -> Target:
-    unit = compute_unit(chip)
+def chip_target(chip: str, reported: bool) -> Target:
+    unit, source = compute_unit(chip, reported), "npu-smi reports" if reported else "SOC_VERSION is"
     if unit == "ascend950":
         raise BuildError(f"{source} {chip!r}, an Ascend 950, which has no kernels yet; SOC_VERSION=none runs without")
     if unit is None:
@@ -71,9 +71,9 @@ def select_target() -> Target:
     if chosen := os.environ.get("SOC_VERSION", "").strip():
         if chosen.lower() in ("host", "none"):
             return Target(chosen.lower(), "SOC_VERSION says so")
-        return chip_target(chosen, "SOC_VERSION is")
+        return chip_target(chosen, reported=False)
     if chip := detect_chip():
-        return chip_target(chip, "npu-smi reports")
+        return chip_target(chip, reported=True)
     if cann_is_present():
         raise BuildError(f"CANN is installed, but no chip was found to build for; set SOC_VERSION to {CHOICES}")
     return Target("host", "found no NPU and no CANN, so the kernels will run on CPU tensors, through sim/")

@@ -11,10 +11,11 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import BuildError, minor_version
+from packaging.version import Version
+
+from . import OLDEST_TORCH, BuildError
 from .target import Target
 
-OLDEST_TORCH = (2, 7)
 PROBE = "import json, torch; print(json.dumps([torch.__version__, torch.__file__, torch._C._GLIBCXX_USE_CXX11_ABI]))"
 
 
@@ -34,13 +35,13 @@ class Toolchain:
             cause = probe.stderr.strip().rpartition("\n")[2]
             raise BuildError(f"the build needs torch in {sys.executable}; install it, or use build.sh ({cause})")
         version, module, cxx11_abi = json.loads(probe.stdout.splitlines()[-1])
-        if minor_version(version) < OLDEST_TORCH:
-            raise BuildError(f"the build needs torch 2.7.1 or later, found {version}")
+        if Version(version).release < Version(OLDEST_TORCH).release:
+            raise BuildError(f"the build needs torch {OLDEST_TORCH} or later, found {version}")
         return cls(version, Path(module).parent, cxx11_abi, sysconfig.get_config_var("EXT_SUFFIX"))
 
     @property
     def torch_minor(self) -> str:
-        return "{}.{}".format(*minor_version(self.torch_version))
+        return "{}.{}".format(*Version(self.torch_version).release)
 
     def requirements(self, target: Target) -> list[str]:
         return [f"{name}=={self.torch_minor}.*" for name in (["torch", "torch_npu"] if target.is_chip else ["torch"])]

@@ -206,7 +206,7 @@ void RunAndRecord(const Kernel& kernel, c10::DispatchKeySet keys, torch::jit::St
     if (!at::GradMode::is_enabled() || std::none_of(given.begin(), given.end(), IsTracked)) return run();
 
     const std::vector<c10::IValue> arguments = given.vec();
-    std::vector<c10::IValue> constants{kernel.schema.name()};
+    std::vector<c10::IValue> constants{kernel.name};
     std::vector<Tensor> inputs;
     autograd::edge_list edges(arguments.size());
     for (size_t i = 0; i < arguments.size(); ++i) {
@@ -259,8 +259,7 @@ void RunAndRecord(const Kernel& kernel, c10::DispatchKeySet keys, torch::jit::St
 }
 
 TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
-    DefineBackward<Dependence>(library, "dependence(Tensor input, Tensor? earlier) -> Tensor").rules =
-        std::make_unique<Rules>();
+    Register(DefineBackward<Dependence>(library, "dependence(Tensor input, Tensor? earlier) -> Tensor"), {});
 }
 
 }  // namespace mindspeed_ops

@@ -15,15 +15,15 @@ using RuleFields =
     std::tuple<std::string, std::string, std::vector<SizeFormula>, std::optional<std::vector<SizeFormula>>,
                std::vector<std::string>, std::optional<std::string>, bool, bool>;
 
-// Gives a kernel its family's table, and returns its limits.
+// Registers a kernel with its family's table, and returns its limits.
 std::vector<Limit> Declare(const std::string& name, std::vector<std::string> sizeNames,
                            const std::vector<RuleFields>& rows) {
     Kernel& kernel = Kernels().at(name);
     std::vector<TensorRule> table;
     for (const RuleFields& row : rows)
         table.push_back(std::apply([](auto... fields) { return TensorRule{fields...}; }, row));
-    // A reload declares the same again, maybe while another thread is in a call.
-    if (!kernel.rules) kernel.rules = std::make_unique<Rules>(kernel.schema, std::move(sizeNames), table);
+    // Operators share kernels, and a reload declares them all again.
+    if (!kernel.handle) Register(kernel, Rules(kernel.schema, std::move(sizeNames), table));
     return kernel.limits;
 }
 
@@ -43,6 +43,7 @@ PYBIND11_MODULE(mindspeed_ops_C, module) {
     module.def("bind_op_api", &op_api::Bind);
     module.def("bind_bundled", &op_api::BindBundled);
     module.def("advise_on_failure", [](const std::string& advice) { op_api::Advice() = advice; });
+    module.def("has_kernel", [](const std::string& name) { return Kernels().count(name) != 0; });
     module.def("declare", &Declare);
     module.def("cap_cube_cores", [](int64_t cores) { cubeCoreCap = cores; });
     module.def("core_counts", [](int index) {

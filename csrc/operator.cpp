@@ -29,10 +29,9 @@ void PrepareToChange(const Kernel& kernel, torch::jit::Stack& stack) {
 }
 
 void CheckAndRun(const Kernel& kernel, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
-    TORCH_CHECK(kernel.rules, "mindspeed_ops: no table of tensors names the kernel ", kernel.schema.name());
     const at::AutoDispatchBelowADInplaceOrView untracked;
     if (kernel.schema.is_mutable()) PrepareToChange(kernel, stack);
-    kernel.rules->Check(kernel.op.c_str(), ArgumentsOf(kernel, stack));
+    kernel.rules.Check(kernel.op.c_str(), ArgumentsOf(kernel, stack));
     kernel.function.callBoxed(*kernel.handle, keys, &stack);
 }
 
@@ -69,11 +68,17 @@ std::map<std::string, Kernel, std::less<>>& Kernels() {
 
 Kernel& Define(torch::Library& library, const char* op, const char* schema, c10::KernelFunction function) {
     const c10::FunctionSchema parsed = torch::schema(schema);
-    const char* name = parsed.name().c_str();
-    Kernel& kernel =
-        Kernels().emplace(name, Kernel{op, parsed, std::move(function), {}, {}, false, {}, {}}).first->second;
-    library.def(schema);
-    kernel.handle = c10::Dispatcher::singleton().findSchemaOrThrow(("mindspeed_ops::" + parsed.name()).c_str(), "");
+    const std::string name = c10::toString(parsed.operator_name());
+    return Kernels().emplace(name, Kernel{name, op, parsed, std::move(function), &library}).first->second;
+}
+
+void Register(Kernel& kernel, Rules rules) {
+    torch::Library& library = *kernel.library;
+    const char* name = kernel.name.c_str();
+    kernel.rules = std::move(rules);
+    library.def(c10::FunctionSchema(kernel.schema));
+    kernel.handle = c10::Dispatcher::singleton().findSchemaOrThrow(("mindspeed_ops::" + kernel.schema.name()).c_str(),
+                                                                   kernel.schema.overload_name().c_str());
     const auto implement = [&](c10::DispatchKey key, Step step) {
         auto functor = std::make_unique<StepFunctor>(kernel, step);
         library.impl(name, torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(functor))));
@@ -81,12 +86,11 @@ Kernel& Define(torch::Library& library, const char* op, const char* schema, c10:
     implement(device::DispatchKey(), CheckAndRun);
     implement(c10::DispatchKey::Meta, CheckAndRun);
     implement(c10::DispatchKey::Autograd, RunAndRecord);
-    if (parsed.is_mutable()) {
+    if (kernel.schema.is_mutable()) {
         implement(c10::DispatchKey::ADInplaceOrView, CountChanges);
         for (const c10::DispatchKey key : {c10::DispatchKey::Negative, c10::DispatchKey::Conjugate})
             library.impl(name, torch::dispatch(key, torch::CppFunction::makeFallthrough()));
     }
-    return kernel;
 }
 
 }  // namespace mindspeed_ops

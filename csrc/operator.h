@@ -7,7 +7,6 @@
 #include <torch/library.h>
 
 #include <map>
-#include <memory>
 
 #include "autograd.h"
 #include "launch.h"
@@ -20,17 +19,21 @@ namespace mindspeed_ops {
 using Limit = std::tuple<std::string, int64_t, int64_t>;
 
 struct Kernel {
+    // In torch.ops.mindspeed_ops. One that has the name of a public operator is its overload `.kernel`.
+    std::string name;
     // The name in errors, which is that of the public operator where there is just one.
     std::string op;
     c10::FunctionSchema schema;
     c10::KernelFunction function;
+    torch::Library* library;
     // Past these the Python function runs the reference.
-    std::vector<Limit> limits;
+    std::vector<Limit> limits = {};
     // Without one, a backward through a result raises.
-    Derivative derivative;
-    bool servesBackward;
-    std::unique_ptr<const Rules> rules;
-    std::optional<c10::OperatorHandle> handle;
+    Derivative derivative = {};
+    bool servesBackward = false;
+    // These two come with its registration.
+    Rules rules = {};
+    std::optional<c10::OperatorHandle> handle = {};
 
     bool Changes(size_t argument) const {
         const c10::AliasInfo* alias = schema.arguments()[argument].alias_info();
@@ -41,10 +44,14 @@ struct Kernel {
     Kernel& Differentiated(Derivative given) { return derivative = given, *this; }
 };
 
-// By name, without the namespace.
+// By name.
 std::map<std::string, Kernel, std::less<>>& Kernels();
 
 Kernel& Define(torch::Library& library, const char* op, const char* schema, c10::KernelFunction function);
+
+// Puts a kernel into torch.ops. That waits for its table, so that nothing can call it unchecked, and so that a public
+// operator of the same name comes first among the overloads.
+void Register(Kernel& kernel, Rules rules);
 
 template <auto function>
 Kernel& Define(torch::Library& library, const char* op, const char* schema) {

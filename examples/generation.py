@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -27,9 +28,11 @@ def generate(model: Any, prompt: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def replay(model: Any, prompt: Tensor, tokens: Tensor) -> Tensor:
     """The logits that this model gives before each of the tokens, decoding one at a time."""
     model.eval()
+    # transformers has renamed it between 5.2 and 5.27.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     cache, logits = None, []
     for step in (prompt, *tokens[:-1, None]):
-        output = model(input_ids=step[None], cache=cache, use_cache=True)
-        cache = output.cache
+        output = model(input_ids=step[None], use_cache=True, **{name: cache})
+        cache = output[name]
         logits.append(output.logits[0, -1])
     return torch.stack(logits).float()

@@ -30,6 +30,7 @@ from .ops.paged import kv_block_transfer, paged_kv_gather
 from .ops.rotary import inplace_rope
 from .ops.swiglu import clipped_swiglu
 from .ops.topk import moe_topk_softmax, topk_softmax
+from .stand_ins import provide
 from .utils import (
     autocast_custom_bwd,
     autocast_custom_fwd,
@@ -90,6 +91,7 @@ __all__ = [
     "patch_transformers",
     "preload_kernels",
     "prepare_chunk_indices",
+    "provide",
     "rms_norm",
     "rms_norm_gated",
     "set_num_cores",

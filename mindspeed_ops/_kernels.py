@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 import torch
 from torch.utils.checkpoint import SAC_IGNORED_OPS
@@ -37,13 +38,17 @@ def _for_the_binding(table: Tensors) -> tuple[list[str], list[tuple[object, ...]
     ]
 
 
+def overload_of(kernel: str) -> Any:
+    name, _, overload = kernel.partition(".")
+    return getattr(getattr(torch.ops.mindspeed_ops, name), overload or "default")
+
+
 def declare(kernel: str) -> list[Limit]:
-    """Makes a kernel callable. Returns its limits, or none if this wheel does not have it."""
+    """Puts a kernel into `torch.ops`. Returns its limits, or none if this wheel does not have it."""
     if runtime.extension is None or kernel not in runtime.operators:
         return []
-    overload = getattr(torch.ops.mindspeed_ops, kernel).default
-    if overload._schema.is_mutable:
+    limits = runtime.extension.declare(kernel, *_for_the_binding(TABLES[kernel]))
+    if (overload := overload_of(kernel))._schema.is_mutable:
         # Selective checkpointing would replay the result that it saved, and skip the write.
         SAC_IGNORED_OPS.add(overload)
-    limits = runtime.extension.declare(kernel, *_for_the_binding(TABLES[kernel]))
     return [(Formula(size), least, most) for size, least, most in limits]

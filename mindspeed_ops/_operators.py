@@ -61,6 +61,10 @@ def operator(
     def register(function: Function) -> Function:
         name, parameters = function.__name__, inspect.signature(function).parameters
         optional = tuple(key for key, parameter in parameters.items() if parameter.annotation == "Tensor | None")
+        if default_overload:
+            publish(name, *default_overload)
+        signature = f"({parameters_of(function, overwrites + changes)}) -> {results or results_of(function)}"
+        publish(f"{name}.public" if default_overload else name, function, signature)
         limits, *_ = [_kernels.declare(kernel) for kernel in kernels]
         overload = "public" if default_overload else "default"
         OPERATORS[name] = Operator(
@@ -75,10 +79,6 @@ def operator(
             overwrites,
             overload,
         )
-        if default_overload:
-            publish(name, *default_overload)
-        signature = f"({parameters_of(function, overwrites + changes)}) -> {results or results_of(function)}"
-        publish(f"{name}.public" if default_overload else name, function, signature)
         return function
 
     return register

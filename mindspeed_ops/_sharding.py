@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ._bootstrap import runtime
+from ._kernels import overload_of
 from ._layouts import FREE, Layout
 from ._tensors import TABLES
 from ._torch_ops import is_new
@@ -32,7 +33,7 @@ def register_once_loaded() -> None:
     register_sharding(torch.ops.mindspeed_ops.dependence.default)(_as_it_lies)
     for name, table in TABLES.items():
         if table.rows is not None and name in runtime.operators:
-            register_sharding(getattr(torch.ops.mindspeed_ops, name).default)(functools.partial(_strategies, name))
+            register_sharding(overload_of(name))(functools.partial(_strategies, name))
 
 
 def _as_it_lies(tensor: Any, earlier: Any = None) -> list[Strategy]:
@@ -54,7 +55,7 @@ def _strategies(name: str, *arguments: Any) -> list[Strategy]:
     """The results' and the arguments' placements on one dimension of a mesh, for each way to run the kernel."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
-    kernel, table = getattr(torch.ops.mindspeed_ops, name).default, TABLES[name]
+    kernel, table = overload_of(name), TABLES[name]
     names = [parameter.name for parameter in kernel._schema.arguments]
     specs = {i: spec for i, spec in enumerate(arguments) if hasattr(spec, "placements")}
     layouts = {i: table.rules[names[i]].layout for i in specs}

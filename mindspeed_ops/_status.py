@@ -13,6 +13,7 @@ from ._bootstrap.problem import Problem
 from ._dispatch import load_problem
 from ._operators import OPERATORS
 from ._samples import Samples, run_sample
+from .stand_ins import overwritten, provided
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:
@@ -29,9 +30,12 @@ class Status:
     # "kernel" or "reference", for tensors on the target's device.
     operators: dict[str, str]
     problems: list[Problem]
+    # The groups of import paths that `provide` has turned to our operators.
+    provided: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         tables = [[("target", self.target or "unknown"), ("location", self.location or "unknown")]]
+        tables[0] += [("provided", ", ".join(self.provided))] if self.provided else []
         tables += [[("library", "state"), *self.libraries.items()]] if self.libraries else []
         tables += [[("operator", "backend"), *self.operators.items()]]
         problems = [f"problem: {problem.message}\nremedy:  {problem.remedy}" for problem in self.problems]
@@ -47,7 +51,7 @@ def _library_state(path: str) -> str:
 
 
 def status() -> Status:
-    """The target, the libraries, each operator's backend and any problems. It touches no device."""
+    """The target, the libraries, each operator's backend, what is provided, and any problems. It touches no device."""
     manifest = runtime.manifest
     return Status(
         target=manifest.target if manifest else None,
@@ -56,7 +60,8 @@ def status() -> Status:
             library.path: _library_state(library.path) for library in (manifest.our_libraries if manifest else [])
         },
         operators={name: "reference" if load_problem(name) else "kernel" for name in OPERATORS},
-        problems=list(runtime.problems),
+        problems=[*runtime.problems, *overwritten()],
+        provided=provided(),
     )
 
 

@@ -21,9 +21,8 @@ FLOAT_TYPES = (*VECTOR_TYPES, torch.float64)
 INDEX_TYPES = (torch.int32, torch.int64)
 
 
-def type_names(dtypes: Sequence[torch.dtype], last: str = "or") -> str:
-    *others, final = (str(dtype).removeprefix("torch.") for dtype in dict.fromkeys(dtypes))
-    return f"{', '.join(others)} {last} {final}" if others else final
+def type_names(dtypes: Sequence[torch.dtype]) -> str:
+    return " or ".join(str(dtype).removeprefix("torch.") for dtype in dict.fromkeys(dtypes))
 
 
 @dataclass(frozen=True)

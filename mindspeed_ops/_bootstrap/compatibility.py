@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import re
 import sys
 from types import ModuleType
 
 from .environment import export_line
 from .manifest import EXTENSION, Manifest
-from .problem import REBUILD, Problem
+from .problem import INSTALL_DRIVER, REBUILD, SOURCE_CANN, Problem
 
 CANN_LIBRARIES = ("libhccl", "libascendcl", "libacl_", "libge_runner", "libgraph", "libnnopbase", "libopapi")
+DRIVER_LIBRARIES = ("libascend_hal", "libdrvdsmi", "libdcmi")
+
+
+def remedy_for(error: BaseException) -> str | None:
+    """If a library of the driver's or of CANN's is what failed to load."""
+    # One of CANN's that needs the driver's names both.
+    if any(library in str(error) for library in DRIVER_LIBRARIES):
+        return INSTALL_DRIVER
+    return SOURCE_CANN if any(library in str(error) for library in CANN_LIBRARIES) else None
 
 
 def import_explaining_cann(name: str) -> ModuleType:
@@ -20,19 +30,27 @@ def import_explaining_cann(name: str) -> ModuleType:
         return importlib.import_module(name)
     except (ImportError, RuntimeError, OSError) as error:
         cause: BaseException | None = error
-        while cause is not None and not any(library in str(cause) for library in CANN_LIBRARIES):
+        while cause is not None and remedy_for(cause) is None:
             cause = cause.__cause__ or cause.__context__
         if cause is None:
             raise
+        missing = "the Ascend driver's" if remedy_for(cause) == INSTALL_DRIVER else "CANN's"
         raise ImportError(
-            "mindspeed_ops: torch_npu is installed, but CANN's libraries cannot be loaded "
-            f"({str(cause).splitlines()[0]}). Source CANN's set_env.sh before you start Python, for example "
-            "`source /usr/local/Ascend/ascend-toolkit/set_env.sh`."
+            f"mindspeed_ops: torch_npu is installed, but {missing} libraries cannot be loaded "
+            f"({str(cause).splitlines()[0]}). {remedy_for(cause)}"
         ) from error
 
 
 def minor(version: str) -> list[str]:
     return version.split(".")[:2]
+
+
+def check_loadable(manifest: Manifest) -> None:
+    if token := re.search(r"\$(?:(?:ORIGIN|LIB|PLATFORM)\b|\{(?:ORIGIN|LIB|PLATFORM)\})", str(manifest.root), re.ASCII):
+        raise Problem(
+            f"the dynamic loader would expand {token[0]} in {manifest.root}, and so cannot open a library there",
+            f"Install mindspeed_ops under a path without {token[0]}.",
+        )
 
 
 def check_abi(manifest: Manifest, torch: ModuleType) -> None:
@@ -61,10 +79,9 @@ def require_torch_npu(manifest: Manifest) -> None:
 
 
 def check_namespace(manifest: Manifest, torch: ModuleType) -> None:
-    """The extension registers its operators while it loads, where a name that is taken would abort the process."""
-    if taken := [
-        name for name in manifest.operators if torch._C._jit_get_schemas_for_operator(f"mindspeed_ops::{name}")
-    ]:
+    """Registering a name that is taken would fail, and while the extension loads that would abort the process."""
+    names = dict.fromkeys(name.partition(".")[0] for name in manifest.operators)
+    if taken := [name for name in names if torch._C._jit_get_schemas_for_operator(f"mindspeed_ops::{name}")]:
         raise Problem(
             f"torch.ops.mindspeed_ops already has {', '.join(taken)}, from another copy of mindspeed_ops or another "
             f"package, so the copy in {manifest.root} was not loaded",

@@ -32,7 +32,7 @@ def add_to_opp_path(vendor: Path) -> bool:
     """Leaves the vendor package on the path once, and the other entries in order. True if it was there before."""
     check_carriable(vendor)
     entries = [entry for entry in os.environ.get(OPP_PATH, "").split(":") if entry]
-    ours = [os.path.realpath(entry) == os.path.realpath(vendor) for entry in entries]
+    ours = [os.path.exists(entry) and os.path.realpath(entry) == os.path.realpath(vendor) for entry in entries]
     others = [entry for entry, is_ours in zip(entries, ours, strict=True) if not is_ours]
     others.insert(ours.index(True) if any(ours) else 0, str(vendor))
     os.environ[OPP_PATH] = ":".join(others)

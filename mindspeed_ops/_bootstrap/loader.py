@@ -7,6 +7,7 @@ import importlib.util
 import logging
 import os
 import sys
+import zlib
 from dataclasses import dataclass, field
 from types import ModuleType
 
@@ -47,13 +48,14 @@ def open_library(runtime: Runtime, manifest: Manifest, library: Library) -> ctyp
         # Mapping a file that was cut short would end the process with SIGBUS.
         if (size := path.stat().st_size) != library.size:
             return Problem(f"{path} has {size} bytes, and was built with {library.size}", REINSTALL)
+        # One that is damaged inside would end it with SIGSEGV, or compute nonsense.
+        if library.crc32 is not None and zlib.crc32(path.read_bytes()) != library.crc32:
+            return Problem(f"{path} does not have the contents that it was built with", REINSTALL)
         logger.debug("loading %s", path)
         # Locally: another vendor's library may export the same names.
         return ctypes.CDLL(str(path), mode=os.RTLD_NOW | os.RTLD_LOCAL)
     except OSError as error:
-        from_cann = any(name in str(error) for name in compatibility.CANN_LIBRARIES)
-        remedy = "Source CANN's set_env.sh before you start Python." if from_cann else REINSTALL
-        return Problem(f"{path} cannot be loaded ({error})", remedy)
+        return Problem(f"{path} cannot be loaded ({error})", compatibility.remedy_for(error) or REINSTALL)
 
 
 def import_extension(runtime: Runtime, manifest: Manifest) -> ModuleType:
@@ -85,6 +87,7 @@ def verify_operator(runtime: Runtime, manifest: Manifest, name: str) -> Problem 
 
 
 def load_native(runtime: Runtime, manifest: Manifest) -> None:
+    compatibility.check_loadable(manifest)
     # A copy that will not be loaded must not put its kernels ahead of the one that is.
     if torch := sys.modules.get("torch"):
         compatibility.check_namespace(manifest, torch)
@@ -99,6 +102,7 @@ def load_native(runtime: Runtime, manifest: Manifest) -> None:
     torch = compatibility.import_explaining_cann("torch")
     compatibility.check_abi(manifest, torch)
     compatibility.check_namespace(manifest, torch)
+    late = None
     if manifest.device == "npu":
         if not was_on_path and (late := compatibility.npu_started_early(manifest)):
             runtime.report(late)
@@ -109,8 +113,11 @@ def load_native(runtime: Runtime, manifest: Manifest) -> None:
         if isinstance(opened, Problem):
             runtime.report(opened)
     runtime.extension = import_extension(runtime, manifest)
+    if late:
+        # The warning may have scrolled away by the time that CANN finds no kernel.
+        runtime.extension.advise_on_failure(f"\nmindspeed_ops: {late}".encode(errors="backslashreplace"))
     for name in manifest.operators:
-        if not hasattr(torch.ops.mindspeed_ops, name):
+        if not runtime.extension.has_kernel(name):
             runtime.report(Problem(f"the extension in {manifest.root} did not register {name}", REBUILD))
             continue
         if name in manifest.left_out:

@@ -13,7 +13,7 @@ from .._operators import operator
 from .._tensors import CU_SEQLENS, Tensors, floats
 from ..reference import cumsum as reference
 
-TENSORS = Tensors({"g": floats("B,T,H,D"), "cu_seqlens": CU_SEQLENS}, kernels=["chunk_local_cumsum_forward"])
+TENSORS = Tensors({"g": floats("B,T,H,D"), "cu_seqlens": CU_SEQLENS}, kernels=["chunk_local_cumsum.kernel"])
 
 
 def _default_overload(
@@ -64,7 +64,7 @@ def chunk_local_cumsum(
     check.keywords(op, kwargs, {"cp_context": None}, ["cu_seqlens_cpu"])
     if not call.has_kernel(check.output_limit(op, output_dtype)):
         return reference.chunk_local_cumsum(g, chunk_size, reverse, scale, cu_seqlens, head_first, output_dtype)
-    sums: Tensor = torch.ops.mindspeed_ops.chunk_local_cumsum_forward(
+    sums: Tensor = torch.ops.mindspeed_ops.chunk_local_cumsum.kernel(
         by_token, chunk_size, cu_seqlens, reverse, 1.0 if scale is None else scale, head_first, output_dtype or g.dtype
     )
     return sums if has_channels else sums.squeeze(3)

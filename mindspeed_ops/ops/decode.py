@@ -25,9 +25,9 @@ CONVOLUTION = Tensors(
         "bias": floats("D"),
         "state_indices": indices("N"),
     },
-    kernels=["causal_conv1d_update_forward"],
+    kernels=["causal_conv1d_update.kernel"],
 )
-RECURRENT = Tensors(rule_tensors(floats), kernels=["fused_recurrent_gated_delta_rule_forward"])
+RECURRENT = Tensors(rule_tensors(floats), kernels=["fused_recurrent_gated_delta_rule.kernel"])
 PACKED = Tensors(
     {
         "state": floats("S,Hv,K,V", (torch.float32, torch.float64), above_zero=("K",)),
@@ -36,9 +36,9 @@ PACKED = Tensors(
         "A_log dt_bias": floats("Hv"),
         "state_indices": indices("N"),
     },
-    kernels=["gdn_packed_decode_forward"],
+    kernels=["gdn_packed_decode.kernel"],
 )
-QK_MAP = Tensors({"q k": floats("...,Hk,K", above_zero=("Hk",))}, kernels=["gdn_qk_map_forward"], rows=["..."])
+QK_MAP = Tensors({"q k": floats("...,Hk,K", above_zero=("Hk",))}, kernels=["gdn_qk_map.kernel"], rows=["..."])
 
 
 def _check_slots(call: Call, name: str, state_indices: Tensor | None) -> None:
@@ -111,7 +111,7 @@ def causal_conv1d_update(
 
     if not call.has_kernel():
         return reference.causal_conv1d_update(x, conv_state, weight, bias, activation, state_indices)
-    y: Tensor = torch.ops.mindspeed_ops.causal_conv1d_update_forward(
+    y: Tensor = torch.ops.mindspeed_ops.causal_conv1d_update.kernel(
         tokens, conv_state, *parameters_for(x, weight, bias), state_indices, activation is not None
     )
     return y.squeeze(1) if is_one_token else y
@@ -184,7 +184,7 @@ def fused_recurrent_gated_delta_rule(
             q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
         )
     qkv = of_one_type(q, k, v)
-    o, final_state = torch.ops.mindspeed_ops.fused_recurrent_gated_delta_rule_forward(
+    o, final_state = torch.ops.mindspeed_ops.fused_recurrent_gated_delta_rule.kernel(
         *qkv,
         *beside(qkv[0], g, beta),
         widen(initial_state),
@@ -244,7 +244,7 @@ def gdn_packed_decode(
     if not call.has_kernel():
         return reference.gdn_packed_decode(state, packed_qkv, b, a, A_log, dt_bias, state_indices)
     token = of_one_type(packed_qkv, b, a)
-    o: Tensor = torch.ops.mindspeed_ops.gdn_packed_decode_forward(
+    o: Tensor = torch.ops.mindspeed_ops.gdn_packed_decode.kernel(
         state, *token, *beside(token[0], A_log, dt_bias), state_indices
     )
     return o.to(packed_qkv.dtype)
@@ -269,5 +269,5 @@ def gdn_qk_map(q: Tensor, k: Tensor, num_v_heads: int) -> tuple[Tensor, Tensor]:
 
     if not call.has_kernel():
         return reference.gdn_qk_map(q, k, num_v_heads)
-    q_mapped, k_mapped = torch.ops.mindspeed_ops.gdn_qk_map_forward(*of_one_type(q, k), num_v_heads // q.shape[-2])
+    q_mapped, k_mapped = torch.ops.mindspeed_ops.gdn_qk_map.kernel(*of_one_type(q, k), num_v_heads // q.shape[-2])
     return q_mapped.to(q.dtype), k_mapped.to(k.dtype)

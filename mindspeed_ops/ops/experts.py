@@ -19,17 +19,17 @@ PRODUCTS = Tensors(
         "hidden": floats("T,H"),
         "act": floats("T,K,I"),
         "expert_out": floats("T,K,H"),
-        "w13": floats("E,I2,H"),
+        "w13": floats("E,rows,H"),
         "w2": floats("E,H,I"),
         "expert_ids": indices("T,K"),
         "weights": floats("T,K"),
     },
-    kernels=("moe_w13_forward", "moe_w2_reduce_forward", "moe_exact_reduce_forward"),
+    kernels=("moe_w13.kernel", "moe_w2_reduce.kernel", "moe_exact_reduce.kernel"),
     rows=["T"],
 )
 GATHER = Tensors(
-    {"w13": any_type("E,I2,H"), "w2": any_type("E,rows,I"), "expert_ids": indices("...")},
-    kernels=["moe_weight_gather_forward"],
+    {"w13": any_type("E,rows13,cols13"), "w2": any_type("E,rows2,cols2"), "expert_ids": indices("...")},
+    kernels=["moe_weight_gather.kernel"],
 )
 
 
@@ -54,18 +54,16 @@ def _for_matrices(x: Tensor, matrices: Tensor) -> Tensor:
     return x if matrices.dtype in (x.dtype, torch.float32) else x.float()
 
 
-@operator(reference.moe_w13, ["moe_w13_forward"], lambda s: _sample(s, "hidden", "w13", "expert_ids"))
+@operator(reference.moe_w13, ["moe_w13.kernel"], lambda s: _sample(s, "hidden", "w13", "expert_ids"))
 def moe_w13(hidden: Tensor, w13: Tensor, expert_ids: Tensor) -> Tensor:
     """Returns `w13[expert_ids[t, k]] @ hidden[t]` as `[T, K, 2I]`, in the type of hidden. An id of -1 gives zeros."""
     if not Call("moe_w13", PRODUCTS, hidden=hidden, w13=w13, expert_ids=expert_ids).has_kernel():
         return reference.moe_w13(hidden, w13, expert_ids)
-    y: Tensor = torch.ops.mindspeed_ops.moe_w13_forward(_for_matrices(hidden, w13), w13, expert_ids)
+    y: Tensor = torch.ops.mindspeed_ops.moe_w13.kernel(_for_matrices(hidden, w13), w13, expert_ids)
     return y.to(hidden.dtype)
 
 
-@operator(
-    reference.moe_w2_reduce, ["moe_w2_reduce_forward"], lambda s: _sample(s, "act", "w2", "expert_ids", "weights")
-)
+@operator(reference.moe_w2_reduce, ["moe_w2_reduce.kernel"], lambda s: _sample(s, "act", "w2", "expert_ids", "weights"))
 def moe_w2_reduce(act: Tensor, w2: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
     """Returns the sum over k of `weights[t, k] * w2[expert_ids[t, k]] @ act[t, k]` as `[T, H]`, in the type of act.
 
@@ -74,20 +72,20 @@ def moe_w2_reduce(act: Tensor, w2: Tensor, expert_ids: Tensor, weights: Tensor) 
     if not Call("moe_w2_reduce", PRODUCTS, act=act, w2=w2, expert_ids=expert_ids, weights=weights).has_kernel():
         return reference.moe_w2_reduce(act, w2, expert_ids, weights)
     x = _for_matrices(act, w2)
-    y: Tensor = torch.ops.mindspeed_ops.moe_w2_reduce_forward(x, w2, expert_ids, *beside(x, weights))
+    y: Tensor = torch.ops.mindspeed_ops.moe_w2_reduce.kernel(x, w2, expert_ids, *beside(x, weights))
     return y.to(act.dtype)
 
 
-@operator(reference.moe_weight_gather, ["moe_weight_gather_forward"], lambda s: _sample(s, "w13", "w2", "expert_ids"))
+@operator(reference.moe_weight_gather, ["moe_weight_gather.kernel"], lambda s: _sample(s, "w13", "w2", "expert_ids"))
 def moe_weight_gather(w13: Tensor, w2: Tensor, expert_ids: Tensor) -> tuple[Tensor, Tensor]:
     """Returns `(w13[expert_ids], w2[expert_ids])`, for any types and any shape of ids. An id of -1 gives zeros."""
     if not Call("moe_weight_gather", GATHER, w13=w13, w2=w2, expert_ids=expert_ids).has_kernel():
         return reference.moe_weight_gather(w13, w2, expert_ids)
-    first, second = torch.ops.mindspeed_ops.moe_weight_gather_forward(w13, w2, expert_ids)
+    first, second = torch.ops.mindspeed_ops.moe_weight_gather.kernel(w13, w2, expert_ids)
     return first, second
 
 
-@operator(reference.moe_exact_reduce, ["moe_exact_reduce_forward"], lambda s: _sample(s, "expert_out", "weights"))
+@operator(reference.moe_exact_reduce, ["moe_exact_reduce.kernel"], lambda s: _sample(s, "expert_out", "weights"))
 def moe_exact_reduce(expert_out: Tensor, weights: Tensor) -> Tensor:
     """Returns the sum over k of `weights[t, k] * expert_out[t, k]` as `[T, H]`, in the type of expert_out.
 
@@ -95,5 +93,5 @@ def moe_exact_reduce(expert_out: Tensor, weights: Tensor) -> Tensor:
     """
     if not Call("moe_exact_reduce", PRODUCTS, expert_out=expert_out, weights=weights).has_kernel():
         return reference.moe_exact_reduce(expert_out, weights)
-    y: Tensor = torch.ops.mindspeed_ops.moe_exact_reduce_forward(expert_out, *beside(expert_out, weights))
+    y: Tensor = torch.ops.mindspeed_ops.moe_exact_reduce.kernel(expert_out, *beside(expert_out, weights))
     return y

@@ -23,6 +23,7 @@ TENSORS = Tensors(
     KERNELS,
     rows=["..."],
 )
+GATES = ("swish", "silu", "sigmoid")
 
 
 def _norm(
@@ -111,7 +112,7 @@ def rms_norm_gated(
     """
     op = "rms_norm_gated"
     call = Call(op, TENSORS, x=x, g=g, weight=weight, bias=bias, residual=residual)
-    check.one_of(op, "activation", activation, ("swish", "silu", "sigmoid"))
+    check.one_of(op, "activation", activation, GATES)
     eps = check.not_negative(op, "eps", eps)
     if not call.has_kernel():
         return reference.rms_norm_gated(x, g, weight, bias, activation, residual, prenorm, residual_in_fp32, eps)

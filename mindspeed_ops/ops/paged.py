@@ -20,11 +20,11 @@ GATHER = Tensors(
         "block_tables": indices("N,max_blocks"),
         "context_lens": indices("N"),
     },
-    kernels=["paged_kv_gather_forward"],
+    kernels=["paged_kv_gather.kernel"],
 )
 TRANSFER = Tensors(
     {"src": any_type("sources,..."), "dst": any_type("targets,...", like="src"), "mapping": indices("N,2")},
-    kernels=["kv_block_transfer_forward"],
+    kernels=["kv_block_transfer.kernel"],
 )
 
 
@@ -64,7 +64,7 @@ def paged_kv_gather(
     )
     if not call.has_kernel():
         return reference.paged_kv_gather(key_cache, value_cache, block_tables, context_lens)
-    k, v = torch.ops.mindspeed_ops.paged_kv_gather_forward(key_cache, value_cache, block_tables, context_lens)
+    k, v = torch.ops.mindspeed_ops.paged_kv_gather.kernel(key_cache, value_cache, block_tables, context_lens)
     return k, v
 
 
@@ -82,4 +82,4 @@ def kv_block_transfer(src: Tensor, dst: Tensor, mapping: Tensor) -> None:
         raise InPlaceError(f"{op} has no gradient, and src requires one: call it under torch.no_grad()")
     if not call.has_kernel():
         return reference.kv_block_transfer(src, dst, mapping)
-    torch.ops.mindspeed_ops.kv_block_transfer_forward(src, dst, mapping)
+    torch.ops.mindspeed_ops.kv_block_transfer.kernel(src, dst, mapping)

@@ -25,7 +25,7 @@ FILLED = Tensors(
         "topk_weights": floats("T,K", (torch.float32,)),
         "topk_ids token_expert_indices": TENSORS.rules["ids"],
     },
-    kernels=["topk_softmax_forward"],
+    kernels=["topk_softmax.kernel"],
 )
 
 
@@ -74,7 +74,7 @@ def topk_softmax(
     _check_k(call, "the K of topk_weights")
     if not call.has_kernel():
         return reference.topk_softmax(topk_weights, topk_ids, token_expert_indices, gating_output, renormalize)
-    torch.ops.mindspeed_ops.topk_softmax_forward(
+    torch.ops.mindspeed_ops.topk_softmax.kernel(
         topk_weights, topk_ids, token_expert_indices, gating_output, renormalize
     )
     return None

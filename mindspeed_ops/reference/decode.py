@@ -10,7 +10,7 @@ from ._sequences import empty_rule_results, spans_of
 from .gates import gdn_beta_decay
 
 
-def _slots(op: str, pool: Tensor, state_indices: Tensor | None) -> Tensor:
+def slots_of(op: str, pool: Tensor, state_indices: Tensor | None) -> Tensor:
     if state_indices is None:
         return torch.arange(pool.shape[0], device=pool.device)
     slots = state_indices.long()
@@ -22,7 +22,7 @@ def _slots(op: str, pool: Tensor, state_indices: Tensor | None) -> Tensor:
     return slots
 
 
-def _store(pool: Tensor, slots: Tensor, states: Tensor, outputs: Tensor) -> Tensor:
+def store_in_slots(pool: Tensor, slots: Tensor, states: Tensor, outputs: Tensor) -> Tensor:
     """Writes each row's state to its slot, and returns the outputs with those of padding rows made zero."""
     named = within(slots, pool.shape[0])
     if slots.shape[0] > 0 and pool.shape[0] > 0:
@@ -44,7 +44,7 @@ def causal_conv1d_update(
     activation: str | None = None,
     state_indices: Tensor | None = None,
 ) -> Tensor:
-    slots = _slots("causal_conv1d_update", conv_state, state_indices)
+    slots = slots_of("causal_conv1d_update", conv_state, state_indices)
     tokens = x[:, None] if x.dim() == 2 else x
     length, taps, count = conv_state.shape[2], weight.shape[0], tokens.shape[1]
     inputs = torch.cat([wide(blocks_at(conv_state, slots)).mT, wide(tokens)], dim=1)
@@ -52,7 +52,7 @@ def causal_conv1d_update(
     y = torch.stack([inputs[:, first + tap : first + tap + count] * weight[tap] for tap in range(taps)], dim=-1).sum(-1)
     y = y if bias is None else y + bias
     y = y if activation is None else torch.nn.functional.silu(y)
-    return _store(conv_state, slots, inputs[:, count:].mT, y.to(x.dtype).reshape(x.shape))
+    return store_in_slots(conv_state, slots, inputs[:, count:].mT, y.to(x.dtype).reshape(x.shape))
 
 
 def _token_loop(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,7 +109,7 @@ def gdn_packed_decode(
     dt_bias: Tensor,
     state_indices: Tensor | None = None,
 ) -> Tensor:
-    slots = _slots("gdn_packed_decode", state, state_indices)
+    slots = slots_of("gdn_packed_decode", state, state_indices)
     _, heads, key_dim, value_dim = state.shape
     key_cols = (packed_qkv.shape[1] - heads * value_dim) // 2
     q, k, v = packed_qkv[:, None].split([key_cols, key_cols, heads * value_dim], dim=-1)
@@ -125,7 +125,7 @@ def gdn_packed_decode(
         use_qk_l2norm_in_kernel=True,
     )
     assert states is not None
-    return _store(state, slots, states, o[:, 0])
+    return store_in_slots(state, slots, states, o[:, 0])
 
 
 def gdn_qk_map(q: Tensor, k: Tensor, num_v_heads: int) -> tuple[Tensor, Tensor]:

@@ -113,9 +113,7 @@ class Profile:
 @contextlib.contextmanager
 def profile(soc: str = "ascend910b1") -> Iterator[Profile]:
     """Tiles every launch inside for `soc`, and estimates its time there. The kernels still compute their results."""
-    if _settings.current().estimating:
-        raise RuntimeError("mindspeed_ops.sim.profile is open already, and profiles do not nest")
-    with _settings.chip(soc), _settings.changed(estimating=True):
+    with _settings.changed(estimating=True), _settings.chip(soc):
         result = Profile(soc)
         try:
             yield result

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import dataclasses
 import re
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -45,24 +46,38 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+# The changes in force, oldest first. Blocks in different threads may end in any order, so none restores a snapshot.
+_changes: list[dict[str, Any]] = process.setdefault("sim_changes", [])
+_lock = process.setdefault("sim_lock", threading.RLock())
+
+
 def current() -> Settings:
-    settings: Settings = process.setdefault("sim_settings", Settings())
-    return settings
+    with _lock:
+        return Settings(**{name: value for change in _changes for name, value in change.items()})
 
 
-def _apply(settings: Settings) -> None:
-    library().mindspeed_sim_configure(*map(int, dataclasses.astuple(settings)))
-    process["sim_settings"] = settings
+def _apply() -> None:
+    library().mindspeed_sim_configure(*map(int, dataclasses.astuple(current())))
+
+
+def _begin(change: dict[str, Any]) -> None:
+    library()
+    with _lock:
+        if change.get("estimating") and current().estimating:
+            raise RuntimeError("mindspeed_ops.sim.profile is open already, and profiles do not nest")
+        _changes.append(change)
+        _apply()
 
 
 @contextlib.contextmanager
-def changed(**changes: Any) -> Iterator[None]:
-    before = current()
-    _apply(dataclasses.replace(before, **changes))
+def changed(**change: Any) -> Iterator[None]:
+    _begin(change)
     try:
         yield
     finally:
-        _apply(before)
+        with _lock:
+            _changes[:] = [other for other in _changes if other is not change]
+            _apply()
 
 
 def chip(soc: str = "ascend910b1", vector_cores: int | None = None) -> contextlib.AbstractContextManager[None]:
@@ -85,6 +100,6 @@ def checked(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
 
 if flag("MINDSPEED_OPS_CHECK"):
     try:
-        _apply(dataclasses.replace(current(), checked=True))
+        _begin({"checked": True})
     except RuntimeError as error:
         warnings.warn(f"MINDSPEED_OPS_CHECK has no effect: {error}", RuntimeWarning, stacklevel=1)

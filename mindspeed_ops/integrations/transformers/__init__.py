@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from contextlib import ExitStack
 
 import torch
@@ -10,31 +9,19 @@ from torch import nn
 
 from ... import _checks as check
 from ..._tensors import CUBE_TYPES
+from ..._undo import Undoable
 from ._delta_net import patch_delta_nets
 from ._loss import patch_loss
 from ._moe import patch_moe
 from ._norms import patch_norms
 from ._packing import patch_packing
-from ._swap import find, is_replaced, modelling_of
+from ._swap import find, is_replaced
 
 __all__ = ["Patch", "patch_transformers"]
 
 
-class Patch:
-    """What `patch_transformers` changed. It also works as a context manager."""
-
-    def __init__(self, undo: ExitStack) -> None:
-        self._undo = undo
-
-    def undo(self) -> None:
-        """Restores the model. Calling it again does nothing."""
-        self._undo.close()
-
-    def __enter__(self) -> Patch:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.undo()
+class Patch(Undoable):
+    """What `patch_transformers` changed. `undo()` restores the model."""
 
 
 def _check_model(model: nn.Module) -> None:
@@ -45,11 +32,10 @@ def _check_model(model: nn.Module) -> None:
         raise ValueError(f"patch_transformers: model must be a Qwen3-Next or Qwen3.5, got {type(model).__name__}")
     if any(map(is_replaced, known)):
         raise ValueError("patch_transformers: model is patched already; call undo() on the earlier patch first")
-    if not all(hasattr(modelling_of(module), "causal_conv1d_forward") for module in known):
-        version = sys.modules["transformers"].__version__
-        raise RuntimeError(f"patch_transformers: needs the model code of transformers 5.27, got {version}")
     activations = [layer.activation for layer in find(model, "GatedDeltaNet")]
-    for activation in activations + [experts.config.hidden_act for experts in find(model, "Experts")]:
+    for activation in activations + [
+        experts.config.hidden_act for experts in find(model, "Experts") if hasattr(experts, "config")
+    ]:
         check.one_of("patch_transformers", "the model's hidden_act", activation, ("silu", "swish"))
 
 

@@ -1,7 +1,7 @@
-"""The convolution and the delta rule of a gated DeltaNet layer, with and without a cache.
+"""Gated DeltaNet layers, with and without a cache.
 
-transformers keeps these functions in module globals that all models share, and passes a layer's keywords on to them.
-A patched layer adds MARK to its keywords, and a call without it goes where it went before.
+transformers 5.27 keeps their functions in module globals that all models share, and passes a layer's keywords on to
+them. A patched layer adds MARK to its keywords, and a call without it goes where it went before.
 """
 
 from __future__ import annotations
@@ -14,18 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...ops.convolution import causal_conv1d
-from ...ops.decode import causal_conv1d_update, fused_recurrent_gated_delta_rule
-from ...ops.delta_rule import chunk_gated_delta_rule
-from ._choice import needs_gradient, type_on_cube
+from ...ops.decode import causal_conv1d_update
+from ._choice import needs_gradient
+from ._delta_rule import MARK, chunked, convolve, recurrent
+from ._layer_functions import holds_its_functions, patch_layer_functions
 from ._packing import KEYWORDS, offsets_in
-from ._swap import find, modelling_of, positional_names, rewrite_calls, share
-
-MARK = "mindspeed_ops_cube_dtype"
-
-
-def _in_one_row(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    return x if cu_seqlens is None else x.flatten(0, 1)[None]
+from ._swap import find, modelling_of, positional_names, rewrite_calls, share, unrecognised
 
 
 def _convolve(
@@ -55,63 +49,14 @@ def _convolve(
         hidden_states = cache.update_conv_state(
             hidden_states, layer_idx, state_idx=state_idx, conv_kernel_size=weight.shape[0]
         )
-    x = hidden_states.transpose(1, 2)
-    y = causal_conv1d(_in_one_row(x, cu_seq_lens_q), weight, bias, activation=activation, cu_seqlens=cu_seq_lens_q)[0]
-    y = y.view(x.shape).transpose(1, 2)
+    y = convolve(hidden_states, weight, bias, activation, cu_seq_lens_q)
     return y if cache is None else y[..., -tokens:]
-
-
-def _chunked(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    chunk_size: int = 64,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
-    cu_seqlens: Tensor | None = None,
-    **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
-    if initial_state is not None and needs_gradient(query, key, value, g, beta, initial_state):
-        # The cache overwrites its state before the backward reads it.
-        initial_state = initial_state.clone()
-    dtype = type_on_cube(query, kwargs[MARK])
-    q, k, v = (_in_one_row(x.to(dtype), cu_seqlens) for x in (query, key, value))
-    g, beta = _in_one_row(g, cu_seqlens), _in_one_row(beta, cu_seqlens)
-    o, final_state = chunk_gated_delta_rule(
-        q, k, v, g, beta, None, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens, chunk_size
-    )
-    return o.view(value.shape).to(query.dtype), final_state
-
-
-def _recurrent(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
-    **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
-    """Only a layer with a cache comes here, so the batch is not packed."""
-    options: dict[str, Any] = {
-        "initial_state": initial_state,
-        "output_final_state": output_final_state,
-        "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel,
-    }
-    if needs_gradient(query, key, value, g, beta, initial_state):
-        return _chunked(query, key, value, g, beta, **options, **kwargs)
-    return fused_recurrent_gated_delta_rule(query, key, value, g, beta, **options)
 
 
 OURS: dict[str, Callable[..., Any]] = {
     "causal_conv1d_forward": _convolve,
-    "torch_chunk_gated_delta_rule": _chunked,
-    "torch_recurrent_gated_delta_rule": _recurrent,
+    "torch_chunk_gated_delta_rule": chunked,
+    "torch_recurrent_gated_delta_rule": recurrent,
 }
 
 
@@ -151,6 +96,11 @@ def _mark_call(
 
 def patch_delta_nets(model: nn.Module, cube_dtype: torch.dtype | None, undo: ExitStack) -> None:
     for layer in find(model, "GatedDeltaNet"):
+        if holds_its_functions(layer):
+            patch_layer_functions(model, layer, cube_dtype, undo)
+            continue
         modelling = modelling_of(layer)
+        if missing := [name for name in OURS if not hasattr(modelling, name)]:
+            raise unrecognised(layer, f"it holds no functions of its own, and its file has no {missing[0]}")
         share(modelling, functools.partial(_install_routers, modelling), undo)
         rewrite_calls(layer, functools.partial(_mark_call, positional_names(layer), cube_dtype), undo)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,18 +16,45 @@ from ...ops.gemm import grouped_matmul
 from ...ops.swiglu import clipped_swiglu
 from ...ops.topk import moe_topk_softmax
 from ._choice import needs_gradient, type_on_cube
-from ._swap import find, replace, replace_forward, share
+from ._swap import find, replace, replace_forward, share, unrecognised
 
 NAME = "mindspeed_ops"
 # The kernels for a few tokens read an expert once for each token that chose it; the grouped product reads it once.
 FEW_TOKENS = 16
 
 
-def _route(router: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _route(
+    reports_softmax: bool, float_weights: bool, router: Any, hidden_states: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     logits = nn.functional.linear(hidden_states.reshape(-1, router.hidden_dim), router.weight)
     # Qwen3.5-MoE has no such setting, and always renormalises.
     weights, ids = moe_topk_softmax(logits, router.top_k, bool(getattr(router, "norm_topk_prob", True)))
-    return logits, weights.to(logits.dtype), ids.long()
+    scores = logits.softmax(-1, dtype=torch.float32) if reports_softmax else logits
+    return scores, weights if float_weights else weights.to(logits.dtype), ids.long()
+
+
+def _conventions_of(router: nn.Module) -> tuple[bool, bool]:
+    """Whether its first result is the softmax, and whether its weights stay float32, as a tiny call shows."""
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        logits = torch.tensor([[3.0, 1.0, 2.0]], dtype=torch.bfloat16)
+        settings = {
+            "weight": torch.eye(3, dtype=torch.bfloat16),
+            "hidden_dim": 3,
+            "num_experts": 3,
+            "top_k": 2,
+            "norm_topk_prob": True,
+        }
+        try:
+            scores, weights, ids = type(router).forward(SimpleNamespace(**settings), logits)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise unrecognised(router, f"its forward needs more than a softmax router has ({error})") from error
+        reports_softmax = torch.allclose(scores.float(), logits.float().softmax(-1))
+        is_top_k = ids.tolist() == [[0, 2]] and torch.allclose(
+            weights.float(), torch.tensor([3.0, 2.0]).softmax(0), rtol=0.01
+        )
+    if not (is_top_k and (reports_softmax or torch.equal(scores, logits))):
+        raise unrecognised(router, "it does not give the largest of a softmax")
+    return reports_softmax, weights.dtype == torch.float32
 
 
 def _swiglu(gate_up: Tensor) -> Tensor:
@@ -97,7 +126,9 @@ class _ExpertsConfig:
 
 def patch_moe(model: nn.Module, cube_dtype: torch.dtype | None, undo: ExitStack) -> None:
     for router in find(model, "TopKRouter"):
-        replace_forward(router, _route, undo)
+        replace_forward(router, functools.partial(_route, *_conventions_of(router)), undo)
     for experts in find(model, "Experts"):
+        if not all(hasattr(experts, name) for name in ("config", "gate_up_proj", "down_proj")):
+            raise unrecognised(experts, "it does not keep its experts in gate_up_proj and down_proj")
         share(NAME, _register, undo)
         replace(experts, "config", _ExpertsConfig(experts.config, cube_dtype), undo)

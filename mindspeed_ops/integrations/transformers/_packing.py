@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ._swap import find, positional_names, rewrite_calls
 
 KEYWORDS = ("cu_seqlens", "cu_seq_lens_q", "seq_idx")
+CACHES = ("cache", "past_key_values", "cache_params")
 
 
 def _offsets_of(seq_idx: Tensor) -> Tensor:
@@ -28,7 +29,7 @@ def offsets_in(keywords: dict[str, Any], tokens: Tensor) -> Tensor | None:
     name = next((name for name in KEYWORDS if keywords.get(name) is not None), None)
     if name is None:
         return None
-    if keywords.get("cache") is not None or keywords.get("use_cache"):
+    if any(keywords.get(cache) is not None for cache in CACHES) or keywords.get("use_cache"):
         raise ValueError(
             f"a cache holds one sequence a row, and {name} packs several: pass use_cache=False and no cache"
         )

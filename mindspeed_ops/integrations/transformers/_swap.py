@@ -75,3 +75,11 @@ def _release(key: Hashable, user: ExitStack) -> None:
     if not users:
         del _shared[key]
         restore.close()
+
+
+def unrecognised(module: nn.Module, difference: str) -> RuntimeError:
+    version = sys.modules["transformers"].__version__
+    return RuntimeError(
+        f"patch_transformers: does not recognise the {type(module).__name__} of transformers {version}: {difference}. "
+        "It knows the model code of 5.2 and of 5.27"
+    )
