@@ -23,7 +23,9 @@ def ours(*arguments: Tensor) -> tuple[Tensor, ...]:
 def transformers_fallback(*arguments: Tensor) -> tuple[Tensor, ...]:
     from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
-    return (torch_chunk_gated_delta_rule(*arguments, use_qk_l2norm_in_kernel=True)[0],)
+    # transformers 5.2 needs a q and a k for each value head, and 5.27 makes them itself.
+    q, k = (x.repeat_interleave(arguments[2].shape[2] // x.shape[2], dim=2) for x in arguments[:2])
+    return (torch_chunk_gated_delta_rule(q, k, *arguments[2:], use_qk_l2norm_in_kernel=True)[0],)
 
 
 def estimate(batch: int, tokens: int, key_heads: int, heads: int, ns_a_token: float, slow: bool = False) -> Estimate:
@@ -45,7 +47,7 @@ CASES = [Case("delta rule", ours, transformers_fallback, lambda rows: inputs(1, 
 ESTIMATES = [
     # The shape on which MegaGDN measures 211 ns a token, and then one sequence of Qwen3-Next.
     estimate(16, 8192, 16, 16, 211, slow=True),
-    estimate(1, 16384, 16, 32, 2 * 211, slow=True),
+    estimate(1, 16384, 16, 32, 2 * 211),
     estimate(6, 320, 16, 16, 211),
     estimate(1, 512, 16, 32, 2 * 211),
 ]

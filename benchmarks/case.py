@@ -91,7 +91,7 @@ class Estimate:
     inputs: Callable[[], list[Tensor]]
     forward: Work
     backward: Work | None = None
-    # Too long for the tests, so only the benchmark runs it.
+    # It takes minutes, so the tests run it only with `-m slow`.
     slow: bool = False
 
     @property

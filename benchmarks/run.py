@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 
 import measure
+import overhead
 import torch
 from case import Case, Estimate, declared
 from publish import publish
@@ -81,6 +82,13 @@ def report_growth(cases: Sequence[Case], device: str, rounds: int) -> Table:
     return table
 
 
+def report_overhead(device: str, rounds: int) -> Table:
+    table = Table("rms_norm of 1x64", "ours, us", "transformers' eager, us", "ours over eager")
+    for name, (ours, eager) in overhead.microseconds(device, rounds).items():
+        table.add(name, f"{ours:.0f}", f"{eager:.0f}", f"{ours / eager:.2f}")
+    return table
+
+
 def report_estimates(estimates: Sequence[Estimate]) -> tuple[Table, Table]:
     """All of them, and the README's few."""
     print("\nEstimated for an Ascend 910B1, not measured. The limit is the least traffic at 1.5 TB/s, or cube peak.")
@@ -105,7 +113,7 @@ def report_estimates(estimates: Sequence[Estimate]) -> tuple[Table, Table]:
 
 def main() -> None:
     cases, estimates = declared("CASES"), declared("ESTIMATES")
-    names = list(dict.fromkeys(item.name for item in cases + estimates))
+    names = [*dict.fromkeys(item.name for item in cases + estimates), overhead.NAME]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "npu"])
     parser.add_argument("--rounds", type=int, default=21, help="timed turns of each implementation")
@@ -131,10 +139,16 @@ def main() -> None:
     )
     times, speed_ups = report_time(cases, options.device, options.rounds)
     growth = report_growth(cases, options.device, options.rounds)
+    if overhead.NAME in (options.only or names):
+        calls = report_overhead(options.device, options.rounds)
     if on_host:
         table, summary = report_estimates(estimates)
         if options.publish:
-            publish({"times": times.lines, "memory": growth.lines, "estimates": table.lines}, summary.lines, speed_ups)
+            publish(
+                {"times": times.lines, "memory": growth.lines, "overhead": calls.lines, "estimates": table.lines},
+                summary.lines,
+                speed_ups,
+            )
 
 
 if __name__ == "__main__":

@@ -38,11 +38,13 @@ bool IsTracked(const c10::IValue& value) {
     return value.isTensor() && value.toTensor().defined() && value.toTensor().requires_grad();
 }
 
-// An empty tensor that autograd takes to depend on `inputs`, through a node that raises.
-Tensor DependenceOn(const std::vector<Tensor>& inputs) {
+// An empty tensor that autograd takes to depend on the arguments, through a node that raises. Under torch.func, one
+// that needs no gradient here may need one a level further out.
+Tensor DependenceOn(c10::ArrayRef<c10::IValue> arguments) {
     static const c10::OperatorHandle handle = *Kernels().find("dependence")->second.handle;
     Tensor chain;
-    for (const Tensor& input : inputs) {
+    for (const c10::IValue& input : arguments) {
+        if (!input.isTensor() || !input.toTensor().is_floating_point()) continue;
         torch::jit::Stack stack{input, chain.defined() ? c10::IValue(chain) : c10::IValue()};
         handle.callBoxed(stack);
         chain = stack[0].toTensor();
@@ -207,7 +209,6 @@ void RunAndRecord(const Kernel& kernel, c10::DispatchKeySet keys, torch::jit::St
 
     const std::vector<c10::IValue> arguments = given.vec();
     std::vector<c10::IValue> constants{kernel.name};
-    std::vector<Tensor> inputs;
     autograd::edge_list edges(arguments.size());
     for (size_t i = 0; i < arguments.size(); ++i) {
         constants.push_back(arguments[i].isTensor() ? c10::IValue() : arguments[i]);
@@ -215,16 +216,14 @@ void RunAndRecord(const Kernel& kernel, c10::DispatchKeySet keys, torch::jit::St
         const Tensor& tensor = arguments[i].toTensor();
         // Before anything is written.
         if (kernel.Changes(i)) autograd::check_inplace(tensor, tensor.requires_grad() || kernel.derivative.record);
-        if (!IsTracked(arguments[i])) continue;
-        edges[i] = autograd::impl::gradient_edge(tensor);
-        inputs.push_back(tensor);
+        if (IsTracked(arguments[i])) edges[i] = autograd::impl::gradient_edge(tensor);
     }
     run();
 
     const auto results = torch::jit::last(stack, kernel.schema.returns().size());
     Recording call(kernel, arguments, results);
     kernel.derivative.record ? kernel.derivative.record(call) : TrackEverything(kernel, call, results);
-    call.kept_.push_back(call.depends_ ? DependenceOn(inputs) : Tensor());
+    call.kept_.push_back(call.depends_ ? DependenceOn(arguments) : Tensor());
 
     const auto makeNode = [&](autograd::edge_list next) {
         const auto node = MakeNode<KernelNode>(kernel);
@@ -243,7 +242,11 @@ void RunAndRecord(const Kernel& kernel, c10::DispatchKeySet keys, torch::jit::St
         const auto changed = std::find_if(arguments.begin(), arguments.end(), isIt);
         if (changed == arguments.end()) {
             autograd::set_history(tensor, node);
-        } else if (kernel.derivative.record) {
+            continue;
+        }
+        // A view takes up its new history only if it has changed since its grad_fn was last read, as above.
+        if (tensor.is_view()) autograd::impl::bump_version(tensor);
+        if (kernel.derivative.record) {
             // For a view, autograd takes a node's first edge and only result to be that view.
             TORCH_INTERNAL_ASSERT(changed == arguments.begin() && call.tracked_.size() == 1);
             autograd::rebase_history(tensor, node);

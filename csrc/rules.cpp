@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <sstream>
 
 #include "operator.h"
 
@@ -51,12 +52,17 @@ public:
                Match(*rule.tail, shape.slice(shape.size() - rule.tail->size()));
     }
 
-    std::string Describe() const {
-        std::string text = free_ ? c10::str(", ... = ", *free_) : "";
-        for (size_t i = 0; i < names_.size(); ++i) {
-            if (values_[i]) text += c10::str(", ", names_[i], " = ", *values_[i]);
+    // The layout, with the sizes that are known filled in.
+    std::string Describe(const TensorRule& rule) const {
+        std::string text;
+        std::istringstream dims(rule.text);
+        for (std::string dim; std::getline(dims, dim, ',');) {
+            const size_t index = std::find(names_.begin(), names_.end(), dim) - names_.begin();
+            if (index < names_.size() && values_[index]) dim = c10::str(*values_[index]);
+            if (dim == "..." && free_) dim = c10::Join(", ", *free_);
+            if (!dim.empty()) text += (text.empty() ? "" : ", ") + dim;
         }
-        return text.empty() ? text : " where" + text.substr(1);
+        return "[" + text + "]";
     }
 
 private:
@@ -141,8 +147,8 @@ void Rules::Check(const char* op, c10::ArrayRef<c10::IValue> arguments) const {
         const c10::Device device = arguments[first->argument].toTensor().device();
         TORCH_CHECK_VALUE(tensor.device() == device, op, ": ", rule.name, " must be on ", device, " like ",
                           first->rule.name, ", got ", tensor.device());
-        TORCH_CHECK_VALUE(sizes.Match(rule, tensor.sym_sizes()), op, ": ", rule.name, " must have shape [", rule.text,
-                          "]", sizes.Describe(), ", got ", tensor.sym_sizes());
+        TORCH_CHECK_VALUE(sizes.Match(rule, tensor.sym_sizes()), op, ": ", rule.name, " must have shape ",
+                          sizes.Describe(rule), ", got ", tensor.sym_sizes());
         if (!rule.packs) continue;
         TORCH_CHECK_VALUE(Holds(sizes["B"]->sym_eq(1)), op, ": with cu_seqlens, the batch must be 1, got ",
                           *sizes["B"]);

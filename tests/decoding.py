@@ -62,10 +62,14 @@ def live_rows(pool, rows, state_indices):
 
 def conv_update(x, conv_state, weight, bias=None, activation=None, state_indices=None):
     y = torch.zeros_like(x)
+    if x.dim() == 3:
+        for t in range(x.shape[1]):
+            y[:, t] = conv_update(x[:, t], conv_state, weight, bias, activation, state_indices)
+        return y
     for row, slot in live_rows(conv_state, len(x), state_indices):
-        conv_state[slot] = conv_state[slot].roll(-1, 1)
-        conv_state[slot, :, -1] = x[row]
-        z = torch.einsum("dw,wd->d", conv_state[slot], weight) + (0 if bias is None else bias)
+        inputs = torch.cat([conv_state[slot], x[row, :, None]], dim=1)
+        conv_state[slot] = inputs[:, 1:]
+        z = torch.einsum("dw,wd->d", inputs[:, -len(weight) :], weight) + (0 if bias is None else bias)
         y[row] = z / (1 + torch.exp(-z)) if activation else z
     return y
 

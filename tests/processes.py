@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import textwrap
@@ -33,6 +34,28 @@ def run(*command, env=None, cwd="/", status=0, timeout=600):
 
 def python(*code, **options):
     return run(sys.executable, "-c", "\n".join(map(textwrap.dedent, code)), **options)
+
+
+def torchrun(ranks, *command, path=(), **options):
+    """On loopback, with gloo. `path` goes in front of Python's."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={ranks}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    paths = filter(None, [*map(str, path), os.environ.get("PYTHONPATH")])
+    return run(
+        sys.executable,
+        *launcher,
+        *command,
+        env={"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(paths)},
+        **options,
+    )
 
 
 def copy_package(folder):

@@ -1,8 +1,10 @@
 """Small models of the three families that patch_transformers serves, and ways to compare them."""
 
 import contextlib
+import inspect
 from collections import Counter
 
+import pytest
 import torch
 import transformers
 from harness import DEVICE, KernelCalls, rms
@@ -69,6 +71,8 @@ def counting():
     with KernelCalls() as recorder:
         yield kernels
     kernels.update(kernel.__name__.partition(".")[0] for kernel, _, _ in recorder.calls)
+    # It launches nothing.
+    del kernels["dependence"]
 
 
 def gradients(model, loss):
@@ -89,3 +93,14 @@ def assert_near(got, expected, tolerance=1e-2):
         assert first.shape == second.shape
         assert first.dtype == second.dtype
         assert rms(first.double() - second.double()) < tolerance * rms(second.double()), f"result {index}"
+
+
+# transformers has renamed the cache between 5.2 and 5.27.
+CACHE = "cache" if "cache" in inspect.signature(transformers.Qwen3NextModel.forward).parameters else "past_key_values"
+# In 5.2 a layer's cache serves one more token at a time, unpatched too, and there is no other kind of cache.
+with_general_caches = pytest.mark.skipif(CACHE != "cache", reason="the model code of 5.2 cannot do this")
+
+
+def for_each_value_head(q, k, v, *others):
+    """transformers 5.2's own rules need that."""
+    return *(x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k)), v, *others

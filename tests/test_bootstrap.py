@@ -12,6 +12,9 @@ import pytest
 import torch
 from processes import INSTALLED, ROOT, TARGET, copy_package, python, run, using
 
+from mindspeed_ops._bootstrap.manifest import read_manifest
+from mindspeed_ops._bootstrap.problem import Problem
+
 pytestmark = pytest.mark.skipif(TARGET != "host", reason="these damage the host wheel's libraries")
 
 VENDOR = "_cann_ops_custom/vendors/mindspeed_transformer"
@@ -133,12 +136,15 @@ DAMAGE = {
     "cut short": lambda path: os.truncate(path, path.stat().st_size // 2),
     "empty": lambda path: os.truncate(path, 0),
     "missing": Path.unlink,
+    "half zeros": lambda path: path.write_bytes(
+        path.read_bytes()[: path.stat().st_size // 2].ljust(path.stat().st_size, b"\0")
+    ),
     "garbled": lambda path: path.write_bytes(b"x" * path.stat().st_size),
 }
 
 
 @pytest.mark.parametrize(
-    ("library", "damage"), [*((OP_API, d) for d in DAMAGE), (SIM, "cut short"), (EXTENSION, "cut short")]
+    ("library", "damage"), [*((OP_API, d) for d in DAMAGE), (SIM, "half zeros"), (EXTENSION, "half zeros")]
 )
 def test_a_damaged_library_is_named(package, library, damage):
     DAMAGE[damage](package / library)
@@ -216,6 +222,44 @@ def test_a_wheel_without_catlass_says_so_and_has_no_problem(package, tmp_path):
 def test_a_damaged_manifest_is_named(package, text):
     (package / "manifest.json").write_text(text)
     assert f"{package / 'manifest.json'} cannot be read" in degraded(package)
+
+
+def test_each_field_of_a_manifest_is_checked_and_named(tmp_path):
+    good = json.loads((INSTALLED / "manifest.json").read_text())
+    library = good["libraries"][0]
+    wrong = [
+        *((key, {other: value for other, value in good.items() if other != key}) for key in good),
+        *((key, good | {key: 1.5}) for key in good),
+        *(("cxx11_abi", good | {"cxx11_abi": value}) for value in (None, 1)),
+        *(("default_env", good | {"default_env": value}) for value in ({"A": 1}, {"A=B": "c"}, {"A": "\0"})),
+        *(("libraries", good | {"libraries": [library | {"path": path}]}) for path in ("../out.so", "/lib/x.so", 1)),
+        ("libraries", good | {"libraries": [library | {"size": "1"}]}),
+        ("operators", good | {"operators": {"gemm": {"lib/unlisted.so": []}}}),
+        ("target", good | {"target": "cuda"}),
+    ]
+    for field, manifest in wrong:
+        (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+        with pytest.raises(Problem, match=rf"manifest.json cannot be read \(.*\b{field}\b"):
+            read_manifest(tmp_path)
+
+
+@pytest.mark.parametrize("token", ["$LIB", "${ORIGIN}"])
+def test_an_install_path_that_the_loader_would_expand_is_named(tmp_path, token):
+    assert f"the dynamic loader would expand {token} in {tmp_path}" in degraded(copy_package(tmp_path / token))
+
+
+def test_an_import_from_a_working_folder_that_has_been_deleted(tmp_path):
+    (folder := tmp_path / "gone").mkdir()
+    delete = "import os, sys, torch; os.rmdir(os.getcwd()); assert '' in sys.path"
+    assert python(delete, WORKS, cwd=folder, env={"ASCEND_CUSTOM_OPP_PATH": "relative"}).stderr == ""
+
+
+def test_a_missing_driver_is_named(tmp_path):
+    (tmp_path / "torch.py").write_text(
+        "raise RuntimeError('Failed to load the backend extension') from ImportError('libascend_hal.so: cannot open')"
+    )
+    error = python("import mindspeed_ops", cwd=tmp_path, status=1).stderr
+    assert "the Ascend driver's libraries cannot be loaded (libascend_hal.so: cannot open). Run where" in error
 
 
 @pytest.mark.parametrize("scope", ["RTLD_LOCAL", "RTLD_GLOBAL"])
@@ -358,7 +402,7 @@ def test_another_owner_of_the_namespace(theirs, message):
     assert message in stderr if message else stderr == ""
 
 
-@pytest.mark.parametrize("before", ["import torch, mindspeed_ops", WORKS])
+@pytest.mark.parametrize("before", ["import torch, mindspeed_ops", WORKS, "import torch; torch.ones(2**22).exp()"])
 def test_a_forked_child_runs_operators(before):
     fork = """
         import os, signal, sys
@@ -366,6 +410,7 @@ def test_a_forked_child_runs_operators(before):
         if child := os.fork():
             sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         signal.alarm(60)
+        import mindspeed_ops
         assert mindspeed_ops.rms_norm(x, eps=0).eq(1).all()
     """
     python(before, fork, env={"OMP_NUM_THREADS": "4"})
@@ -375,7 +420,7 @@ def test_the_first_calls_may_come_from_several_threads_at_once():
     code = """
         import threading, torch
         from concurrent.futures import ThreadPoolExecutor
-        from mindspeed_ops._dispatch import OPERATORS
+        from mindspeed_ops._operators import OPERATORS
         from mindspeed_ops._samples import Samples, run_sample
 
         def results(seed):
@@ -425,7 +470,7 @@ def test_preloading_runs_every_kernel_at_import_and_leaves_the_seed_alone():
     """
     # The one that no sample call reaches launches only what the forward of its operator does.
     names = set(json.loads((INSTALLED / "manifest.json").read_text())["operators"]) - {"linear_cross_entropy_backward"}
-    kernels = sorted(f"mindspeed_ops::{name}" for name in names)
+    kernels = sorted(f"mindspeed_ops::{name.partition('.')[0]}" for name in names)
     assert python(code, env={"MINDSPEED_OPS_PRELOAD": "1"}).stdout.strip() == str(kernels)
     assert python(code).stdout.strip() == "[]"
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import tarfile
+import zipfile
 
 import pytest
 import torch
@@ -75,6 +76,60 @@ def test_spellings_of_a_target(tmp_path, spelling, target):
 def test_the_chip_is_read_from_npu_smi(tmp_path, target):
     chosen = select(PATH=fake_npu_smi(tmp_path, BOARDS[target]), ASCEND_HOME_PATH=fake_cann(tmp_path))
     assert chosen.startswith(f"{target} npu-smi reports")
+
+
+@pytest.mark.parametrize("chip", ["A2G3", "A2G4"])
+def test_the_drivers_other_names_for_an_a2(tmp_path, chip):
+    assert select(PATH=fake_npu_smi(tmp_path, f"Chip Name : {chip}"), ASCEND_HOME_PATH=fake_cann(tmp_path)).startswith(
+        "ascend910b "
+    )
+
+
+def test_the_first_910_is_no_a2(checkout, tmp_path):
+    output = build(
+        checkout, status=1, PATH=fake_npu_smi(tmp_path, "Chip Name : 910B"), ASCEND_HOME_PATH=fake_cann(tmp_path)
+    )
+    assert "npu-smi reports '910B', which is not a supported chip" in output
+
+
+def test_spaces_around_a_variables_value():
+    code = "from build_support import max_jobs, switch; print(max_jobs(), switch('A'), switch('B'))"
+    assert python(code, cwd=ROOT, env={"MAX_JOBS": " 4", "A": " 0 ", "B": "On "}).stdout == "4 False True\n"
+
+
+@pytest.mark.parametrize(
+    ("library", "status", "folder"), [("libascend_hal.so", 0, "dist"), ("libother.so", 1, "build")]
+)
+def test_a_wheel_that_does_not_import_is_kept_and_only_a_missing_driver_is_no_failure(
+    checkout, tmp_path, library, status, folder
+):
+    (tmp_path / "torch.py").write_text(f"raise ImportError('{library}: cannot open shared object file')")
+    output = build(checkout, status=status, SOC_VERSION="none", PYTHONPATH=tmp_path)
+    assert library in output and len(list((checkout / folder).glob("*.whl"))) == 1
+
+
+def test_what_is_missing_goes_into_an_overlay_and_the_users_packages_stay(checkout, tmp_path):
+    def wheel(version):
+        with zipfile.ZipFile(path := tmp_path / f"pinned-{version}-py3-none-any.whl", "w") as archive:
+            archive.writestr("pinned.py", f"VERSION = {version}")
+            for name, text in {
+                "METADATA": f"Metadata-Version: 2.1\nName: pinned\nVersion: {version}\n",
+                "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+                "RECORD": "",
+            }.items():
+                archive.writestr(f"pinned-{version}.dist-info/{name}", text)
+        return path
+
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "theirs")
+    theirs = tmp_path / "theirs/bin/python"
+    (next(tmp_path.glob("theirs/lib/*/site-packages")) / "ours.pth").write_text(
+        "\n".join(p for p in sys.path if "-packages" in p)
+    )
+    run(theirs, "-m", "pip", "install", "--no-index", wheel(1))
+    (checkout / "requirements-dev.txt").write_text(f"{wheel(2).as_uri()}\n")
+    show = "import pinned, torch; print('version', pinned.VERSION)"
+    assert "version 2" in build(checkout, "--exec", "python", "-c", show, PYTHON=theirs)
+    assert run(theirs, "-c", show).stdout == "version 1\n"
 
 
 @without_ascend
@@ -150,7 +205,7 @@ def test_staging_turns_canns_tree_into_plain_readable_files(tmp_path):
     (source / "liboptiling.so").symlink_to("libreal.so")
     source.chmod(0o550)
     code = (
-        "import sys, pathlib; from build_support.stage import copy_plain; copy_plain(*map(pathlib.Path, sys.argv[1:]))"
+        "import sys, pathlib; from build_support.files import copy_plain; copy_plain(*map(pathlib.Path, sys.argv[1:]))"
     )
     run(sys.executable, "-c", code, source.parent, tmp_path / "staged", cwd=ROOT)
     staged = tmp_path / "staged/op_tiling/liboptiling.so"
@@ -169,6 +224,9 @@ def test_the_pure_python_wheel_with_a_default(checkout, tmp_path):
         x = torch.full((2, 4), 3.0)
         for _ in range(2):
             y = torch.ops.mindspeed_ops.npu_add_rms_norm_bias(x, x, x[0])[0]
+        for name in mindspeed_ops.status().operators:
+            assert getattr(torch.ops.mindspeed_ops, name).default
+        assert torch.ops.mindspeed_ops.gdn_qk_map(x, x, 4)[0].shape == (8, 4)
         print(json.dumps([round(y.sum().item()), os.environ["MY_DEFAULT"], os.environ["MY_CHOICE"]]))
     """
     changes = {"MINDSPEED_OPS_STRICT": None, "MINDSPEED_OPS_LIB_DIR": None, "MY_CHOICE": "mine"}

@@ -1,26 +1,10 @@
-import os
-import socket
-import sys
-
 import pytest
 import torch
-from processes import ROOT, TARGET, run
+from processes import ROOT, TARGET, torchrun
 
 
 def train(ranks, folder):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={ranks}",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    paths = [str(ROOT / "examples"), os.environ.get("PYTHONPATH")]
-    environment = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    run(sys.executable, *torchrun, ROOT / "tests/ddp_worker.py", folder, env=environment, timeout=300)
+    torchrun(ranks, ROOT / "tests/ddp_worker.py", folder, path=[ROOT / "examples"])
     return [torch.load(folder / f"{rank}-of-{ranks}.pt") for rank in range(ranks)]
 
 

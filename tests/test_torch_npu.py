@@ -15,7 +15,7 @@ pytestmark = [
 
 EVERY_OPERATOR = """
 import torch
-from mindspeed_ops._dispatch import OPERATORS
+from mindspeed_ops._operators import OPERATORS
 from mindspeed_ops._samples import Samples, disagreement, run_sample
 
 for operator in OPERATORS.values():
@@ -84,6 +84,16 @@ def test_an_npu_in_use_before_the_import_warns_with_the_line_that_avoids_it(rig)
     assert "was in use" not in again.stderr
 
 
+def test_after_a_late_import_a_failure_in_cann_repeats_the_remedy(rig):
+    fail = "torch.ops.mindspeed_ops.causal_conv1d_forward(torch.ones(1, 5, 8).npu(), torch.ones(9, 8).npu())"
+    for imports, is_late in (
+        ("import torch; torch.ones(1).npu(); import mindspeed_ops", True),
+        ("import mindspeed_ops, torch", False),
+    ):
+        error = python(imports, fail, env=rig, status=1).stderr.partition("GetWorkspaceSize failed")[2]
+        assert error and ("export ASCEND_CUSTOM_OPP_PATH=" in error) == is_late
+
+
 def test_torch_npu_without_cann_says_to_source_it(rig):
     error = python("import mindspeed_ops", env={**rig, "LD_LIBRARY_PATH": None}, status=1).stderr
     assert re.search(r"\nImportError: mindspeed_ops: torch_npu is installed.*libhccl.*Source CANN's set_env.sh", error)
@@ -98,6 +108,7 @@ def test_a_chip_wheel_without_torch_npu_says_to_install_it(rig):
     ("changes", "message"),
     [
         ({"HOST_ACL_SOC": "Ascend910_9382"}, "the wheel was built for ascend910b, and the chip is Ascend910_9382"),
+        ({"HOST_ACL_SOC": "Ascend910B"}, "the chip is Ascend910B. The kernels need an Atlas A2 or A3"),
         ({"MINDSPEED_OPS_LIB_DIR": None}, "the tensors are on npu, and this host wheel has kernels for cpu"),
     ],
 )

@@ -169,3 +169,18 @@ def test_what_cannot_be_patched():
         patch_transformers(model, cube_dtype=torch.float32)
     with patch_transformers(model), pytest.raises(ValueError, match="patched already"):
         patch_transformers(model)
+
+
+def test_model_code_that_it_does_not_recognise_is_refused_and_left_as_it_was(monkeypatch):
+    model = build()
+    layer, router = model.model.layers[0].linear_attn, model.model.layers[0].mlp.gate
+    with monkeypatch.context() as changed:
+        changed.delattr(layer, "causal_conv1d_fn", raising=False)
+        changed.delattr(sys.modules[type(layer).__module__], "causal_conv1d_forward", raising=False)
+        before = snapshot(model)
+        with pytest.raises(RuntimeError, match=r"does not recognise the Qwen3NextGatedDeltaNet of transformers 5\.\d"):
+            patch_transformers(model)
+        assert snapshot(model) == before
+    monkeypatch.setattr(type(router), "forward", lambda self, x: (x, *x.sigmoid().topk(self.top_k)))
+    with pytest.raises(RuntimeError, match=r"Qwen3NextTopKRouter .* does not give the largest of a softmax"):
+        patch_transformers(model)

@@ -7,7 +7,20 @@ import pytest
 import torch
 import transformers
 from harness import DEVICE, randn, rms
-from qwen import FAMILIES, HALF, MOE_FAMILIES, SPARSE, assert_near, build, counting, gradients, tokens
+from qwen import (
+    CACHE,
+    FAMILIES,
+    HALF,
+    MOE_FAMILIES,
+    SPARSE,
+    assert_near,
+    build,
+    counting,
+    for_each_value_head,
+    gradients,
+    tokens,
+    with_general_caches,
+)
 from transformers.models.qwen3_next import modeling_qwen3_next
 
 from mindspeed_ops import chunk_gated_delta_rule, patch_transformers
@@ -44,7 +57,7 @@ def test_the_delta_rule_and_its_six_gradients_match_the_fallback(offsets, key_di
 
     theirs = inputs(packed.float(), [x.float() for x in others])
     parts = [
-        their_rule(*(x[:, begin:end] for x in theirs[:5]), 64, theirs[5][index, None], True, True)
+        their_rule(*for_each_value_head(*(x[:, begin:end] for x in theirs[:5])), 64, theirs[5][index, None], True, True)
         for index, (begin, end) in enumerate(itertools.pairwise(offsets))
     ]
     outputs = [torch.cat([o for o, _ in parts], dim=1), torch.cat([state for _, state in parts])]
@@ -109,7 +122,7 @@ def test_a_layer_by_itself_takes_a_packed_batch(keyword):
 def test_packing_that_would_mix_sequences_is_refused():
     model, ids, packed = build(), tokens(1, 10), packing("seq_idx", [4, 6], 1)
     with patch_transformers(model, **HALF):
-        for cached in ({"use_cache": True}, {"cache": model(ids).cache}):
+        for cached in ({"use_cache": True}, {CACHE: model(ids)[CACHE]}):
             with pytest.raises(ValueError, match="seq_idx packs several: pass use_cache=False"):
                 model(ids, **cached, **packed)
         with pytest.raises(ValueError, match="pass no attention_mask"):
@@ -126,8 +139,8 @@ def test_packing_that_would_mix_sequences_is_refused():
 def in_parts(model, ids, lengths):
     cache, parts = None, []
     for part in ids.split(lengths, dim=1):
-        output = model(input_ids=part, cache=cache, use_cache=True)
-        cache = output.cache
+        output = model(input_ids=part, use_cache=True, **{CACHE: cache})
+        cache = output[CACHE]
         parts.append(output.logits)
     return torch.cat(parts, dim=1)
 
@@ -135,13 +148,13 @@ def in_parts(model, ids, lengths):
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_prefill_in_chunks_and_then_decoding_match_one_long_prefill(family):
-    model, ids = build(family).eval(), tokens(2, 80)
+    model, ids, prefills = build(family).eval(), tokens(2, 80), [2, 67, 5] if CACHE == "cache" else [74]
     unpatched = model(ids).logits
     with patch_transformers(model, **HALF):
         whole = model(ids).logits
         with counting() as kernels:
-            got = in_parts(model, ids, [2, 67, 5, *[1] * 6])
-    assert kernels["delta_rule_forward"] == kernels["causal_conv1d_forward"] == 3
+            got = in_parts(model, ids, [*prefills, *[1] * 6])
+    assert kernels["delta_rule_forward"] == kernels["causal_conv1d_forward"] == len(prefills)
     assert kernels["fused_recurrent_gated_delta_rule"] == kernels["causal_conv1d_update"] == 6
     for expected in (whole, unpatched):
         assert_near(got.unbind(1), expected.unbind(1))
@@ -151,7 +164,7 @@ def test_gradients_flow_through_cached_steps():
     model, ids = build(), tokens(2, 9)
     whole = model(ids).logits
     with patch_transformers(model, **HALF), counting() as kernels:
-        parts = in_parts(model, ids, [4, 3, 1, 1])
+        parts = in_parts(model, ids, [4, 3, 1, 1] if CACHE == "cache" else [6, 1, 1, 1])
         got = gradients(model, parts[:, -1].square().mean())
     assert kernels["delta_rule_backward"] == kernels["causal_conv1d_backward"] == 4
     assert_near([parts, *got], [whole, *gradients(model, whole[:, -1].square().mean())])
@@ -178,7 +191,13 @@ def test_generate_with_a_left_padded_batch(family):
 
 @pytest.mark.parametrize(
     "options",
-    [{"num_beams": 2}, {"cache_implementation": "static"}, {"prompt_lookup_num_tokens": 3}],
+    [
+        {"num_beams": 2},
+        *(
+            pytest.param(options, marks=with_general_caches)
+            for options in ({"cache_implementation": "static"}, {"prompt_lookup_num_tokens": 3})
+        ),
+    ],
     ids=["beams", "static cache", "rolled-back guesses"],
 )
 def test_other_ways_to_generate(options):
@@ -197,10 +216,11 @@ def test_a_cache_filled_under_autocast_serves_steps_outside_it():
     expected = model(ids).logits[:, -1:]
     with patch_transformers(model):
         with torch.autocast(DEVICE, torch.float16):
-            cache = model(ids[:, :-1]).cache
-        assert_near([model(ids[:, -1:], cache=cache).logits], [expected])
+            cache = model(ids[:, :-1])[CACHE]
+        assert_near([model(ids[:, -1:], **{CACHE: cache}).logits], [expected])
 
 
+@with_general_caches
 @pytest.mark.compiler
 @torch.no_grad()
 def test_a_decoding_step_compiles_to_one_graph():

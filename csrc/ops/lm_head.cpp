@@ -3,6 +3,8 @@
 //
 // A scalar loss has its gradients summed in the forward, while the logits are at hand, and the backward only scales
 // them. A loss for each token cannot, so its backward makes the logits again.
+#include <ATen/ops/empty.h>
+
 #include "cross_entropy.h"
 #include "module.h"
 #include "op_kernel/common/layout.h"
@@ -112,7 +114,7 @@ void Record(Recording& call) {
     if (!hasSums) return call.Keep({"hidden", "weight", "labels"});
     call.Keep({"dhidden_of_sum", "dweight_of_sum"});
     // The backward needs only their types.
-    for (const char* name : {"hidden", "weight"}) call.Keep(name, OutputLike(call[name].toTensor(), false));
+    for (const char* name : {"hidden", "weight"}) call.Keep(name, at::empty({0}, call[name].toTensor().options()));
     call.KeepDependence();
 }
 

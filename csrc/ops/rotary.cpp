@@ -16,6 +16,8 @@ Tensor Rotate(const Tensor& x, const Tensor& cos, const Tensor& sin, bool keep) 
     if (x.is_meta() || x.numel() == 0 || cos.numel() == 0) return kept;
 
     const int64_t channels = 2 * cos.size(2);
+    TORCH_CHECK_VALUE(channels <= x.size(3), kOp, ": cos_half must have at most half the ", x.size(3),
+                      " channels of x, got ", cos.size(2));
     const Tensor rotary = x.narrow(3, x.size(3) - channels, channels);
     const Tensor denseCos = Dense(cos);
     const Tensor denseSin = Dense(sin);

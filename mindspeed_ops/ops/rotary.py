@@ -42,14 +42,20 @@ def inplace_rope(x: Tensor, cos_half: Tensor, sin_half: Tensor) -> Tensor:
             f"{op}: cos_half must have at most half the {x.shape[3]} channels of x, got {cos_half.shape[2]}"
         )
     keep = torch.is_grad_enabled() and (cos_half.requires_grad or sin_half.requires_grad)
-    if (keep or (torch.is_grad_enabled() and x.requires_grad)) and not torch.compiler.is_compiling():
+    is_tracked = keep or (torch.is_grad_enabled() and x.requires_grad)
+    if is_tracked and not torch.compiler.is_compiling():
         _check_changeable(x)
 
     if is_sharded(x):
         return change_shards(inplace_rope, x, cos_half, sin_half)
     if not call.has_kernel():
         return reference.inplace_rope(x, cos_half, sin_half)
-    torch.ops.mindspeed_ops.rope_rotate(x, *parameters_for(x, cos_half, sin_half), keep)
+    # After a custom operator's change, AOTAutograd would return a tensor apart from x. After copy_ it returns x, and
+    # Inductor removes both copies where x is made inside the graph.
+    rotated = x.clone() if is_tracked and torch.compiler.is_compiling() else x
+    torch.ops.mindspeed_ops.rope_rotate(rotated, *parameters_for(x, cos_half, sin_half), keep)
+    if rotated is not x:
+        x.copy_(rotated)
     return x
 
 

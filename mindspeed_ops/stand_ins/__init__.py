@@ -76,7 +76,8 @@ def provide(*names: str) -> Provision:
             _warn_if_late(name)
             is_package = name in _transformers.AVAILABILITY
             hook_for = functools.partial(_transformers.hook_for, name) if is_package else lambda _: None
-            Finder(GROUPS[name], not is_package, hook_for, undo).install()
+            # A stack of its own, since later imports add to it.
+            Finder(GROUPS[name], not is_package, hook_for, undo.enter_context(ExitStack())).install()
             _provided.append(name)
             undo.callback(_provided.remove, name)
         return Provision(undo.pop_all())

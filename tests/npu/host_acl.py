@@ -10,7 +10,7 @@ _runtime = ctypes.CDLL("libascendcl.so")
 _runtime.HostAclCounter.restype = ctypes.c_int64
 COUNTERS = ["init_calls", "device_to_host_copies", "host_waits", "tasks_on_0", "tasks_on_1"]
 # The runtime has no built-in operators but copies. These are the ones that tests and autograd use.
-BORROWED = ["add.Tensor", "add_.Tensor", "cat", "fill_.Scalar", "sum", "sum.dim_IntList", "zero_"]
+BORROWED = ["add.Tensor", "add_.Tensor", "cat", "fill_.Scalar", "mul_.Scalar", "sum", "sum.dim_IntList", "zero_"]
 
 
 def counters():

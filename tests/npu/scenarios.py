@@ -6,7 +6,7 @@ from harness import assert_agree
 from host_acl import counters, streams_held
 
 import mindspeed_ops
-from mindspeed_ops._dispatch import OPERATORS
+from mindspeed_ops._operators import OPERATORS
 from mindspeed_ops._samples import InPlace, Samples, run_sample
 
 every_operator = pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)
@@ -103,7 +103,7 @@ def test_temporaries_may_be_reused_while_the_kernels_wait(operator):
 
 def test_tensors_on_two_devices():
     x, weight = torch.ones(2, 8).to("npu:0"), torch.ones(8).to("npu:1")
-    with pytest.raises(ValueError, match="every tensor must be on npu:0, got one on npu:1"):
+    with pytest.raises(ValueError, match="weight must be on npu:0 like x, got npu:1"):
         torch.ops.mindspeed_ops.norm_forward(x, weight=weight)
 
 

@@ -17,11 +17,12 @@ SIGNATURES = {
     "triton.l2norm.l2norm_fwd": "x, eps=1e-06, output_dtype=None",
     "triton.l2norm.l2norm_bwd": "y, rstd, dy, eps=1e-06",
     "triton.convolution.causal_conv1d": "x, weight, bias=None, residual=None, initial_state=None, activation=None, "
-    "cu_seqlens=None, output_final_state=False, **kwargs",
+    "cu_seqlens=None, output_final_state=False, seq_idx=None, **kwargs",
     "atb.npu_matmul_add.npu_matmul_add_fp32": "total_input, grad_output, grad",
     "atb.npu_matmul_add.npu_matmul_add_fp16": "total_input, grad_output, grad",
     "triton.chunk_gated_delta_rule.chunk_gated_delta_rule": "q, k, v, g, beta, scale=None, initial_state=None, "
-    "output_final_state=False, use_qk_l2norm_in_kernel=False, cu_seqlens=None, chunk_size=64, head_first=False",
+    "output_final_state=False, use_qk_l2norm_in_kernel=False, cu_seqlens=None, chunk_size=64, head_first=False, "
+    "skip_recompute=False, cu_seqlens_cpu=None, chunk_indices=None",
     "triton.cumsum.chunk_local_cumsum": "g, chunk_size, reverse=False, scale=None, cu_seqlens=None, head_first=False, "
     "output_dtype=torch.float32, chunk_indices=None, **kwargs",
     "triton.chunk_scaled_dot_kkt.chunk_scaled_dot_kkt_fwd": "k, g=None, gk=None, beta=None, cu_seqlens=None, "
@@ -45,6 +46,12 @@ def test_import_paths_and_signatures(path):
     parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
     assert function is getattr(mindspeed_ops, name)
     assert ", ".join(map(str, parameters)) == SIGNATURES[path]
+
+
+def test_upstreams_install_check():
+    from mindspeed_ops.api.triton.add import add
+
+    assert add(lay_out(torch.ones(3)), lay_out(torch.arange(3.0))).cpu().tolist() == [1, 2, 3]
 
 
 def test_device_helpers():

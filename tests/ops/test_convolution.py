@@ -1,4 +1,5 @@
 import itertools
+import os
 
 import pytest
 import torch
@@ -31,7 +32,7 @@ def oracle(
 
 @st.composite
 def calls(draw):
-    dtype, taps = draw(dtypes), draw(st.integers(2, 8))
+    dtype, taps = draw(dtypes), draw(st.integers(1, 8))
     channels = draw(st.one_of(st.integers(3, 70), st.sampled_from([256, 257, 300, 768, 1030])))
     lengths = draw(st.lists(st.one_of(st.integers(0, 9), st.integers(10, 200)), min_size=1, max_size=8))
     if draw(st.booleans()):
@@ -127,7 +128,7 @@ def test_sequences_do_not_leak_into_each_other():
 
 def test_a_gradient_on_the_final_state_alone():
     x, state = column(4).requires_grad_(), column(0, 1, 2, 3).view(1, 1, 4).requires_grad_()
-    y, final = causal_conv1d(x, lay_out(torch.ones(4, 1)), initial_state=state, output_final_state=True, stray=1)
+    y, final = causal_conv1d(x, lay_out(torch.ones(4, 1)), initial_state=state, output_final_state=True)
     dx, dstate = torch.autograd.grad(final, [x, state], column(5, 10, 20, 30).view(1, 1, 4))
     results = [value.cpu().flatten().tolist() for value in (y, final, dx, dstate)]
     assert results == [[10], [1, 2, 3, 4], [30], [0, 5, 10, 20]]
@@ -159,10 +160,10 @@ def test_a_nan_stays_in_its_sequence():
 @pytest.mark.builtins
 def test_a_width_past_the_limit_runs_the_reference_and_says_why(monkeypatch):
     arguments = full_call((2, 20, 8), taps=9)
-    with pytest.raises(RuntimeError, match=r"causal_conv1d has no kernel .* a width of 2 to 8"):
+    with pytest.raises(RuntimeError, match=r"causal_conv1d has no kernel .* W from 1 to 8"):
         check(causal_conv1d, oracle, arguments)
     monkeypatch.setenv("MINDSPEED_OPS_STRICT", "0")
-    with pytest.warns(RuntimeWarning, match="causal_conv1d runs its PyTorch reference: the kernels take a width"):
+    with pytest.warns(RuntimeWarning, match="causal_conv1d runs its PyTorch reference: the kernels take W from 1 to 8"):
         check(causal_conv1d, oracle, arguments)
 
 
@@ -170,7 +171,17 @@ def test_a_width_past_the_limit_runs_the_reference_and_says_why(monkeypatch):
     ("changes", "error", "message"),
     [
         ({"x": randn(5, 8)}, ValueError, r"x must have shape \[B,T,D\], got \[5, 8\]"),
-        ({"weight": randn(8, 4)}, ValueError, r"weight must have shape \[W, 8\] .*, got \[8, 4\]"),
+        ({"weight": randn(8, 4)}, ValueError, r"weight must have shape \[W, 8\], got \[8, 4\]; transpose it"),
+        (
+            {"initial_states": randn(1, 8, 3)},
+            ValueError,
+            "initial_states is not supported, and must be None, got a tensor",
+        ),
+        ({"return_final_states": True}, ValueError, "return_final_states is not supported"),
+        ({"dilation": 2}, ValueError, "dilation is not supported, and must be 1, got 2"),
+        ({"cp_context": object()}, ValueError, "cp_context is not supported"),
+        ({"seq_idx": torch.zeros(1, 4).int()}, ValueError, r"seq_idx must have shape \[1, 5\]"),
+        ({"seq_idx": torch.zeros(1, 5).int(), "output_final_state": True}, ValueError, "seq_idx does not say how many"),
         ({"bias": randn(4)}, ValueError, r"bias must have shape \[8\], got \[4\]"),
         ({"initial_state": randn(1, 8, 3)}, ValueError, r"initial_state must have shape \[1, 8, 4\], got \[1, 8, 3\]"),
         ({"activation": "relu"}, ValueError, "activation must be one of None, 'silu', 'swish', got 'relu'"),
@@ -210,3 +221,52 @@ def test_bad_offsets_are_clamped_on_the_npu(offsets):
 def test_the_kernel_refuses_a_width_past_the_limit():
     with pytest.raises(RuntimeError, match="aclnnMindspeedCausalConv1dGetWorkspaceSize failed with status"):
         torch.ops.mindspeed_ops.causal_conv1d_forward(lay_out(randn(1, 5, 8)), lay_out(randn(9, 8)))
+
+
+def test_only_keywords_that_nobody_knows_warn_and_only_once(recwarn, monkeypatch):
+    monkeypatch.setattr("mindspeed_ops._dispatch._warned", set())
+    for _ in range(2):
+        causal_conv1d(
+            lay_out(randn(1, 5, 8)), lay_out(randn(4, 8)), dilation=1, cp_context=None, backend="triton", stray=1
+        )
+    assert [str(warning.message) for warning in recwarn] == [
+        "causal_conv1d does not know the keyword stray, and ignores it"
+    ]
+
+
+def labelled_oracle(x, weight, bias, residual, activation, seq_idx):
+    runs = [run for row in seq_idx.tolist() for run in (len(list(group)) for _, group in itertools.groupby(row))]
+    offsets = torch.tensor([0, *itertools.accumulate(runs)])
+    y = oracle(x.flatten(0, 1)[None], weight, bias, None, None, activation, offsets)[0].view(x.shape)
+    return y * (seq_idx >= 0)[..., None] + (0 if residual is None else residual), None
+
+
+@pytest.mark.parametrize("function", [causal_conv1d, pytest.param(reference.causal_conv1d, marks=pytest.mark.builtins)])
+@settings(max_examples=60)
+@given(calls(), layouts, st.sampled_from([0.02, 0.3, 1]), st.sampled_from([torch.int32, torch.int64]))
+def test_seq_idx(function, arguments, layout, rate, dtype):
+    """The labels come back after a while, run across rows, and are sometimes those of padding."""
+    shape = arguments["x"].shape[:2]
+    labels = ((torch.rand(shape.numel()) < rate).cumsum(0) % 4 - 1).roll(7).view(shape).to(dtype)
+    kept = {name: arguments[name] for name in ("x", "weight", "bias", "residual", "activation")}
+    check(function, labelled_oracle, kept | {"seq_idx": labels}, layout)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "expected"),
+    [(None, [1, 2, 3, 1, 2, 3]), pytest.param([0, 5, 6], [1, 2, 3, 1, 2, 1], marks=pytest.mark.builtins)],
+)
+def test_seq_idx_restarts_the_window_and_so_does_cu_seqlens_beside_it(offsets, expected):
+    ones, labels = lay_out(torch.ones(1, 6, 1)), lay_out(torch.tensor([[0, 0, 0, 1, 1, 1]]))
+    y, _ = causal_conv1d(ones, ones[0, :4], cu_seqlens=offsets and lay_out(torch.tensor(offsets)), seq_idx=labels)
+    assert y.cpu().flatten().tolist() == expected
+
+
+@pytest.mark.skipif(os.environ.get("MINDSPEED_OPS_CHECK") == "1", reason="it takes too long in checked mode")
+@pytest.mark.builtins
+def test_a_long_sum_of_one_sign_stays_within_the_documented_bound():
+    tokens = 16384
+    x, weight, bias = lay_out(torch.zeros(1, tokens, 2048)), lay_out(torch.ones(1, 2048)), lay_out(torch.zeros(2048))
+    y, _ = causal_conv1d(x, weight, bias.requires_grad_())
+    (dbias,) = torch.autograd.grad(y, bias, lay_out(torch.full(y.shape, 0.1)))
+    assert (dbias.cpu().double() / (0.1 * tokens) - 1).abs().max() < 1e-8 * tokens

@@ -192,7 +192,7 @@ def test_shapes_that_would_lead_a_kernel_astray():
         FusedCrossEntropyLossFunction.apply(logits, short, labels)
     with pytest.raises(ValueError, match=r"weights must have shape \[3\], got \[2\]"):
         torch.ops.mindspeed_ops.cross_entropy_forward(logits, labels, short, -100, "sum")
-    with pytest.raises(ValueError, match=r"stats must have shape \[2, 3\], got \[2\]"):
+    with pytest.raises(ValueError, match=r"stats must have shape \[2, tokens\], got \[2\]"):
         torch.ops.mindspeed_ops.cross_entropy_backward(logits, labels, short, None, None, None, -100)
     with pytest.raises(ValueError, match=r"upstream must have shape \[\], got \[0\]"):
         torch.ops.mindspeed_ops.loss_scale(logits, short[:0], short[0], FP32)

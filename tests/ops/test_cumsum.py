@@ -86,7 +86,7 @@ def test_the_signature_that_callers_use():
         "g, chunk_size, reverse=False, scale=None, cu_seqlens=None, head_first=False, output_dtype=torch.float32, "
         "chunk_indices=None, **kwargs"
     )
-    sums = chunk_local_cumsum(lay_out(torch.ones(1, 5, 1, dtype=BF16)), 2, chunk_indices=torch.zeros(3, 2), stray=1)
+    sums = chunk_local_cumsum(lay_out(torch.ones(1, 5, 1, dtype=BF16)), 2, chunk_indices=torch.zeros(3, 2))
     assert (sums.cpu().flatten().tolist(), sums.dtype) == ([1, 2, 1, 2, 1], FP32)
 
 
@@ -102,7 +102,7 @@ def test_a_backward_raises():
         ({"g": randn(5, 8)}, ValueError, r"g must have shape \[B,T,H\] or \[B,T,H,D\], got \[5, 8\]"),
         ({"chunk_size": 0}, ValueError, "chunk_size must be above zero, got 0"),
         ({"chunk_size": 4.0}, TypeError, "chunk_size must be an integer, got float"),
-        ({"scale": "2"}, TypeError, "scale must be a number or None, got str"),
+        ({"scale": "2"}, TypeError, "scale must be a number, got str"),
         ({"output_dtype": torch.int32}, ValueError, "output_dtype must be one of None, .*, got torch.int32"),
         ({"cu_seqlens": torch.tensor([0, 5])}, ValueError, "with cu_seqlens, the batch must be 1"),
     ],

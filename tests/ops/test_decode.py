@@ -28,11 +28,14 @@ def check_pooled(name, arguments, layout="contiguous", module=ops):
 
 @st.composite
 def conv_calls(draw):
-    dtype, taps = draw(dtypes), draw(st.integers(2, 8))
+    dtype, taps = draw(dtypes), draw(st.integers(1, 8))
+    kept = draw(st.one_of(st.just(taps), st.integers(max(taps - 1, 1), 32)))
+    tokens = draw(st.sampled_from([(), (), (0,), (1,), (3,), (9,), (20,)]))
     channels = draw(st.one_of(st.integers(3, 70), st.sampled_from([256, 257, 1030, 2100])))
     rows, slots, indices = draw(pools(60 if channels < 300 else 9))
     return conv_call(rows, slots, channels, taps, indices, dtype) | {
-        "conv_state": randn(slots, channels, taps, dtype=draw(beside(dtype))),
+        "x": randn(rows, *tokens, channels, dtype=dtype),
+        "conv_state": randn(slots, channels, kept, dtype=draw(beside(dtype))),
         "weight": randn(taps, channels, dtype=draw(beside(dtype))),
         "bias": randn(channels, dtype=draw(beside(dtype))) if draw(st.booleans()) else None,
         "activation": draw(st.sampled_from([None, "silu", "swish"])),
@@ -40,7 +43,7 @@ def conv_calls(draw):
 
 
 @both_forms
-@settings(max_examples=50)
+@settings(max_examples=90)
 @given(conv_calls(), layouts)
 def test_causal_conv1d_update(module, arguments, layout):
     assert check_pooled("causal_conv1d_update", arguments, layout, module).dtype == arguments["x"].dtype
@@ -62,6 +65,38 @@ def packed_calls(draw):
 @given(packed_calls(), layouts)
 def test_gdn_packed_decode(module, arguments, layout):
     assert check_pooled("gdn_packed_decode", arguments, layout, module).dtype == arguments["packed_qkv"].dtype
+
+
+POOLS = {
+    "a layer of a larger pool": lambda pool: torch.stack([pool, pool], 1).to(DEVICE)[:, 1],
+    "transposed slots": lambda pool: pool.mT.contiguous().to(DEVICE).mT,
+    "the slots innermost": lambda pool: lay_out(pool, "transposed"),
+}
+
+
+@pytest.mark.builtins
+@pytest.mark.parametrize("indices", [[4001], [-1], [7, -1, 0]])
+@pytest.mark.parametrize("layout", POOLS)
+@pytest.mark.parametrize("name", ["causal_conv1d_update", "gdn_packed_decode"])
+def test_a_step_on_a_strided_pool_touches_only_its_own_slots(name, layout, indices):
+    indices, pool = torch.tensor(indices), POOLED[name][1]
+    call = (
+        conv_call(len(indices), 4096, 24, 4, indices)
+        if "conv" in name
+        else packed_call(len(indices), 4096, 1, 2, 8, 8, indices)
+    )
+    dense, strided = on_device(call), on_device(call) | {pool: POOLS[layout](call[pool])}
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        got = getattr(ops, name)(**strided)
+    assert max(event.cpu_memory_usage for event in profile.function_events) < call[pool].nbytes / 100
+    assert_same([got, strided[pool]], [getattr(ops, name)(**dense), dense[pool]])
+
+
+def test_the_slots_of_a_layer_of_a_larger_pool_are_changed_where_they_lie():
+    call = conv_call(2, 5, 24, 4, torch.tensor([3, 0]))
+    dense, layers = on_device(call), lay_out(torch.stack([call["conv_state"]] * 2, 1))
+    assert_same([causal_conv1d_update(**dense | {"conv_state": layers[:, 1]})], [causal_conv1d_update(**dense)])
+    assert_same(layers.cpu().unbind(1), [call["conv_state"], dense["conv_state"]])
 
 
 def test_model_shapes():
@@ -249,21 +284,22 @@ def test_a_pool_that_requires_a_gradient_is_refused(name):
 @pytest.mark.parametrize(
     ("name", "changes", "error", "message"),
     [
-        ("causal_conv1d_update", {"x": randn(2, 1, 8)}, ValueError, r"x must have shape \[N,D\], got \[2, 1, 8\]"),
+        ("causal_conv1d_update", {"x": randn(8)}, ValueError, r"x must have shape \[N,D\] or \[N,T,D\], got \[8\]"),
+        ("causal_conv1d_update", {"conv_state": randn(2, 8, 2)}, ValueError, "conv_state must keep at least 3 inputs"),
         ("causal_conv1d_update", {"x": randn(2, 8)}, TypeError, "conv_state must be float32, got bfloat16"),
-        ("causal_conv1d_update", {"conv_state": randn(2, 4, 8)}, ValueError, r"conv_state must have shape \[S, 8, W\]"),
+        ("causal_conv1d_update", {"conv_state": randn(2, 4, 8)}, ValueError, r"conv_state must have shape \[S, 8, L\]"),
         ("causal_conv1d_update", {"conv_state": randn(3, 8, 4)}, ValueError, "without state_indices, .* the 2 rows"),
-        ("causal_conv1d_update", {"weight": randn(8, 4)}, ValueError, r"weight must have shape \[4, 8\], got \[8, 4\]"),
+        ("causal_conv1d_update", {"weight": randn(8, 4)}, ValueError, r"weight .* got \[8, 4\]; transpose it"),
         ("causal_conv1d_update", {"activation": "relu"}, ValueError, "activation must be one of None"),
         ("causal_conv1d_update", {"state_indices": randn(2)}, TypeError, "state_indices must be int32 or int64"),
         ("gdn_packed_decode", {"state": randn(2, 4, 8, 6, dtype=BF16)}, TypeError, "state must be float32"),
         ("gdn_packed_decode", {"state": randn(2, 4, 0, 6)}, ValueError, "state must have K above zero"),
-        ("gdn_packed_decode", {"packed_qkv": randn(2, 57)}, ValueError, r"packed_qkv .* 8 \+ 24\] .*, got \[2, 57\]"),
+        ("gdn_packed_decode", {"packed_qkv": randn(2, 57)}, ValueError, r"packed_qkv .*8\+4\*6\], got \[2, 57\]"),
         ("gdn_packed_decode", {"packed_qkv": randn(2, 72)}, ValueError, "packed_qkv .* Hk a divisor of 4"),
         ("gdn_packed_decode", {"packed_qkv": randn(2, 24)}, ValueError, "packed_qkv .* Hk a divisor of 4"),
         ("gdn_packed_decode", {"b": randn(2, 2)}, ValueError, r"b must have shape \[2, 4\], got \[2, 2\]"),
         ("gdn_packed_decode", {"state_indices": torch.tensor([0])}, ValueError, r"state_indices must have shape \[2\]"),
-        ("gdn_qk_map", {"q": randn(8)}, ValueError, r"q must have shape \[...,Hk,K\] with Hk above zero, got \[8\]"),
+        ("gdn_qk_map", {"q": randn(8)}, ValueError, r"q must have shape \[...,Hk,K\], got \[8\]"),
         ("gdn_qk_map", {"num_v_heads": 3}, ValueError, "num_v_heads must be a multiple of the 2 key heads, got 3"),
         ("gdn_qk_map", {"num_v_heads": 0}, ValueError, "num_v_heads must be above zero, got 0"),
         ("gdn_qk_map", {"num_v_heads": 4.0}, TypeError, "num_v_heads must be an integer, got float"),
@@ -287,20 +323,20 @@ def test_a_pool_that_overlaps_itself_or_an_input():
 @pytest.mark.parametrize(
     ("name", "arguments", "limit"),
     [
-        ("causal_conv1d_update", conv_call(2, 2, 8, taps=1), "a width of 2 to 8"),
-        ("causal_conv1d_update", conv_call(2, 2, 8, taps=9), "a width of 2 to 8"),
-        ("gdn_packed_decode", packed_call(2, 2, 1, 1, 257, 8), "K up to 256"),
+        ("causal_conv1d_update", conv_call(2, 2, 8) | {"conv_state": randn(2, 8, 33)}, "L from 1 to 32"),
+        ("causal_conv1d_update", conv_call(2, 2, 8, taps=9), "W from 1 to 8"),
+        ("gdn_packed_decode", packed_call(2, 2, 1, 1, 257, 8), "K from 1 to 256"),
     ],
 )
 def test_past_a_limit_the_reference_runs_and_says_why(name, arguments, limit, monkeypatch):
     monkeypatch.setattr(ops._dispatch, "_warned", set())
     monkeypatch.setenv("MINDSPEED_OPS_STRICT", "0")
-    with pytest.warns(RuntimeWarning, match=f"{name} runs its PyTorch reference: the kernel takes {limit}"):
+    with pytest.warns(RuntimeWarning, match=f"{name} runs its PyTorch reference: the kernels take {limit}"):
         check_pooled(name, arguments)
 
 
 @pytest.mark.parametrize(("key_dim", "width"), [(257, 2 * 257 + 24), (8, 57), (8, 72), (8, 24), (8, 8), (0, 24)])
 def test_the_packed_kernel_refuses_heads_that_do_not_fit(key_dim, width):
     arguments = on_device(packed_call(2, 2, 1, 4, key_dim, 6) | {"packed_qkv": randn(2, width, dtype=BF16)})
-    with pytest.raises(RuntimeError, match="aclnnMindspeedGdnPackedDecodeGetWorkspaceSize failed with status"):
-        torch.ops.mindspeed_ops.gdn_packed_decode(**arguments)
+    with pytest.raises((RuntimeError, ValueError), match=r"tiling refused|packed_qkv must have shape"):
+        torch.ops.mindspeed_ops.gdn_packed_decode.kernel(**arguments)

@@ -134,15 +134,15 @@ def test_a_backward_raises(output):
 @pytest.mark.builtins
 def test_past_the_limit_the_reference_runs_and_says_why(monkeypatch):
     monkeypatch.setenv("MINDSPEED_OPS_STRICT", "0")
-    with pytest.warns(RuntimeWarning, match=f"{OP} runs its PyTorch reference: the kernel takes K up to 256"):
+    with pytest.warns(RuntimeWarning, match=f"{OP} runs its PyTorch reference: the kernels take K from 1 to 256"):
         check_values(recurrent, delta_rule, recurrent_call(1, 3, 1, 1, 257, 8))
 
 
 @pytest.mark.parametrize("heads", [(1, 1, 257, 8), (2, 3, 8, 8), (0, 1, 8, 8), (1, 1, 0, 8)])
 def test_the_kernel_refuses_heads_that_do_not_fit(heads):
     q, k, v, g, beta, *_ = on_device(recurrent_call(1, 3, *heads)).values()
-    with pytest.raises(RuntimeError, match="aclnnMindspeedRecurrentGatedDeltaRuleGetWorkspaceSize failed with status"):
-        torch.ops.mindspeed_ops.fused_recurrent_gated_delta_rule(q, k, v, g, beta)
+    with pytest.raises((RuntimeError, ValueError), match=r"tiling refused|v must have shape"):
+        torch.ops.mindspeed_ops.fused_recurrent_gated_delta_rule.kernel(q, k, v, g, beta, None, None, 1.0, False, False)
 
 
 @pytest.mark.parametrize(
@@ -151,11 +151,11 @@ def test_the_kernel_refuses_heads_that_do_not_fit(heads):
         ({"q": randn(5, 2, 8)}, ValueError, r"q must have shape \[B,T,Hk,K\], got \[5, 2, 8\]"),
         ({"k": randn(1, 5, 4, 8)}, ValueError, r"k must have shape \[1, 5, 2, 8\], got \[1, 5, 4, 8\]"),
         ({"q": randn(1, 5, 2, 0), "k": randn(1, 5, 2, 0)}, ValueError, "q must have Hk and K above zero"),
-        ({"v": randn(1, 5, 3, 6)}, ValueError, r"v must have shape \[1, 5, Hv, V\] with Hv a multiple of 2, got"),
-        ({"v": randn(1, 4, 4, 6)}, ValueError, r"v must have shape \[1, 5, Hv, V\]"),
+        ({"v": randn(1, 5, 3, 6)}, ValueError, r"v must have shape \[1, 5, G\*2, V\], got"),
+        ({"v": randn(1, 4, 4, 6)}, ValueError, r"v must have shape \[1, 5, G\*2, V\]"),
         ({"g": randn(1, 5, 2)}, ValueError, r"g must have shape \[1, 5, 4\], got \[1, 5, 2\]"),
         ({"beta": None}, TypeError, "beta must be a tensor, got NoneType"),
-        ({"scale": "1"}, TypeError, "scale must be a number or None, got str"),
+        ({"scale": "1"}, TypeError, "scale must be a number, got str"),
         ({"initial_state": randn(1, 4, 6, 8)}, ValueError, r"initial_state must have shape \[1, 4, 8, 6\], got"),
         ({"cu_seqlens": torch.tensor([0, 2, 5])}, ValueError, r"initial_state must have shape \[2, 4, 8, 6\], got"),
     ],

@@ -254,11 +254,11 @@ def test_the_stages_together_invert_identical_keys_exactly():
     ("changes", "message"),
     [
         ({"k": torch.ones(1, 5, 1, 31)}, r"k must have shape \[1, 5, 1, 32\], got \[1, 5, 1, 31\]"),
-        ({"q": torch.ones(1, 5, 3, 8), "k": torch.ones(1, 5, 3, 8)}, r"with Hv a multiple of 3, got \[1, 5, 2, 32\]"),
+        ({"q": torch.ones(1, 5, 3, 8), "k": torch.ones(1, 5, 3, 8)}, r"\[1, 5, G\*3, V\], got \[1, 5, 2, 32\]"),
         ({"g": torch.ones(1, 2, 5)}, r"g must have shape \[1, 5, 2\], got \[1, 2, 5\]"),
         ({"initial_state": torch.ones(2, 2, 32, 32)}, r"initial_state must have shape \[1, 2, 32, 32\]"),
         ({"chunk_size": 0}, "chunk_size must be above zero, got 0"),
-        ({"v": torch.ones(1, 5, 2, 257, dtype=BF16)}, "STRICT is set: the kernels take heads of 1 to 256 channels"),
+        ({"v": torch.ones(1, 5, 2, 257, dtype=BF16)}, "STRICT is set: the kernels take V from 1 to 256"),
         pytest.param(
             {"cu_seqlens": torch.tensor([0, 4, 3, 5])},
             "cu_seqlens must not decrease, got 4 then 3",
@@ -270,3 +270,12 @@ def test_bad_arguments(changes, message):
     arguments = {name: lay_out(x) if torch.is_tensor(x) else x for name, x in (draw(5) | changes).items()}
     with pytest.raises((ValueError, RuntimeError), match=f"chunk_gated_delta_rule.*{message}"):
         chunk_gated_delta_rule(**arguments)
+
+
+@pytest.mark.builtins
+def test_the_reference_costs_no_more_for_a_large_chunk_size():
+    arguments = {name: lay_out(x) if torch.is_tensor(x) else x for name, x in draw(300).items()}
+    results = [
+        reference.delta_rule.chunk_gated_delta_rule(**arguments | {"chunk_size": size})[0] for size in (64, 8192)
+    ]
+    assert torch.equal(*results)

@@ -3,31 +3,18 @@
 import inspect
 import warnings
 
+import numpy as np
 import pytest
 import torch
-from harness import DEVICE, KernelCalls, assert_agree, assert_same
+from every_operator import NO_KERNELS, every_operator, kernel_calls, leaves_of, plain, run, sample
+from harness import DEVICE, assert_agree, assert_same
 from torch.utils.checkpoint import checkpoint
 
 import mindspeed_ops
-from mindspeed_ops._dispatch import OPERATORS
-from mindspeed_ops._samples import InPlace, Samples, run_sample
+from mindspeed_ops._operators import OPERATORS
+from mindspeed_ops._samples import InPlace, run_sample
 
-pytestmark = pytest.mark.parametrize("name", OPERATORS)
-
-
-def sample(name, dtype=torch.bfloat16, device=DEVICE):
-    return OPERATORS[name].sample(Samples(device, dtype))
-
-
-def run(name, function=None, **options):
-    return run_sample(function or OPERATORS[name].function, sample(name, **options))
-
-
-def kernel_calls(name):
-    with KernelCalls() as recorder:
-        run(name)
-    assert recorder.calls, "no kernel ran"
-    return recorder.calls
+pytestmark = every_operator
 
 
 def test_it_is_exported_with_the_signature_of_its_reference(name):
@@ -60,12 +47,22 @@ def test_opcheck(name):
     checks = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
     # opcheck refuses this one on npu tensors.
     checks += ["test_autograd_registration"] if DEVICE == "cpu" else []
+    tracked = 0
     for kernel, args, kwargs in kernel_calls(name):
-        is_forward = kernel.__name__.partition(".")[0].endswith("_forward")
+        # The arguments that took gradients in the sample call take them here.
+        is_differentiated = (
+            leaves_of(name) and any(torch.is_tensor(a) and a.requires_grad for a in args) and not tracked
+        )
         args = [
-            a.detach().requires_grad_(is_forward and a.is_floating_point()) if torch.is_tensor(a) else a for a in args
+            a.detach().requires_grad_(bool(is_differentiated) and a.requires_grad) if torch.is_tensor(a) else a
+            for a in args
         ]
+        tracked += bool(is_differentiated)
+        if kernel._schema.is_mutable and is_differentiated:
+            # opcheck would make a leaf of the argument that changes, so only the others take gradients.
+            args[0] = args[0].detach()
         assert set(torch.library.opcheck(kernel, tuple(args), kwargs, test_utils=checks).values()) == {"SUCCESS"}
+    assert tracked == bool(leaves_of(name))
 
 
 @pytest.mark.compiler
@@ -115,3 +112,71 @@ def test_float64_runs_the_reference_and_warns_once(name, monkeypatch):
         for _ in range(2):
             assert_same(run(name, dtype=torch.float64), run(name, OPERATORS[name].reference, dtype=torch.float64))
     assert [str(warning.message).partition(":")[0] for warning in caught] == [f"{name} runs its PyTorch reference"]
+
+
+@pytest.mark.builtins
+def test_autocast_changes_nothing_in_the_reference_either(name):
+    with torch.autocast(DEVICE, dtype=torch.bfloat16):
+        got = run(name, OPERATORS[name].reference, dtype=torch.float32)
+    assert_agree(got, [result.cpu() for result in run(name, OPERATORS[name].reference, dtype=torch.float32)])
+
+
+@pytest.mark.compiler
+@pytest.mark.builtins
+def test_a_call_that_runs_its_reference_compiles_to_one_graph(name, monkeypatch):
+    monkeypatch.setattr(mindspeed_ops._dispatch, "_kernel_problem", lambda *_: NO_KERNELS)
+    monkeypatch.delenv("MINDSPEED_OPS_STRICT")
+    torch.compiler.reset()
+    compiled = torch.compile(OPERATORS[name].function, fullgraph=True, backend="aot_eager")
+    with pytest.warns(RuntimeWarning, match="taken the kernels away"):
+        got = run(name, compiled, dtype=torch.float32)
+    assert_agree(got, [result.cpu() for result in run(name, OPERATORS[name].reference, dtype=torch.float32)])
+
+
+def test_numpy_scalars_serve_as_numbers(name):
+    signature = inspect.signature(OPERATORS[name].function).parameters
+    given = {key: parameter.default for key, parameter in signature.items()} | sample(name)
+    kinds = {"int": np.int64, "float": np.float32, "float | None": lambda _: np.float32(0.25)}
+    scalars = {
+        key: kinds[parameter.annotation](given[key])
+        for key, parameter in signature.items()
+        if parameter.annotation in kinds
+    }
+    got = run_sample(OPERATORS[name].function, sample(name) | scalars)
+    assert_same(
+        got, run_sample(OPERATORS[name].function, sample(name) | {key: value.item() for key, value in scalars.items()})
+    )
+
+
+def test_each_tensor_is_checked_and_named(name):
+    arguments = plain(sample(name))
+    for key in [key for key, value in arguments.items() if torch.is_tensor(value)]:
+        with torch.no_grad(), pytest.raises(TypeError, match=f"{name}: {key} must be a tensor, got list"):
+            OPERATORS[name].function(**arguments | {key: [1]})
+
+
+def test_a_kernel_refuses_a_meta_tensor_among_real_ones_and_a_type_that_it_would_misread(name):
+    for kernel, args, kwargs in kernel_calls(name):
+        tensors = [index for index, argument in enumerate(args) if torch.is_tensor(argument)]
+        if kernel.__name__.startswith("dependence"):
+            continue
+        for index in tensors:
+            changes = [(ValueError, "must be on", {"device": "meta"})] * (len(tensors) > 1)
+            changes += [(TypeError, "must be", {"dtype": torch.uint8})] * (
+                "gather" not in name or not args[index].is_floating_point()
+            )
+            for error, message, change in changes:
+                wrong = [*args[:index], torch.empty_like(args[index], **change), *args[index + 1 :]]
+                with torch.no_grad(), pytest.raises(error, match=message):
+                    kernel(*wrong, **kwargs)
+
+
+def test_a_kernel_refuses_a_tensor_of_another_rank(name):
+    for kernel, args, kwargs in kernel_calls(name):
+        tensors = [index for index, argument in enumerate(args) if torch.is_tensor(argument)]
+        # A kernel that takes any leading dimensions notices only by the others.
+        if len(tensors) < 2 or kernel.__name__.startswith(("dependence", "loss_scale", "moe_weight_gather")):
+            continue
+        for index in tensors:
+            with torch.no_grad(), pytest.raises(ValueError, match="must have shape"):
+                kernel(*args[:index], args[index][..., None], *args[index + 1 :], **kwargs)

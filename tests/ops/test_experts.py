@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import mindspeed_ops
 from mindspeed_ops import moe_exact_reduce, moe_w2_reduce, moe_w13, moe_weight_gather
-from mindspeed_ops._dispatch import OPERATORS
+from mindspeed_ops._operators import OPERATORS
 from mindspeed_ops._samples import Samples
 from mindspeed_ops.reference import experts as reference
 
@@ -209,8 +209,10 @@ def test_asking_for_a_gradient_raises(name):
 )
 def test_bad_shapes_raise(name, argument, cut, direct):
     arguments = sample(name)
-    with pytest.raises(ValueError, match=f"{name}: {argument} must have .* got"):
-        getattr(torch.ops.mindspeed_ops if direct else mindspeed_ops, name)(
+    # The first tensor decides the sizes, so where it is the odd one out, the error names another.
+    blamed = r"\w+" if argument in ("hidden", "act") else argument
+    with pytest.raises(ValueError, match=f"{name}: {blamed} must have .* got"):
+        (getattr(torch.ops.mindspeed_ops, name).kernel if direct else getattr(mindspeed_ops, name))(
             **arguments | {argument: arguments[argument][cut]}
         )
 

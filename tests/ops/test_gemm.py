@@ -227,7 +227,7 @@ def into_its_own_input():
 
 
 BAD_CALLS = {
-    r"nt: a \[M,K\] and b \[N,K\] must have one K, got shapes \[2, 3\] and \[3, 4\]": lambda d: ops.bf16_gemm_nt(
+    r"nt: b must have shape \[N, 3\], got \[3, 4\]; transpose it": lambda d: ops.bf16_gemm_nt(
         ones(2, 3), ones(3, 4), d
     ),
     r"nn: d must have shape \[5, 4\], got \[2, 4\]": lambda d: ops.bf16_gemm_nn(ones(5, 3), ones(3, 4), d),
@@ -238,7 +238,7 @@ BAD_CALLS = {
         ones(2, 3), ones(3, 4), d[:1].expand(2, 4)
     ),
     "d changes in place with no gradient": lambda d: ops.bf16_gemm_nn(ones(2, 3), ones(3, 4), d.requires_grad_()),
-    "fp32: total_input and grad_output must have as many rows": lambda d: npu_matmul_add_fp32(
+    r"fp32: grad_output must have shape \[3, M\], got \[5, 2\]": lambda d: npu_matmul_add_fp32(
         ones(3, 4), ones(5, 2), d
     ),
     "STRICT is set: the kernels on the cube take bfloat16 and float16": lambda d: ops.grouped_matmul(
@@ -269,3 +269,17 @@ def test_a_bad_call_names_its_cause_and_writes_nothing(message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         (BAD_CALLS | BAD_CONTENTS)[message](d)
     assert d.detach().cpu().eq(1).all()
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="only CPU tensors have their contents checked")
+@pytest.mark.parametrize("module", [ops, ops.reference.gemm])
+def test_the_kernel_and_the_reference_both_refuse_a_group_in_two_parts(module):
+    with pytest.raises(ValueError, match="the rows of a group must lie together, and those of 0 do not"):
+        module.m_grouped_bf16_gemm_nt_contiguous(ones(3, 4), ones(2, 5, 4), ones(3, 5), counts(0, 1, 0))
+
+
+def test_a_long_sum_of_one_sign_stays_within_the_documented_bound():
+    x, total = randn(65536, 16, dtype=torch.bfloat16), lay_out(torch.zeros(16, 16))
+    npu_matmul_add_fp32(lay_out(x), lay_out(x), total)
+    exact = x.double().T @ x.double()
+    assert (total.cpu() - exact).norm() < 1e-8 * len(x) * exact.norm()

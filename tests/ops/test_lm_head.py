@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 from harness import DEVICE, DTYPES, assert_accurate, assert_same, lay_out, layouts, randn, rms
@@ -7,7 +9,7 @@ from measure import peak_bytes
 
 import mindspeed_ops
 from mindspeed_ops import linear_cross_entropy
-from mindspeed_ops.reference import cross_entropy as reference
+from mindspeed_ops.reference import lm_head as reference
 
 BF16, FP16, FP32 = DTYPES
 REFERENCE = pytest.param(reference.linear_cross_entropy, id="reference", marks=pytest.mark.builtins)
@@ -166,7 +168,7 @@ def test_float32_runs_the_reference(monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"weight": torch.zeros(20, 9)}, ValueError, r"weight must have shape \[20, 8\], got \[20, 9\]"),
+        ({"weight": torch.zeros(20, 9)}, ValueError, r"weight must have shape \[V, 8\], got \[20, 9\]"),
         ({"weight": torch.zeros(20, 8).half()}, TypeError, "weight must be bfloat16 or float32, got float16"),
         ({"labels": torch.zeros(4).long()}, ValueError, r"labels must have shape \[3\], got \[4\]"),
         ({"chunk_size": 0}, ValueError, "chunk_size must be above zero, got 0"),
@@ -177,3 +179,48 @@ def test_bad_arguments(changes, error, message):
     arguments = dict(zip(("hidden", "weight", "labels"), inputs((3,), 8, 20), strict=True)) | changes
     with pytest.raises(error, match=f"linear_cross_entropy: {message}"):
         linear_cross_entropy(**{k: lay_out(v) if torch.is_tensor(v) else v for k, v in arguments.items()})
+
+
+def test_the_reference_is_also_where_the_cross_entropies_are():
+    from mindspeed_ops.reference.cross_entropy import linear_cross_entropy
+
+    assert linear_cross_entropy is reference.linear_cross_entropy
+
+
+@pytest.mark.builtins
+def test_under_autocast_a_float32_hidden_goes_with_a_16_bit_head():
+    hidden, weight, labels = map(lay_out, inputs((9,), 24, 50))
+    wide = hidden.float().requires_grad_()
+    with torch.autocast(DEVICE, BF16):
+        loss = linear_cross_entropy(wide, weight, labels)
+    expected = linear_cross_entropy(hidden.requires_grad_(), weight, labels)
+    assert torch.equal(loss, expected)
+    assert torch.equal(torch.autograd.grad(loss, wide)[0], torch.autograd.grad(expected, hidden)[0].float())
+
+
+def test_small_probabilities_do_not_underflow_in_float16_before_the_loss_is_scaled():
+    hidden, weight = randn(8, 48, dtype=torch.float16), (randn(24832, 48) / 2).half()
+    labels, exact = torch.randint(24832, (8,)), weight.double().requires_grad_()
+    leaf = lay_out(weight).requires_grad_()
+    loss = linear_cross_entropy(lay_out(hidden), leaf, lay_out(labels))
+    (got,) = torch.autograd.grad(loss, leaf, lay_out(torch.tensor(65536.0)))
+    (expected,) = torch.autograd.grad(65536 * oracle(hidden.double(), exact, labels), exact)
+    assert got.cpu().isfinite().all()
+    assert got.cpu().any(1)[expected.half().any(1)].all()
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="an NPU only queues the chunks")
+def test_a_signal_handler_runs_between_chunks_and_may_stop_the_call():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    hidden, weight, labels = inputs((40000,), 8, 2000)
+    earlier = signal.signal(signal.SIGVTALRM, interrupt)
+    try:
+        with mindspeed_ops.sim.profile() as profile, pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.2)
+            linear_cross_entropy(hidden, weight, labels, chunk_size=4)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, earlier)
+    assert len(profile.kernels) < 2 * 10000

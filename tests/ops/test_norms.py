@@ -237,8 +237,8 @@ def t(*shape, dtype=FP32):
         (lambda: torch.ops.mindspeed_ops.norm_backward(t(2, 8), t(2, 8), t(3)), ValueError, "rstd must have shape"),
         (
             lambda: torch.ops.mindspeed_ops.norm_forward(t(8), t(8, dtype=BF16)),
-            RuntimeError,
-            "aclnnMindspeedNormGetWorkspaceSize failed with status",
+            TypeError,
+            "no kernel takes these types together: x=float32 residual=bfloat16",
         ),
     ],
 )

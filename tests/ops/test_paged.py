@@ -216,7 +216,7 @@ def test_autograd_notices_that_a_saved_cache_has_changed(layout):
     assert dst._version > version
 
 
-@pytest.mark.parametrize("gather", [paged_kv_gather, torch.ops.mindspeed_ops.paged_kv_gather])
+@pytest.mark.parametrize("gather", [paged_kv_gather, torch.ops.mindspeed_ops.paged_kv_gather.kernel])
 @pytest.mark.parametrize(
     ("name", "shape"),
     [("key_cache", (3, 4, 8)), ("value_cache", (2, 4, 1, 8)), ("block_tables", (2,)), ("context_lens", (3,))],
@@ -227,7 +227,7 @@ def test_gather_refuses_bad_shapes(gather, name, shape):
         gather(**{key: lay_out(torch.zeros(size).int()) for key, size in (shapes | {name: shape}).items()})
 
 
-@pytest.mark.parametrize("transfer", [kv_block_transfer, torch.ops.mindspeed_ops.kv_block_transfer])
+@pytest.mark.parametrize("transfer", [kv_block_transfer, torch.ops.mindspeed_ops.kv_block_transfer.kernel])
 def test_transfer_refuses_bad_arguments(transfer):
     src = lay_out(cache(3, 8))
     for dst, mapping, error, message in [

@@ -68,7 +68,7 @@ def test_an_expanded_gradient():
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ((torch.ones(2, 5),), ValueError, r"gate_up must have an even last dimension, got shape \[2, 5\]"),
+        ((torch.ones(2, 5),), ValueError, r"gate_up must have shape \[...,2\*I\], got \[2, 5\]"),
         ((torch.ones(()),), ValueError, "gate_up must have shape"),
         ((torch.ones(4).int(),), TypeError, "gate_up must be bfloat16 or .*, got int32"),
         ((torch.ones(4), "1"), TypeError, "swiglu_alpha must be a number, got str"),
@@ -81,7 +81,16 @@ def test_bad_arguments(arguments, error, message):
 
 
 def test_direct_callers_are_checked():
-    with pytest.raises(ValueError, match=r"gate_up must have shape \[...,2\*I\], got \[5\]"):
+    with pytest.raises(ValueError, match=r"gate_up must have shape \[2\*I\], got \[5\]"):
         torch.ops.mindspeed_ops.clipped_swiglu_forward(lay_out(randn(5)), 1, 1, 1)
     with pytest.raises(ValueError, match=r"dy must have shape \[3\], got \[2\]"):
         torch.ops.mindspeed_ops.clipped_swiglu_backward(lay_out(randn(2)), lay_out(randn(6)), 1, 1, 1)
+
+
+@pytest.mark.parametrize(
+    "function", [clipped_swiglu, pytest.param(reference.clipped_swiglu, marks=pytest.mark.builtins)]
+)
+def test_the_gradient_passes_at_the_limit_whatever_clamp_does(function):
+    gate_up = lay_out(torch.tensor([1.5, 1.5])).requires_grad_()
+    (gradient,) = torch.autograd.grad(function(gate_up, swiglu_limit=1.5), gate_up, lay_out(torch.ones(1)))
+    assert gradient.cpu().tolist() == pytest.approx([2.747, 1.392], abs=1e-3)

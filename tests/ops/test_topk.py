@@ -116,7 +116,7 @@ def test_the_vllm_call_without_positions_writes_only_its_slices():
     ("change", "error", "message"),
     [
         (lambda w, i, p, x: (w.half(), i, p, x), TypeError, "topk_weights must be float32, got float16"),
-        (lambda w, i, p, x: (w[:2], i, p, x), ValueError, r"topk_weights must have shape \[3, 2\], got \[2, 2\]"),
+        (lambda w, i, p, x: (w[:2], i, p, x), ValueError, r"topk_weights must have shape \[3, K\], got \[2, 2\]"),
         (lambda w, i, p, x: (w, i[:, :1], p, x), ValueError, r"topk_ids must have shape \[3, 2\], got \[3, 1\]"),
         (lambda w, i, p, x: (w, i, w, x), TypeError, "token_expert_indices must be int32 or int64, got float32"),
         (
@@ -146,7 +146,7 @@ def test_a_bad_k(k, error):
 @pytest.mark.parametrize(("experts", "k"), [(1025, 2), (64, 33)])
 def test_past_the_limits_the_reference_runs(experts, k, monkeypatch):
     logits = randn(3, experts)
-    with pytest.raises(RuntimeError, match="up to 1024 experts and k up to 32"):
+    with pytest.raises(RuntimeError, match=r"E from 1 to 1024|K from 1 to 32"):
         moe_topk_softmax(lay_out(logits), k)
     monkeypatch.delenv("MINDSPEED_OPS_STRICT")
     monkeypatch.setattr("mindspeed_ops._dispatch._warned", set())

@@ -10,7 +10,7 @@ from harness import assert_same
 from processes import ROOT, python, run
 
 from mindspeed_ops import sim
-from mindspeed_ops._dispatch import OPERATORS
+from mindspeed_ops._operators import OPERATORS
 from mindspeed_ops._samples import Samples, run_sample
 
 

@@ -1,5 +1,6 @@
 """The estimate is computed, not timed, so these figures are the same on every machine."""
 
+import dataclasses
 import itertools
 import json
 
@@ -113,3 +114,18 @@ def test_bad_uses():
         sim.chip(vector_cores=0)
     with sim.profile(), pytest.raises(RuntimeError, match="do not nest"), sim.profile():
         pass
+
+
+def test_settings_that_overlap_and_end_in_the_order_that_they_began():
+    """As in two threads, each with a block of its own."""
+    before, first, second = (
+        sim._settings.current(),
+        sim.profile("ascend910b4"),
+        sim.checked(not sim._settings.current().checked),
+    )
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert sim._settings.current() == dataclasses.replace(before, checked=not before.checked)
+    second.__exit__(None, None, None)
+    assert sim._settings.current() == before

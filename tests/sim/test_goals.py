@@ -7,27 +7,33 @@ from processes import ROOT
 
 from mindspeed_ops import sim
 
-FAMILIES = [path.stem.removeprefix("bench_") for path in sorted((ROOT / "benchmarks").glob("bench_*.py"))]
+ESTIMATES = [
+    pytest.param(
+        path.stem.removeprefix("bench_"), estimate, id=estimate.label, marks=[pytest.mark.slow] * estimate.slow
+    )
+    for path in sorted((ROOT / "benchmarks").glob("bench_*.py"))
+    for estimate in importlib.import_module(path.stem).ESTIMATES
+]
 
 
 def counts_of(profile):
     return f"{profile.gm_bytes} {sum(sum(kernel.instructions.values()) for kernel in profile.kernels)}"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_traffic_instructions_and_share_of_the_limit(family, request):
-    lines = []
-    for estimate in importlib.import_module(f"bench_{family}").ESTIMATES:
-        if estimate.slow:
-            continue
-        with sim.checked(False):
-            directions = estimate.run()
-        for direction in directions:
-            assert 1 <= direction.traffic <= direction.work.most_traffic, estimate.label
-            # The model's memory is 6% faster than the limit, before a copy's overhead.
-            assert direction.work.least_share <= direction.share_of_limit <= 1.06, estimate.label
-        lines.append(f"{estimate.label}: {', '.join(counts_of(direction.profile) for direction in directions)}")
-    recorded = ROOT / f"tests/sim/counts/{family}.txt"
+@pytest.mark.parametrize(("family", "estimate"), ESTIMATES)
+def test_traffic_instructions_and_share_of_the_limit(family, estimate, request):
+    with sim.checked(False):
+        directions = estimate.run()
+    for direction in directions:
+        assert 1 <= direction.traffic <= direction.work.most_traffic
+        # The model's memory is 6% faster than the limit, before a copy's overhead.
+        assert direction.work.least_share <= direction.share_of_limit <= 1.06
+    counts, file = (
+        ", ".join(counts_of(direction.profile) for direction in directions),
+        ROOT / f"tests/sim/counts/{family}.txt",
+    )
+    recorded = dict(line.split(": ") for line in file.read_text().splitlines()) if file.exists() else {}
     if request.config.getoption("--update-counts"):
-        recorded.write_text("".join(f"{line}\n" for line in lines))
-    assert lines == recorded.read_text().splitlines(), "if the change is meant, run with --update-counts"
+        recorded[estimate.label] = counts
+        file.write_text("".join(f"{label}: {line}\n" for label, line in recorded.items()))
+    assert counts == recorded.get(estimate.label), "if the change is meant, run with --update-counts"

@@ -1,0 +1,181 @@
+"""`provide`, each time in a fresh process: what can be imported, and what transformers then runs."""
+
+import os
+
+import pytest
+from processes import ROOT, python
+
+START = "import sys, importlib.util, warnings, mindspeed_ops\nfrom mindspeed_ops.stand_ins import fla as ours"
+MM_RULE = "mindspeed_mm.fsdp.ops.gdn.chunk_gated_delta_rule"
+
+
+def fresh(*code, folder=None):
+    paths = filter(None, [folder, ROOT / "tests", os.environ.get("PYTHONPATH")])
+    return python(*code, env={"PYTHONPATH": os.pathsep.join(map(str, paths))})
+
+
+def plant(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def test_nothing_is_provided_unasked_and_undo_takes_it_all_back():
+    code = """
+        import pytest
+        from mindspeed_ops.stand_ins import GROUPS
+        finders = list(sys.meta_path)
+        with pytest.raises(ValueError, match="must be one of 'fla', 'causal_conv1d', 'mindspeed', got 'flash'"):
+            mindspeed_ops.provide("fla", "flash")
+        assert importlib.util.find_spec("fla") is None and mindspeed_ops.status().provided == ()
+
+        handle = mindspeed_ops.provide("fla", "causal_conv1d")
+        mindspeed_ops.provide("fla").undo()
+        assert "provided  fla, causal_conv1d" in str(mindspeed_ops.status())
+        for path, names in (GROUPS["fla"] | GROUPS["causal_conv1d"]).items():
+            module = importlib.import_module(path)
+            assert importlib.util.find_spec(path).name == path and all(vars(module)[n] is v for n, v in names.items())
+        import fla
+        assert fla.ops.gated_delta_rule.chunk_gated_delta_rule is ours.chunk_gated_delta_rule
+        with pytest.raises(ModuleNotFoundError):
+            import fla.ops.gla
+
+        handle.undo()
+        handle.undo()
+        assert sys.meta_path == finders and mindspeed_ops.status().provided == ()
+        assert not [name for name in sys.modules if name.partition(".")[0] in ("fla", "causal_conv1d")]
+    """
+    assert fresh(START, code).stderr == ""
+
+
+REAL_FLA = {
+    "fla/__init__.py": "__version__ = '0.4.2'",
+    "fla/ops/__init__.py": "from fla.ops.gated_delta_rule import chunk_gated_delta_rule\n"
+    "from fla.ops.gla import chunk_gla",
+    "fla/ops/gla.py": "def chunk_gla(): return 'real'",
+    "fla/ops/gated_delta_rule/__init__.py": "def chunk_gated_delta_rule(): return 'real'\nnaive = 'real'",
+    "fla/modules/__init__.py": "RMSNorm = 'real'",
+}
+
+
+@pytest.mark.parametrize("before", ["", "import fla.ops, fla.modules"])
+def test_beside_a_real_fla_only_our_names_change(tmp_path, before):
+    code = """
+        with mindspeed_ops.provide("fla"):
+            import fla.ops
+            from fla.modules import FusedRMSNormGated, RMSNorm
+            from fla.modules.l2norm import l2norm
+            rule = fla.ops.gated_delta_rule
+            assert rule.chunk_gated_delta_rule is ours.chunk_gated_delta_rule
+            assert (FusedRMSNormGated, l2norm) == (ours.FusedRMSNormGated, ours.l2norm)
+            assert (fla.ops.chunk_gla(), rule.naive, RMSNorm, fla.__version__) == ("real", "real", "real", "0.4.2")
+        assert rule.chunk_gated_delta_rule() == "real" and not hasattr(fla.modules, "FusedRMSNormGated")
+    """
+    assert fresh(START, before, code, folder=plant(tmp_path, REAL_FLA)).stderr == ""
+
+
+def test_an_installed_package_that_needs_cuda_does_not_stand_in_the_way(tmp_path):
+    plant(tmp_path, {"causal_conv1d/__init__.py": "import causal_conv1d_cuda"})
+    code = (
+        "mindspeed_ops.provide('causal_conv1d'); from causal_conv1d import causal_conv1d_fn as f; print(f.__module__)"
+    )
+    result = fresh(START, code, folder=tmp_path)
+    assert result.stdout.startswith("mindspeed_ops.") and "No module named 'causal_conv1d_cuda'" in result.stderr
+
+
+def test_mindspeeds_dummies_give_way_and_a_later_patch_is_reported():
+    code = """
+        import types
+        for name in ("fla", "fla.modules", "fla.modules.l2norm"):
+            sys.modules[name] = dummy = types.ModuleType(name)
+            dummy.__file__ = "mindspeed.dummy_module.py"
+        with mindspeed_ops.provide("fla"):
+            import fla.modules.l2norm as module, fla
+            assert module.l2norm is ours.l2norm and fla.__version__ and not mindspeed_ops.status().problems
+            module.l2norm = print
+            (problem,) = mindspeed_ops.status().problems
+            assert "fla.modules.l2norm.l2norm was provided, and has been replaced" in str(problem)
+        assert sys.modules["fla.modules.l2norm"] is dummy
+    """
+    fresh(START, code)
+
+
+def test_mindspeeds_own_modules_are_replaced_without_running_and_their_parents_stay_real(tmp_path):
+    files = {
+        "mindspeed_mm/__init__.py": "REAL = True",
+        f"{MM_RULE.replace('.', '/')}.py": "import triton_is_not_here",
+        "mindspeed_mm/fsdp/ops/gdn/other.py": "REAL = True",
+    }
+    code = f"""
+        mindspeed_ops.provide("mindspeed")
+        from {MM_RULE} import chunk_gated_delta_rule
+        import mindspeed_mm.fsdp.ops.gdn.other
+        assert chunk_gated_delta_rule is mindspeed_ops.stand_ins.mindspeed.mm_chunk_gated_delta_rule
+        assert mindspeed_mm.REAL and mindspeed_mm.fsdp.ops.gdn.other.REAL
+        assert importlib.util.find_spec("mindspeed_llm") is None
+    """
+    assert fresh(START, code, folder=plant(tmp_path, files)).stderr == ""
+
+
+def test_a_call_that_comes_after_a_model_file_says_so(tmp_path):
+    files = {
+        f"{MM_RULE.replace('.', '/')}.py": "def chunk_gated_delta_rule(): ...",
+        "layer.py": f"from {MM_RULE} import *",
+    }
+    code = """
+        import layer, transformers.models.qwen3_next.modeling_qwen3_next
+        mindspeed_ops.provide("fla", "causal_conv1d", "mindspeed")
+    """
+    warnings = fresh(START, code, folder=plant(tmp_path, files)).stderr
+    for group in ("fla", "causal_conv1d"):
+        assert (
+            f"provide('{group}') came after transformers.models.qwen3_next.modeling_qwen3_next had chosen" in warnings
+        )
+    assert "provide('mindspeed') came after layer had chosen" in warnings
+
+
+TRAIN_AND_GENERATE = """
+    import torch, transformers
+    from qwen import DEVICE, assert_near, build, counting, step, stir, tokens
+
+    torch.manual_seed(0)
+    model, ids = MODEL, tokens(2, 21)
+    results, training = step(model, ids)
+    with counting() as generating:
+        output = model.eval().generate(ids, max_new_tokens=5, output_logits=True, return_dict_in_generate=True)
+    results += list(output.logits)
+    if not mindspeed_ops.status().provided:
+        assert not training and not generating
+        torch.save((results, output.sequences), FILE)
+    else:
+        expected, sequences = torch.load(FILE)
+        assert_near(results, expected, TOLERANCE)
+        assert torch.equal(output.sequences, sequences)
+        print(dict(training), dict(generating), sep="\\n")
+"""
+MAMBA = "transformers.MambaConfig(vocab_size=64, hidden_size=32, num_hidden_layers=2, state_size=4, eos_token_id=None)"
+
+
+def kernels_with_provide_alone(model, tolerance, folder, before=""):
+    settings = f"FILE, TOLERANCE = {str(folder / 'expected.pt')!r}, {tolerance}"
+    code = TRAIN_AND_GENERATE.replace("MODEL", model)
+    fresh(START, settings, code)
+    result = fresh(START, settings, before, "mindspeed_ops.provide('fla', 'causal_conv1d')", code)
+    assert "RuntimeWarning" not in result.stderr
+    return [eval(line) for line in result.stdout.splitlines()[-2:]]
+
+
+def test_a_qwen3_next_trains_and_generates_through_our_kernels(tmp_path):
+    training, generating = kernels_with_provide_alone("build().half()", 5e-2, tmp_path)
+    assert [
+        training[f"{name}_{way}"] for name in ("causal_conv1d", "delta_rule") for way in ("forward", "backward")
+    ] == [1] * 4
+    assert generating["causal_conv1d_update"] == generating["fused_recurrent_gated_delta_rule"] == 4
+
+
+def test_a_mamba_runs_our_convolution_though_transformers_was_imported_first(tmp_path):
+    model = f"stir(transformers.MambaForCausalLM({MAMBA}))"
+    training, generating = kernels_with_provide_alone(model, 1e-4, tmp_path, "from transformers import PreTrainedModel")
+    assert training["causal_conv1d_forward"] == training["causal_conv1d_backward"] == 2
+    assert generating["causal_conv1d_forward"] == 2
