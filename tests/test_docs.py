@@ -26,3 +26,10 @@ def test_every_variable_is_in_the_table():
     listed = set(re.findall(r"^\| `(MINDSPEED_\w+)`", (ROOT / "docs/building.md").read_text(), re.M))
     # build.sh passes this one to itself.
     assert used - {"MINDSPEED_BUILD_CALLER"} == listed
+
+
+def test_each_excerpt_is_in_its_file():
+    page = (ROOT / "docs/adding-an-operator.md").read_text()
+    excerpts = dict(re.findall(r"```\w+\n(?://|#) (\S+)\n(.*?)```", page, re.S))
+    assert len(excerpts) == page.count("```") // 2 > 0
+    assert [path for path, code in excerpts.items() if code not in (ROOT / path).read_text()] == []
