@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import functools
 import os
-from collections.abc import Sequence
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import TextIO
 
 import measure
 import overhead
 import torch
-from case import Case, Estimate, declared
+from case import Case, Estimate, Function, declared
 from publish import publish
+from rivals import RIVALS
 
 import mindspeed_ops
 
@@ -43,28 +50,56 @@ class Table:
         print(self.lines[-1], flush=True)
 
 
-def check_agreement(case: Case, ours: measure.Step, eager: measure.Step) -> None:
-    """A time counts only for the same result."""
-    for got, expected in zip(ours(), eager(), strict=True):
-        got, expected = got.detach().cpu().double(), expected.detach().cpu().double()
-        if not (error := float((got - expected).norm() / expected.norm())) < 0.05:
-            raise SystemExit(f"{case.name}: our result differs from eager's by {error:.2g} of its size")
+def difference(step: measure.Step, eager: measure.Step) -> float:
+    """The largest over the results, as a share of that result's size."""
+    pairs = ([result.detach().cpu().double() for result in pair] for pair in zip(step(), eager(), strict=True))
+    return float(torch.stack([(got - expected).norm() / expected.norm() for got, expected in pairs]).max())
+
+
+def time_against(case: Case, make_other: Callable[[], Function], device: str, rounds: int) -> list[str]:
+    """The cells for a contender that a chip's software may refuse. That must not cost its owner the whole run."""
+    try:
+        ours, theirs, eager = measure.make_steps(case, [case.ours, make_other(), case.eager], case.rows, device)
+        error = difference(theirs, eager)
+    except Exception as refusal:
+        return ["failed: " + str(refusal).strip().partition("\n")[0].replace("|", "/")]
+    ours_ms, ms = measure.median_ms([ours, theirs], min(rounds, case.most_rounds), device)
+    return [f"{ours_ms:.3f}", f"{ms:.3f}", f"{ms / ours_ms:.2f}x", f"{error:.2g}"]
+
+
+def report_rivals(cases: Sequence[Case], device: str, rounds: int) -> Table:
+    table = Table("case", "against", "ours, ms", "theirs, ms", "speed-up", "their difference from eager")
+    for case in cases:
+        if case.name in RIVALS:
+            table.add(
+                case.name,
+                "torch_npu's fused operator",
+                *time_against(case, functools.partial(RIVALS.__getitem__, case.name), device, rounds),
+            )
+        if case.compiles:
+            # torch_npu's own backend needs no Triton port.
+            compiled = functools.partial(torch.compile, case.eager, dynamic=False, backend="npu")
+            table.add(case.name, "torch.compile", *time_against(case, compiled, device, rounds))
+    return table
 
 
 def report_time(cases: Sequence[Case], device: str, rounds: int) -> tuple[Table, dict[str, float]]:
-    table = Table("case", "first input", "ours, ms", "eager, ms", "against eager", "compile, ms", "against compile")
-    speed_ups = {}
+    on_cpu = device == "cpu"
+    table = Table(
+        "case", "first input", "ours, ms", "eager, ms", "against eager", *["compile, ms", "against compile"] * on_cpu
+    )
+    speed_ups, digits = {}, 2 if on_cpu else 3
     for case in cases:
-        # torch_npu's own backend needs no Triton port.
-        compiled = torch.compile(case.eager, dynamic=False, backend="inductor" if device == "cpu" else "npu")
-        steps = measure.make_steps(case, [case.ours, case.eager, *[compiled] * case.compiles], case.rows, device)
-        check_agreement(case, *steps[:2])
+        compiled = [torch.compile(case.eager, dynamic=False)] if case.compiles and on_cpu else []
+        steps = measure.make_steps(case, [case.ours, case.eager, *compiled], case.rows, device)
+        # A time counts only for the same result.
+        if not (error := difference(*steps[:2])) < 0.05:
+            raise SystemExit(f"{case.name}: our result differs from eager's by {error:.2g} of its size")
         ours, *others = measure.median_ms(steps, min(rounds, case.most_rounds), device)
         speed_ups[case.name] = others[0] / ours
         shape = "x".join(map(str, case.inputs(case.rows)[0].shape))
-        table.add(
-            case.name, shape, f"{ours:.2f}", *(cell for ms in others for cell in (f"{ms:.2f}", f"{ms / ours:.2f}x"))
-        )
+        cells = (cell for ms in others for cell in (f"{ms:.{digits}f}", f"{ms / ours:.2f}x"))
+        table.add(case.name, shape, f"{ours:.{digits}f}", *cells)
     return table, speed_ups
 
 
@@ -111,6 +146,35 @@ def report_estimates(estimates: Sequence[Estimate]) -> tuple[Table, Table]:
     return table, summary
 
 
+class Tee:
+    """Standard output that also goes to a file, line by line, so that a run that stops early still leaves a report."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._files = sys.stdout, file
+
+    def write(self, text: str) -> int:
+        return min(file.write(text) for file in self._files)
+
+    def flush(self) -> None:
+        for file in self._files:
+            file.flush()
+
+
+def report_chip(cases: Sequence[Case], rounds: int, with_overhead: bool) -> None:
+    name = time.strftime("mindspeed_ops-benchmark-%Y%m%d-%H%M%S.md")
+    with open(name, "x", encoding="utf-8") as file, contextlib.redirect_stdout(Tee(file)):
+        doctor = subprocess.run(
+            [sys.executable, "-m", "mindspeed_ops", "doctor"], stdout=subprocess.PIPE, text=True, cwd="/"
+        )
+        print(f"```text\n{doctor.stdout}TASK_QUEUE_ENABLE={os.environ.get('TASK_QUEUE_ENABLE', '')}\n```")
+        report_time(cases, "npu", rounds)
+        if with_overhead:
+            report_overhead("npu", rounds)
+        report_growth(cases, "npu", rounds)
+        report_rivals(cases, "npu", rounds)
+    print(f"\nWrote {name}. Please send it to us: no chip has confirmed our estimates yet.")
+
+
 def main() -> None:
     cases, estimates = declared("CASES"), declared("ESTIMATES")
     names = [*dict.fromkeys(item.name for item in cases + estimates), overhead.NAME]
@@ -137,6 +201,8 @@ def main() -> None:
         f"{mindspeed_ops.status().target} wheel on {options.device}, torch {torch.__version__}, "
         f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
     )
+    if options.device == "npu":
+        return report_chip(cases, options.rounds, overhead.NAME in (options.only or names))
     times, speed_ups = report_time(cases, options.device, options.rounds)
     growth = report_growth(cases, options.device, options.rounds)
     if overhead.NAME in (options.only or names):

@@ -64,7 +64,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     rest = argparse.REMAINDER
     parser.add_argument("--clean", action="store_true", help="remove build/ and dist/'s wheels; alone, do no more")
-    parser.add_argument("--check-cann", action="store_true", help="only type-check the kernels against CANN's headers")
+    parser.add_argument("--check-cann", action="store_true", help="only check the kernels against CANN's headers")
     parser.add_argument(
         "--default-env",
         action="append",

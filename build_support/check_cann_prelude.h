@@ -19,6 +19,14 @@
 #define __mix__(cubes, vectors)
 #endif
 
+// CANN 8.1 has these under their earlier names.
+#if MINDSPEED_CANN_MAJOR < 9
+#define Compares CompareScalar
+#define DisableDmaAtomic SetAtomicNone
+#define SetMMRowMajor() SetMMLayoutTransform(true)
+#define SetMMColumnMajor() SetMMLayoutTransform(false)
+#endif
+
 namespace mindspeed_sim {
 template <typename Parameter>
 auto Direct(const char*, void (*kernel)(Parameter), uint32_t, std::nullptr_t, void*) {

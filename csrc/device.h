@@ -35,4 +35,7 @@ void Declare(const std::vector<Use>& uses);
 // Runs `launch` with the current stream, in order with PyTorch's own work, and maybe on another thread.
 void Submit(const char* name, std::function<void(void* stream)> launch);
 
+// The status of this thread's direct launches since the last call, which `<<<>>>` drops. Zero is success.
+int TakeLaunchStatus();
+
 }  // namespace mindspeed_ops::device

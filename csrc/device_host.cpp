@@ -54,4 +54,9 @@ void Submit(const char*, std::function<void(void*)> launch) {
     launch(nullptr);
 }
 
+// With no stream, a launch runs at once, and throws if it fails.
+int TakeLaunchStatus() {
+    return 0;
+}
+
 }  // namespace mindspeed_ops::device

@@ -1,4 +1,5 @@
 #include <ATen/ops/empty.h>
+#include <dlfcn.h>
 #include <torch_npu/csrc/core/npu/NPUFormat.h>
 #include <torch_npu/csrc/core/npu/NPUStream.h>
 #include <torch_npu/csrc/framework/OpCommand.h>
@@ -49,6 +50,14 @@ void Submit(const char* name, std::function<void(void*)> launch) {
         launch(stream);
         return 0;
     });
+}
+
+int TakeLaunchStatus() {
+    // Not every torch_npu's copy of the ACL headers declares it.
+    static const auto takeLastError = reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "aclrtGetLastError"));
+    TORCH_CHECK(takeLastError != nullptr, "CANN has no aclrtGetLastError; mindspeed_ops needs CANN 9.0 or later");
+    constexpr int kThreadLevel = 0;
+    return takeLastError(kThreadLevel);
 }
 
 }  // namespace mindspeed_ops::device

@@ -38,7 +38,13 @@ public:
     template <typename Plan>
     void Launch(void (*launcher)(const Plan*, uint32_t, void*), const Plan& plan, int64_t blocks) {
         device::Declare(uses_);
-        device::Submit(op_, [launcher, plan, blocks](void* stream) { launcher(&plan, blocks, stream); });
+        device::Submit(op_, [op = op_, launcher, plan, blocks](void* stream) {
+            // An earlier call on this thread has had its own status.
+            device::TakeLaunchStatus();
+            launcher(&plan, blocks, stream);
+            const int status = device::TakeLaunchStatus();
+            TORCH_CHECK(status == 0, op, ": CANN refused the kernel's launch with status ", status);
+        });
     }
 
     // For the next launch, all that may be written holds values already, except `scratch`.

@@ -18,6 +18,8 @@ def generate(model: Any, prompt: Tensor, count: int) -> tuple[Tensor, Tensor]:
         do_sample=True,
         temperature=0.6,
         use_cache=True,
+        # With it, transformers 5.2 fails at the second token.
+        output_router_logits=False,
         output_logits=True,
         return_dict_in_generate=True,
     )

@@ -24,7 +24,10 @@ _TYPES = {
 }
 _DEFAULTS = {torch.float32: "float"}
 # PyTorch takes each registration once, so this outlives a reload of the package.
-library: torch.library.Library = process.get("library") or torch.library.Library("mindspeed_ops", "FRAGMENT")
+# It is made two calls deep in a string, because a Library takes its callers' file names, and only in UTF-8.
+library: torch.library.Library = process.get("library") or eval(
+    '(lambda: torch.library.Library("mindspeed_ops", "FRAGMENT"))()'
+)
 process["library"] = library
 
 

@@ -15,7 +15,8 @@ namespace mindspeed_ops {
 
 class ChunkCumsum {
 public:
-    __aicore__ inline ChunkCumsum(AscendC::TPipe& pipe, const CumsumTiling& t, GM_ADDR x, GM_ADDR cuSeqlens, GM_ADDR y)
+    __aicore__ __inline__ ChunkCumsum(AscendC::TPipe& pipe, const CumsumTiling& t, GM_ADDR x, GM_ADDR cuSeqlens,
+                                      GM_ADDR y)
         : t_(t),
           cuSeqlens_(cuSeqlens),
           xIn_(pipe, {x, t.transposed ? t.sequences.tokens : t.cols, t.inType}, t.storedTile),
@@ -28,7 +29,7 @@ public:
         toStored_.Init(pipe, t.storedTile, t.tile.pitch);
     }
 
-    __aicore__ inline void Run() {
+    __aicore__ __inline__ void Run() {
         const int64_t strips = CountStrips(t_.cols, t_.tile.cols);
         for (LaneWalk lane(t_.planes * strips, t_.sequences.tokens); !lane.Done(); lane.Advance()) {
             firstRow_ = lane.Lane() / strips * t_.sequences.tokens;
@@ -45,7 +46,7 @@ public:
     }
 
 private:
-    __aicore__ inline void SumTileOfChunks(SliceChunks& chunks) {
+    __aicore__ __inline__ void SumTileOfChunks(SliceChunks& chunks) {
         Range tokens = chunks.Current();
         for (SliceChunks ahead = chunks; !ahead.Done(); ahead.Advance()) {
             if (ahead.Current().end - tokens.begin > t_.tile.rows) break;
@@ -58,7 +59,7 @@ private:
         Write(tokens);
     }
 
-    __aicore__ inline void SumInPieces(const Range& chunk) {
+    __aicore__ __inline__ void SumInPieces(const Range& chunk) {
         const int32_t cols = static_cast<int32_t>(strip_.Size());
         for (int64_t done = 0; done < chunk.Size(); done += t_.tile.rows) {
             const int64_t rows = Least<int64_t>(t_.tile.rows, chunk.Size() - done);
@@ -67,14 +68,14 @@ private:
             Read({begin, begin + rows});
             if (done > 0) AscendC::Add(first, first, carry_, cols);
             Scan(sums_, static_cast<int32_t>(rows));
-            AscendC::DataCopy(carry_, Row(t_.reverse ? 0 : rows - 1), t_.tile.pitch);
+            CopyFloats(carry_, Row(t_.reverse ? 0 : rows - 1), t_.tile.pitch);
             Write({begin, begin + rows});
         }
     }
 
     // An instruction for each row would be mostly start-up where rows are narrow. Those are summed in groups, all
     // groups at once, and then each group takes on the total of the one before.
-    __aicore__ inline void Scan(const Floats& data, int32_t rows) {
+    __aicore__ __inline__ void Scan(const Floats& data, int32_t rows) {
         const uint32_t pitch = t_.tile.pitch;
         const int32_t group = pitch <= kRepeatFloats ? kGroupRows : 1;
         // From a row to the one that is summed before it.
@@ -99,30 +100,30 @@ private:
     }
 
     // Where `size` rows lie that start at `place` in the order of summing.
-    __aicore__ inline int32_t LowestRow(int32_t place, int32_t size, int32_t rows) const {
+    __aicore__ __inline__ int32_t LowestRow(int32_t place, int32_t size, int32_t rows) const {
         return t_.reverse ? rows - place - size : place;
     }
 
-    __aicore__ inline Floats Row(int64_t row) const { return sums_[static_cast<uint32_t>(row) * t_.tile.pitch]; }
+    __aicore__ __inline__ Floats Row(int64_t row) const { return sums_[static_cast<uint32_t>(row) * t_.tile.pitch]; }
 
-    __aicore__ inline Tile Rows(const Range& tokens) const {
+    __aicore__ __inline__ Tile Rows(const Range& tokens) const {
         return {firstRow_ + tokens.begin, strip_.begin, static_cast<uint32_t>(tokens.Size()),
                 static_cast<uint32_t>(strip_.Size()), t_.tile.pitch};
     }
 
-    __aicore__ inline Tile Stored(const Range& tokens) const {
+    __aicore__ __inline__ Tile Stored(const Range& tokens) const {
         const Tile tile = Rows(tokens);
         return t_.transposed ? Tile{tile.col, tile.row, tile.cols, tile.rows, t_.storedTile.pitch} : tile;
     }
 
-    __aicore__ inline void Read(const Range& tokens) {
+    __aicore__ __inline__ void Read(const Range& tokens) {
         const Tile tile = Stored(tokens);
         xIn_.Start(tile.Rows(), {tile.col, tile.col + tile.cols});
         xIn_.Next(stored_, tile);
         if (t_.transposed) toTokenRows_.Apply(sums_, stored_, Rows(tokens));
     }
 
-    __aicore__ inline void Write(const Range& tokens) {
+    __aicore__ __inline__ void Write(const Range& tokens) {
         const Tile tile = Stored(tokens);
         if (t_.transposed) toStored_.Apply(stored_, sums_, tile);
         if (t_.scale != 1.0f) AscendC::Muls(stored_, stored_, t_.scale, tile.Count());

@@ -10,7 +10,8 @@ namespace mindspeed_ops {
 
 class CrossEntropy {
 public:
-    __aicore__ inline CrossEntropy(AscendC::TPipe& pipe, const CrossEntropyTiling& plan, GM_ADDR logits, GM_ADDR labels)
+    __aicore__ __inline__ CrossEntropy(AscendC::TPipe& pipe, const CrossEntropyTiling& plan, GM_ADDR logits,
+                                       GM_ADDR labels)
         : plan_(plan),
           labels_(labels, plan),
           logitsIn_(pipe, {logits, plan.classes, plan.logitsType}, plan.tile),
@@ -24,7 +25,7 @@ public:
           picked_(AllocateFloats(pipe, kBatchRows)),
           counted_(AllocateFloats(pipe, kBatchRows)) {}
 
-    __aicore__ inline void Process(const Matrix& losses, const Matrix& counted, const Matrix& stats) {
+    __aicore__ __inline__ void Process(const Matrix& losses, const Matrix& counted, const Matrix& stats) {
         for (TileWalk walk = Batches(plan_, 2); !walk.Done(); walk.Advance()) {
             const Tile batch = walk.Current();
             // What gives a loss of zero.
@@ -47,7 +48,7 @@ public:
     }
 
 private:
-    __aicore__ inline void Read(const Range& rows, int64_t firstOfBatch) {
+    __aicore__ __inline__ void Read(const Range& rows, int64_t firstOfBatch) {
         // Finite, so that a strip of nothing but -inf adds zero and not NaN.
         constexpr float kLowest = -3.40282347e38f;
         logitsIn_.Start(rows, {0, plan_.classes});
@@ -73,7 +74,7 @@ private:
         }
     }
 
-    __aicore__ inline void Accumulate(const Tile& tile) {
+    __aicore__ __inline__ void Accumulate(const Tile& tile) {
         const int32_t rows = tile.rows;
         ReduceRows<Arithmetic::kMax>(ofStrip_, values_, scratch_, tile);
         AscendC::Max(ofStrip_, ofStrip_, maxima_, rows);
@@ -82,7 +83,7 @@ private:
             AscendC::Exp(maxima_, maxima_, rows);
             AscendC::Mul(sums_, sums_, maxima_, rows);
         }
-        AscendC::DataCopy(maxima_, ofStrip_, RoundUp(tile.rows, kBlockFloats));
+        CopyFloats(maxima_, ofStrip_, RoundUp(tile.rows, kBlockFloats));
         Spread(blocks_, maxima_, tile);
         ExpBelow(values_, blocks_, tile);
         ReduceRows<Arithmetic::kAdd>(ofStrip_, values_, scratch_, tile);

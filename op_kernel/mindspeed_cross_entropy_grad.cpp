@@ -10,8 +10,8 @@ namespace mindspeed_ops {
 
 class CrossEntropyGrad {
 public:
-    __aicore__ inline CrossEntropyGrad(AscendC::TPipe& pipe, const CrossEntropyTiling& plan, GM_ADDR logits,
-                                       GM_ADDR labels, GM_ADDR dlogits)
+    __aicore__ __inline__ CrossEntropyGrad(AscendC::TPipe& pipe, const CrossEntropyTiling& plan, GM_ADDR logits,
+                                           GM_ADDR labels, GM_ADDR dlogits)
         : plan_(plan),
           labels_(labels, plan),
           logitsIn_(pipe, {logits, plan.classes, plan.logitsType}, plan.tile),
@@ -22,7 +22,7 @@ public:
           stats_(AllocateFloats(pipe, 2 * kBatchRows)),
           g_(AllocateFloats(pipe, kBatchRows)) {}
 
-    __aicore__ inline void Process(const Matrix& stats, const Matrix& weights, float scale) {
+    __aicore__ __inline__ void Process(const Matrix& stats, const Matrix& weights, float scale) {
         for (TileWalk walk = Batches(plan_, 2); !walk.Done(); walk.Advance()) {
             const Tile batch = walk.Current();
             Prepare(stats, weights, scale, batch);
@@ -35,7 +35,7 @@ public:
     }
 
 private:
-    __aicore__ inline void Prepare(const Matrix& stats, const Matrix& weights, float scale, const Tile& batch) {
+    __aicore__ __inline__ void Prepare(const Matrix& stats, const Matrix& weights, float scale, const Tile& batch) {
         const Tile down{0, 0, batch.cols, 1, 1};
         Load(stats_, stats, batch, maximumBlocks_);
         if (weights.Present()) {
@@ -50,7 +50,7 @@ private:
         Spread(factorBlocks_, factors, down);
     }
 
-    __aicore__ inline void Differentiate(const Range& rows, int64_t firstOfBatch) {
+    __aicore__ __inline__ void Differentiate(const Range& rows, int64_t firstOfBatch) {
         logitsIn_.Start(rows, {0, plan_.classes});
         for (TileWalk walk(plan_.tile, rows, {0, plan_.classes}); !walk.Done(); walk.Advance()) {
             const Tile tile = walk.Current();
@@ -66,7 +66,7 @@ private:
         }
     }
 
-    __aicore__ inline void Zero(const Range& rows) {
+    __aicore__ __inline__ void Zero(const Range& rows) {
         TileWalk walk(plan_.tile, rows, {0, plan_.classes});
         AscendC::Duplicate(values_, 0.0f, walk.Current().Count());
         for (; !walk.Done(); walk.Advance()) dlogitsOut_.Put(values_, walk.Current());

@@ -12,8 +12,8 @@ namespace mindspeed_ops {
 
 class ExpertProduct {
 public:
-    __aicore__ inline ExpertProduct(AscendC::TPipe& pipe, const ExpertProductTiling& tiling, GM_ADDR x, GM_ADDR matrix,
-                                    GM_ADDR ids, GM_ADDR weights, GM_ADDR y)
+    __aicore__ __inline__ ExpertProduct(AscendC::TPipe& pipe, const ExpertProductTiling& tiling, GM_ADDR x,
+                                        GM_ADDR matrix, GM_ADDR ids, GM_ADDR weights, GM_ADDR y)
         : t_(tiling),
           own_(CoreSlice(tiling.groups * tiling.rows)),
           ids_{ids, tiling.idBytes},
@@ -27,7 +27,7 @@ public:
           dots_(AllocateFloats(pipe, kExpertBandRows)),
           sums_(AllocateFloats(pipe, kExpertBandRows)) {}
 
-    __aicore__ inline void Run() {
+    __aicore__ __inline__ void Run() {
         for (int64_t at = own_.begin; at < own_.end;) {
             const int64_t first = at % t_.rows;
             const auto count =
@@ -42,7 +42,7 @@ public:
 
 private:
     // `band` is a tile of y, so its columns are rows of the matrix.
-    __aicore__ inline void AddExpert(int64_t pair, const Tile& band) {
+    __aicore__ __inline__ void AddExpert(int64_t pair, const Tile& band) {
         const int64_t expert = ids_.Below(t_.experts, pair);
         if (expert < 0) return;
         const Range rows{expert * t_.rows + band.col, expert * t_.rows + band.col + band.cols};
@@ -66,7 +66,7 @@ private:
     }
 
     // Every instruction takes one repeat from each row. The products fold onto it before the slow reduction.
-    __aicore__ inline void DotWithX(const Floats& dots, const Tile& tile) {
+    __aicore__ __inline__ void DotWithX(const Floats& dots, const Tile& tile) {
         const uint32_t lanes = Least(kRepeatFloats, tile.cols);
         const AscendC::BinaryRepeatParams down(1, 1, 1, 8, Full(block_, tile).RowBlocks(), 0);
         Repeat<Arithmetic::kMul>(folded_, block_, x_, lanes, tile.rows, down);

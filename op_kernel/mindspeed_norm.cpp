@@ -13,8 +13,8 @@ namespace mindspeed_ops {
 
 class NormForward : NormBase {
 public:
-    __aicore__ inline NormForward(AscendC::TPipe& pipe, const NormTiling& tiling, const NormInputs& in, GM_ADDR y,
-                                  GM_ADDR rstd, GM_ADDR sum)
+    __aicore__ __inline__ NormForward(AscendC::TPipe& pipe, const NormTiling& tiling, const NormInputs& in, GM_ADDR y,
+                                      GM_ADDR rstd, GM_ADDR sum)
         : NormBase(pipe, tiling, in),
           rstdIn_(pipe, {rstd, tiling.rows, tiling.twoPass ? kFloat32 : kAbsent}, PerRowShape(tiling.tile)),
           rstdOut_(pipe, {rstd, tiling.rows, kFloat32}, PerRowShape(tiling.tile)),
@@ -24,7 +24,7 @@ public:
         if (gateIn_.Present()) denominator_ = AllocateTile(pipe, tiling.tile);
     }
 
-    __aicore__ inline void Run() {
+    __aicore__ __inline__ void Run() {
         if (t_.twoPass) MeasureWideRows();
         for (int64_t col = 0; col < t_.cols; col += t_.tile.cols) {
             const Range strip = Strip(col);
@@ -38,7 +38,7 @@ public:
     }
 
 private:
-    __aicore__ inline void MeasureWideRows() {
+    __aicore__ __inline__ void MeasureWideRows() {
         const Range cols{0, t_.cols};
         StartSum(rows_, cols);
         for (int64_t row = rows_.begin; row < rows_.end; ++row) {
@@ -54,12 +54,12 @@ private:
         AscendC::PipeBarrier<PIPE_ALL>();
     }
 
-    __aicore__ inline void NextRoundedSum(const Tile& tile) {
+    __aicore__ __inline__ void NextRoundedSum(const Tile& tile) {
         NextSum(tile);
         if (sumOut_.Present()) sumOut_.Put(x_, tile, t_.roundSum);
     }
 
-    __aicore__ inline void WriteRstd(const Tile& tile) {
+    __aicore__ __inline__ void WriteRstd(const Tile& tile) {
         const int32_t rows = static_cast<int32_t>(tile.rows);
         AscendC::Muls(dots_, dots_, t_.squareScale, rows);
         AscendC::Adds(dots_, dots_, t_.epsilon, rows);
@@ -69,7 +69,7 @@ private:
         rstdOut_.Put(rstd_, PerRowTile(tile));
     }
 
-    __aicore__ inline void Normalise(const Tile& tile) {
+    __aicore__ __inline__ void Normalise(const Tile& tile) {
         NextRoundedSum(tile);
         if (t_.twoPass) {
             rstdIn_.Next(rstd_, PerRowTile(tile));

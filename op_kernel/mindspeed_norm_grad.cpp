@@ -24,8 +24,8 @@ struct NormGradients {
 
 class NormBackward : NormBase {
 public:
-    __aicore__ inline NormBackward(AscendC::TPipe& pipe, const NormTiling& tiling, const NormInputs& in, GM_ADDR rstd,
-                                   const NormGradients& grads, GM_ADDR dots)
+    __aicore__ __inline__ NormBackward(AscendC::TPipe& pipe, const NormTiling& tiling, const NormInputs& in,
+                                       GM_ADDR rstd, const NormGradients& grads, GM_ADDR dots)
         : NormBase(pipe, tiling, in),
           dweightOut_{grads.dweight, tiling.cols, kFloat32},
           dbiasOut_{grads.dbias, tiling.cols, kFloat32},
@@ -47,7 +47,7 @@ public:
         if (biasIn_.Present()) bias_ = AllocateFloats(pipe, tiling.tile.pitch);
     }
 
-    __aicore__ inline void Run() {
+    __aicore__ __inline__ void Run() {
         if (t_.twoPass) MeasureWideRows();
         for (int64_t col = 0; col < t_.cols; col += t_.tile.cols) {
             const Range strip = Strip(col);
@@ -63,11 +63,11 @@ public:
 
 private:
     // With no weight and no gate, only the projection needs n. Its two factors of rstd can then go to the dot instead.
-    __aicore__ inline bool RstdIsDeferred() const {
+    __aicore__ __inline__ bool RstdIsDeferred() const {
         return !t_.xIsNormalised && !weightIn_.Present() && !gateIn_.Present();
     }
 
-    __aicore__ inline void StartInputs(const Range& cols) {
+    __aicore__ __inline__ void StartInputs(const Range& cols) {
         StartSum(rows_, cols);
         dyIn_.Start(rows_, cols);
         gateIn_.Start(rows_, cols);
@@ -75,7 +75,7 @@ private:
 
     // x_ = n and other_ = du. With a gate, slope_ is left as TimesSigmoid's denominator, and other_ lacks silu's
     // factor.
-    __aicore__ inline void NextInputs(const Tile& tile) {
+    __aicore__ __inline__ void NextInputs(const Tile& tile) {
         NextSum(tile);
         if (!t_.xIsNormalised && !RstdIsDeferred()) Scale(x_, PerRow(rstdBlocks_), tile);
         dyIn_.Next(other_, tile);
@@ -84,12 +84,12 @@ private:
         TimesSigmoid(other_, gate_, slope_, tile.Count());
     }
 
-    __aicore__ inline void NextRstd(const Tile& tile) {
+    __aicore__ __inline__ void NextRstd(const Tile& tile) {
         rstdIn_.Next(rstd_, PerRowTile(tile));
         Spread(rstdBlocks_, rstd_, tile);
     }
 
-    __aicore__ inline void MeasureWideRows() {
+    __aicore__ __inline__ void MeasureWideRows() {
         const Range cols{0, t_.cols};
         rstdIn_.Start({0, 1}, rows_);
         StartInputs(cols);
@@ -112,14 +112,14 @@ private:
         AscendC::PipeBarrier<PIPE_ALL>();
     }
 
-    __aicore__ inline void BeginStrip(const Range& strip) {
+    __aicore__ __inline__ void BeginStrip(const Range& strip) {
         LoadParameter(weight_, weightIn_, strip);
         if (gateIn_.Present()) LoadParameter(bias_, biasIn_, strip);
         if (weightIn_.Present()) AscendC::Duplicate(dweight_, 0.0f, static_cast<int32_t>(t_.tile.rows * t_.tile.pitch));
         if (biasIn_.Present()) AscendC::Duplicate(dbias_, 0.0f, static_cast<int32_t>(t_.tile.pitch));
     }
 
-    __aicore__ inline void EndStrip(const Range& strip) {
+    __aicore__ __inline__ void EndStrip(const Range& strip) {
         const Tile own = StripRow(AscendC::GetBlockIdx(), strip);
         if (biasIn_.Present()) Store(dbiasOut_, dbias_, own, other_);
         if (!weightIn_.Present()) return;
@@ -129,7 +129,7 @@ private:
     }
 
     // Writes dgate, and leaves other_ = du.
-    __aicore__ inline void DifferentiateGate(const Tile& tile) {
+    __aicore__ __inline__ void DifferentiateGate(const Tile& tile) {
         const int32_t count = tile.Count();
         if (t_.siluGate) {
             ToSiluExcess(slope_, gate_, count);
@@ -143,14 +143,14 @@ private:
         if (weightIn_.Present()) {
             Sweep<Arithmetic::kMul>(Full(gate_, tile), Full(x_, tile), EachRow(weight_), tile);
         } else {
-            AscendC::DataCopy(gate_, x_, count);
+            CopyFloats(gate_, x_, count);
         }
         if (biasIn_.Present()) Shift(gate_, EachRow(bias_), tile);
         AscendC::Mul(slope_, slope_, gate_, count);
         dgateOut_.Put(slope_, tile);
     }
 
-    __aicore__ inline void Differentiate(const Tile& tile) {
+    __aicore__ __inline__ void Differentiate(const Tile& tile) {
         NextRstd(tile);
         NextInputs(tile);
         if (gateIn_.Present()) DifferentiateGate(tile);

@@ -8,7 +8,7 @@
 namespace mindspeed_ops {
 
 // For each element of a square, the byte at which Gather finds its mirror image.
-__aicore__ inline AscendC::LocalTensor<uint32_t> MirrorOffsets(AscendC::TPipe& pipe) {
+__aicore__ __inline__ AscendC::LocalTensor<uint32_t> MirrorOffsets(AscendC::TPipe& pipe) {
     constexpr int32_t side = kSquareSide;
     constexpr int32_t bytes = sizeof(float);
     const AscendC::LocalTensor<int32_t> offsets = AllocateSquare(pipe).ReinterpretCast<int32_t>();

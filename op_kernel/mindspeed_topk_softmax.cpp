@@ -11,7 +11,7 @@
 namespace mindspeed_ops {
 
 // dst[row, col] = row * rowStep + col * colStep. The filled part doubles at each step.
-__aicore__ inline void FillSteps(const Integers& dst, const TileShape& shape, int32_t rowStep, int32_t colStep) {
+__aicore__ __inline__ void FillSteps(const Integers& dst, const TileShape& shape, int32_t rowStep, int32_t colStep) {
     const int32_t pitch = shape.pitch, rows = shape.rows, block = kBlockFloats;
     for (int32_t col = 0; col < block; ++col)
         dst.SetValue(col, col < static_cast<int32_t>(shape.cols) ? col * colStep : 0);
@@ -25,8 +25,8 @@ __aicore__ inline void FillSteps(const Integers& dst, const TileShape& shape, in
 class TopKSoftmax {
 public:
     // Sort32 needs its operands on 256 bytes, so they come first.
-    __aicore__ inline TopKSoftmax(AscendC::TPipe& pipe, const TopKTiling& plan, GM_ADDR logits, GM_ADDR weights,
-                                  GM_ADDR ids, GM_ADDR positions)
+    __aicore__ __inline__ TopKSoftmax(AscendC::TPipe& pipe, const TopKTiling& plan, GM_ADDR logits, GM_ADDR weights,
+                                      GM_ADDR ids, GM_ADDR positions)
         : plan_(plan),
           size_(RoundUp(plan.tile.rows * plan.tile.pitch, kRepeatFloats)),
           kept_(RoundUp(plan.k, kBlockFloats / 2)),
@@ -46,7 +46,7 @@ public:
           idsOut_(pipe, {ids, plan.k, kFloat32}, ChosenShape(plan)),
           positionsOut_(pipe, {positions, plan.k, plan.positionsType}, ChosenShape(plan)) {}
 
-    __aicore__ inline void Process() {
+    __aicore__ __inline__ void Process() {
         const Range tokens = CoreSlice(plan_.tokens), experts{0, plan_.tile.cols};
         logitsIn_.Start(tokens, experts);
         FillTables();
@@ -67,10 +67,10 @@ public:
 private:
     static constexpr uint32_t kEntryBytes = 8;
 
-    __aicore__ inline bool Padded() const { return plan_.tile.cols < plan_.tile.pitch; }
-    __aicore__ inline uint32_t Runs() const { return plan_.tile.pitch / kSortLength; }
+    __aicore__ __inline__ bool Padded() const { return plan_.tile.cols < plan_.tile.pitch; }
+    __aicore__ __inline__ uint32_t Runs() const { return plan_.tile.pitch / kSortLength; }
 
-    __aicore__ inline void FillTables() {
+    __aicore__ __inline__ void FillTables() {
         const TileShape chosen = ChosenShape(plan_);
         FillSteps(experts_, {plan_.tile.rows, plan_.tile.pitch, plan_.tile.pitch, 1}, 0, 1);
         if (Padded()) {
@@ -87,7 +87,7 @@ private:
     }
 
     // The manual gives the sort no order for NaN, or for zeros of both signs. NaN and padding rank as -inf.
-    __aicore__ inline void SortRuns(const Tile& tile) {
+    __aicore__ __inline__ void SortRuns(const Tile& tile) {
         const int32_t count = tile.Count();
         const float lowest = -__builtin_inff();
         AscendC::Adds(scores_, values_, 0.0f, count);
@@ -97,10 +97,10 @@ private:
         AscendC::Sort32(entries_, scores_, experts_.ReinterpretCast<uint32_t>(), count / kSortLength);
     }
 
-    static __aicore__ inline uint32_t Ways(uint32_t lists) { return lists >= 4 ? 4 : 2; }
+    static __aicore__ __inline__ uint32_t Ways(uint32_t lists) { return lists >= 4 ? 4 : 2; }
 
     // One instruction merges many groups only if each is four lists in a row. Two lists are given as their four halves.
-    __aicore__ inline void MergeRuns(const Tile& tile) {
+    __aicore__ __inline__ void MergeRuns(const Tile& tile) {
         const Floats best = values_;
         uint32_t length = kSortLength;
         for (uint32_t lists = Runs(); lists > 1; lists /= Ways(lists)) {
@@ -117,7 +117,7 @@ private:
         }
     }
 
-    __aicore__ inline void Write(const Tile& tile) {
+    __aicore__ __inline__ void Write(const Tile& tile) {
         const AscendC::LocalTensor<uint32_t> offsets = offsets_.ReinterpretCast<uint32_t>();
         AscendC::Gather(chosen_, entries_, offsets, sizeof(float), tile.Count());
         idsOut_.Put(chosen_, tile);

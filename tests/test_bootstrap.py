@@ -466,7 +466,8 @@ def test_preloading_runs_every_kernel_at_import_and_leaves_the_seed_alone():
         with torch.autograd.profiler.profile() as profile:
             import mindspeed_ops
         assert torch.equal(seed, torch.get_rng_state())
-        print(sorted({event.name for event in profile.function_events if event.name.startswith("mindspeed_ops::")}))
+        names = {event.name for event in profile.function_events if not event.name.endswith("::Backward")}
+        print(sorted(name for name in names if name.startswith("mindspeed_ops::")))
     """
     # The one that no sample call reaches launches only what the forward of its operator does.
     names = set(json.loads((INSTALLED / "manifest.json").read_text())["operators"]) - {"linear_cross_entropy_backward"}

@@ -281,3 +281,4 @@ def test_check_cann_finds_a_new_kernel_and_fails_on_its_bf16_add(checkout, tmp_p
     ]
     assert {"ok     op_kernel/mindspeed_planted.cpp float", "ok     op_host/planted.cpp"} <= set(lines)
     assert any("the A2 vector unit has no bf16 arithmetic" in line for line in lines)
+    assert any("only CANN's CPU-debug branches were checked" in line for line in lines)

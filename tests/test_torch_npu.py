@@ -94,6 +94,20 @@ def test_after_a_late_import_a_failure_in_cann_repeats_the_remedy(rig):
         assert error and ("export ASCEND_CUSTOM_OPP_PATH=" in error) == is_late
 
 
+@pytest.mark.parametrize("mode", "02")
+def test_a_refused_direct_launch_raises(rig, mode):
+    code = """
+        import torch, mindspeed_ops, host_acl
+        a, d = torch.ones(16, 16).bfloat16().npu(), torch.ones(16, 16).npu()
+        torch.npu.synchronize()
+        with host_acl.launches_refused():
+            mindspeed_ops.bf16_gemm_nt(a, a, d)
+            torch.npu.synchronize()
+    """
+    error = python(code, env={**rig, "TASK_QUEUE_ENABLE": mode}, status=1).stderr
+    assert "gemm: CANN refused the kernel's launch with status 107003" in error
+
+
 def test_torch_npu_without_cann_says_to_source_it(rig):
     error = python("import mindspeed_ops", env={**rig, "LD_LIBRARY_PATH": None}, status=1).stderr
     assert re.search(r"\nImportError: mindspeed_ops: torch_npu is installed.*libhccl.*Source CANN's set_env.sh", error)
@@ -108,7 +122,6 @@ def test_a_chip_wheel_without_torch_npu_says_to_install_it(rig):
     ("changes", "message"),
     [
         ({"HOST_ACL_SOC": "Ascend910_9382"}, "the wheel was built for ascend910b, and the chip is Ascend910_9382"),
-        ({"HOST_ACL_SOC": "Ascend910B"}, "the chip is Ascend910B. The kernels need an Atlas A2 or A3"),
         ({"MINDSPEED_OPS_LIB_DIR": None}, "the tensors are on npu, and this host wheel has kernels for cpu"),
     ],
 )
@@ -116,6 +129,12 @@ def test_the_wrong_wheel_names_both_sides_at_first_use(rig, changes, message):
     result = python("import mindspeed_ops; print('imported')", EVERY_OPERATOR, env={**rig, **changes}, status=1)
     assert "imported" in result.stdout
     assert message in result.stderr
+
+
+def test_the_first_910_is_no_a2(rig):
+    code = "import mindspeed_ops, torch; torch.npu.get_device_name = lambda _: 'Ascend910B'"
+    error = python(code, EVERY_OPERATOR, env=rig, status=1).stderr
+    assert "the chip is Ascend910B. The kernels need an Atlas A2 or A3" in error
 
 
 def test_a_private_format_goes_to_cann_for_conversion_and_is_not_read_as_it_lies(rig):
@@ -149,3 +168,23 @@ def test_doctor_on_an_npu(rig, changes, problem):
     assert report["versions"]["chip"] == changes.get("HOST_ACL_SOC", "Ascend910B1")
     assert set(report["checks"].values()) == {"reference" if problem else "ok"}
     assert [problem in found["message"] for found in report["problems"]] == ([True] if problem else [])
+
+
+def test_the_example_trains_on_npu_tensors_as_it_does_on_the_host(rig):
+    def losses(*through, env):
+        example = [ROOT / "examples/train_qwen3_next.py", "--steps=3", "--batch-size=2", "--generate=3"]
+        output = run(sys.executable, *through, *example, env=env).stdout
+        return output, [float(loss) for loss in re.findall(r"^ +\d/3 +(\S+)", output, re.M)]
+
+    (output, on_npu), (_, on_host) = losses("-m", "cpu_alias", env=rig), losses(env={})
+    assert "ascend910b wheel on npu" in output and "the same best byte at 3 of 3" in output
+    assert len(on_host) == 2 and on_npu == pytest.approx(on_host, abs=2e-4)
+
+
+def test_the_benchmark_on_an_npu_times_the_fused_rivals_and_leaves_one_file(rig, tmp_path):
+    command = [ROOT / "benchmarks/run.py", "--device=npu", "--rounds=1", "--only=top-k", "--only=call overhead"]
+    run(sys.executable, "-m", "cpu_alias", *command, env=rig, cwd=tmp_path)
+    (report,) = tmp_path.glob("*.md")
+    text = report.read_text()
+    assert "Ascend910B1" in text and "| forward and backward |" in text
+    assert re.search(r"\| top-k \| torch_npu's fused operator \| [\d.]+ \| [\d.]+ \| [\d.]+x \| 0 \|", text)

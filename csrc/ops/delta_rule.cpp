@@ -1,3 +1,5 @@
+#include <ATen/ops/constant_pad_nd.h>
+
 #include "direct.h"
 #include "op_kernel/catlass/delta_rule/plan.h"
 
@@ -15,6 +17,29 @@ struct Inputs {
     OptionalTensor initialState;
     OptionalTensor cuSeqlens;
 };
+
+// The cube writes whole fractals of columns. Channels of zeros fill a head up to them, and change no result.
+Tensor Padded(const Tensor& x, int64_t axes = 1) {
+    const auto gap = [&](int64_t axis) { return -x.size(axis) & (kPitchMultiple - 1); };
+    const int64_t rows = axes == 2 ? gap(-2) : 0;
+    return gap(-1) + rows == 0 ? x : at::constant_pad_nd(x, {0, gap(-1), 0, rows});
+}
+
+OptionalTensor PaddedState(const OptionalTensor& state) {
+    return state ? OptionalTensor(Padded(*state, 2)) : std::nullopt;
+}
+
+bool NeedsPadding(const Tensor& k, const Tensor& v) {
+    return !k.is_meta() && (k.size(3) | v.size(3)) % kPitchMultiple != 0;
+}
+
+Tensor Cut(const Tensor& padded, const Tensor& like) {
+    return padded.narrow(3, 0, like.size(3)).contiguous();
+}
+
+Tensor CutState(const Tensor& padded, const Tensor& k, const Tensor& v) {
+    return padded.dim() == 4 ? Cut(padded.narrow(2, 0, k.size(3)), v) : padded;
+}
 
 Tensor State(const Inputs& in, bool wanted) {
     return Output(in.q, {CountSequences(in.q, in.cuSeqlens), in.v.sym_size(2), in.q.sym_size(3), in.v.sym_size(3)},
@@ -101,6 +126,11 @@ private:
 std::tuple<Tensor, Tensor> Forward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
                                    const Tensor& beta, const OptionalTensor& initialState,
                                    const OptionalTensor& cuSeqlens, double scale, bool keepFinalState) {
+    if (NeedsPadding(k, v)) {
+        const auto [o, state] = Forward(Padded(q), Padded(k), Padded(v), g, beta, PaddedState(initialState), cuSeqlens,
+                                        scale, keepFinalState);
+        return {Cut(o, v), CutState(state, k, v)};
+    }
     const Inputs in{q, k, v, g, beta, initialState, cuSeqlens};
     const Tensor finalState = State(in, keepFinalState);
     const Tensor o = OutputLike(v);
@@ -116,6 +146,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> Gradients(const Tenso
                                                                      const Tensor& g, const Tensor& beta,
                                                                      const OptionalTensor& initialState,
                                                                      const OptionalTensor& cuSeqlens, double scale) {
+    if (NeedsPadding(k, v)) {
+        const auto [dq, dk, dv, dg, dbeta, dInitial] =
+            Gradients(Padded(dO), PaddedState(dFinal), Padded(q), Padded(k), Padded(v), g, beta,
+                      PaddedState(initialState), cuSeqlens, scale);
+        return {Cut(dq, q), Cut(dk, k), Cut(dv, v), dg, dbeta, CutState(dInitial, k, v)};
+    }
     const Inputs in{q, k, v, g, beta, initialState, cuSeqlens};
     const Tensor dq = OutputLike(q), dk = OutputLike(k), dv = OutputLike(v), dg = OutputLike(g),
                  dbeta = OutputLike(beta);

@@ -56,7 +56,7 @@ void Run(const char* op, const Gemm& gemm) {
     const int64_t tiles = (plan.m + kGemmTileRows - 1) / kGemmTileRows * ((plan.n + kGemmTileCols - 1) / kGemmTileCols);
     const int64_t blocks =
         call.Blocks(grouping == Grouping::kRowIndices ? tiles : tiles * std::max<int64_t>(plan.groupCount, 1));
-    if (plan.cType != kAbsent) {
+    if (plan.cType != kAbsent || plan.n % kPitchMultiple != 0) {
         plan.workspace = call.Writes("the workspace",
                                      Output(a, {blocks * kGemmHandOvers, kGemmTileRows, kGemmTileCols}, at::kFloat));
     }

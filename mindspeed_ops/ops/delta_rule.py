@@ -49,12 +49,12 @@ TRIANGLES = Tensors(
 
 def _rule_sample(s: Samples) -> dict[str, Any]:
     return {
-        "q": s.floats(1, 75, 1, 24),
-        "k": s.floats(1, 75, 1, 24),
-        "v": s.floats(1, 75, 2, 20),
+        "q": s.floats(1, 75, 1, 48),
+        "k": s.floats(1, 75, 1, 48),
+        "v": s.floats(1, 75, 2, 32),
         "g": s.floats(1, 75, 2, through=lambda x: -x.abs() / 10),
         "beta": s.floats(1, 75, 2, through=torch.sigmoid),
-        "initial_state": s.floats(3, 2, 24, 20),
+        "initial_state": s.floats(3, 2, 48, 32),
         "output_final_state": True,
         "use_qk_l2norm_in_kernel": True,
         "cu_seqlens": s.indices(0, 5, 5, 75),

@@ -7,7 +7,7 @@ namespace mindspeed_ops {
 
 constexpr uint32_t kVectorsPerCube = 2;
 
-__aicore__ inline int64_t BlockIndex() {
+__aicore__ __inline__ int64_t BlockIndex() {
     if ASCEND_IS_AIC {
         return AscendC::GetBlockIdx();
     } else {
@@ -16,12 +16,12 @@ __aicore__ inline int64_t BlockIndex() {
 }
 
 // Which of its block's two vector cores this one is.
-__aicore__ inline uint32_t VectorIndex() {
+__aicore__ __inline__ uint32_t VectorIndex() {
     return static_cast<uint32_t>(AscendC::GetBlockIdx() % kVectorsPerCube);
 }
 
 // The host passes addresses as integers.
-__aicore__ inline GM_ADDR At(uint64_t address) {
+__aicore__ __inline__ GM_ADDR At(uint64_t address) {
     return reinterpret_cast<GM_ADDR>(address);
 }
 
@@ -29,12 +29,12 @@ __aicore__ inline GM_ADDR At(uint64_t address) {
 struct Baton {
     uint16_t index;
 
-    __aicore__ inline void TakeFromVectors() const { AscendC::CrossCoreWaitFlag(index + kReturnOffset); }
-    __aicore__ inline void PassToVectors() const { AscendC::CrossCoreSetFlag<kWithinBlock, PIPE_FIX>(index); }
-    __aicore__ inline void TakeFromCube() const { AscendC::CrossCoreWaitFlag(index); }
+    __aicore__ __inline__ void TakeFromVectors() const { AscendC::CrossCoreWaitFlag(index + kReturnOffset); }
+    __aicore__ __inline__ void PassToVectors() const { AscendC::CrossCoreSetFlag<kWithinBlock, PIPE_FIX>(index); }
+    __aicore__ __inline__ void TakeFromCube() const { AscendC::CrossCoreWaitFlag(index); }
 
     // The flag follows one pipe, and must follow the core's reads as well as its writes.
-    __aicore__ inline void PassToCube() const {
+    __aicore__ __inline__ void PassToCube() const {
         Order<AscendC::HardEvent::MTE2_MTE3>();
         AscendC::CrossCoreSetFlag<kWithinBlock, PIPE_MTE3>(index + kReturnOffset);
     }

@@ -3,6 +3,8 @@
 // A product goes through the core in steps of k. A step is copied to L1 while the one before it is multiplied, even if
 // that belongs to another product, and L1 feeds the two halves of L0A and L0B in turn. A part of b that is still in L1
 // from two steps before is not copied again, so between two calls of Flush no factor may change.
+//
+// The compiler inserts no syncs on a cube core, so nothing here is inlined by force, and products can share their code.
 #pragma once
 
 #include "mixed.h"
@@ -41,6 +43,7 @@ struct Term {
     int64_t k;
 };
 
+// The cube writes whole fractals of columns, so its rows need room up to the next multiple of 16, and get junk there.
 struct Destination {
     Matrix matrix;
     // Adds to what is there, which must be floats. Nothing else adds to them meanwhile, so the bits do not vary.
@@ -64,7 +67,11 @@ public:
     }
 
     __aicore__ inline void Close() {
-        for (uint32_t i = 0; i < count; ++i) AscendC::WaitFlag<drained>(drained_[i]);
+        for (uint32_t i = 0; i < count; ++i) {
+            AscendC::WaitFlag<drained>(drained_[i]);
+            GetTPipePtr()->ReleaseEventID<filled>(filled_[i]);
+            GetTPipePtr()->ReleaseEventID<drained>(drained_[i]);
+        }
     }
 
     __aicore__ inline uint32_t BeginFill() {
@@ -103,8 +110,8 @@ class Multiplier {
     static constexpr uint32_t kSums = 2 * kRows * kCols * sizeof(float) <= Arch::L0C_SIZE ? 2 : 1;
     // With room for one sum only, unit flags let it leave, and the next begin, a fractal at a time.
     static constexpr bool kUnitFlags = kSums == 1;
-    static constexpr uint8_t kKeepUnits = kUnitFlags ? 2 : 0;
-    static constexpr uint8_t kPassUnits = kUnitFlags ? 3 : 0;
+    static constexpr uint8_t kKeepUnits = 2;
+    static constexpr uint8_t kPassUnits = 3;
     static_assert(2 * (kRows + kCols) * kDepth * sizeof(Element) <= Arch::L1_SIZE, "two steps must fit L1");
     static_assert(2 * kRows * kSlice * sizeof(Element) <= Arch::L0A_SIZE, "two slices of a must fit L0A");
     static_assert(2 * kCols * kSlice * sizeof(Element) <= Arch::L0B_SIZE, "two slices of b must fit L0B");
@@ -119,6 +126,8 @@ public:
             l0B_[i] = Allocate<Position::B2, Element>(pipe, kSlice * kCols);
             if (i < kSums) l0C_[i] = Allocate<Position::CO1, float>(pipe, kRows * kCols);
         }
+        // Fixpipe writes rows, and can follow the unit flags only if the products come row by row too.
+        if (kUnitFlags) AscendC::SetMMRowMajor();
     }
 
     // result [m, n] = the sum of the terms, each with k above zero. Its end is held back until the next call or Flush.
@@ -160,6 +169,7 @@ public:
         l1_.Close();
         l0_.Close();
         sums_.Close();
+        if (kUnitFlags) AscendC::SetMMColumnMajor();
     }
 
 private:
@@ -173,6 +183,9 @@ private:
         uint32_t stage;
         bool first;
         bool last;
+
+        // With unit flags, Fixpipe must take just the rows that were computed, and the cube cannot compute one alone.
+        __aicore__ inline bool UsesUnits() const { return kUnitFlags && m > 1; }
 
         __aicore__ inline bool SharesB(const Step& other) const {
             return k == other.k && n == other.n && b.data == other.b.data && b.pitch == other.b.pitch &&
@@ -220,10 +233,24 @@ private:
         held_ = step;
     }
 
+    // CATLASS loads a row of fractals at a time. Each load has a start-up, so a tall slice goes by columns.
+    __aicore__ inline static void LoadColumnsOfA(const Local& dst, const Local& src, const Step& step, uint32_t down,
+                                                 uint32_t deep) {
+        AscendC::LoadData2DParams column;
+        column.repeatTimes = down;
+        column.srcStride = step.a.transposed ? RoundUp(step.k, kSide) / kSide : 1;
+        column.dstGap = deep - 1;
+        column.ifTranspose = step.a.transposed;
+        const uint32_t fractal = kSide * kSide, next = step.a.transposed ? fractal : down * fractal;
+        for (uint32_t i = 0; i < deep; ++i) AscendC::LoadData(dst[i * fractal], src[i * next], column);
+    }
+
     template <typename Layout>
     __aicore__ inline void LoadA(uint32_t half, const Step& step, uint32_t done, uint32_t k) {
         const Layout layout = Padded<Layout>(step.m, step.k);
         const Local src = l1A_[step.stage][layout.GetOffset(Catlass::MatrixCoord(0u, done))];
+        const uint32_t down = RoundUp(step.m, kSide) / kSide, deep = RoundUp(k, kSide) / kSide;
+        if (down > deep) return LoadColumnsOfA(l0A_[half], src, step, down, deep);
         Catlass::Gemm::Tile::CopyL1ToL0A<Arch, Typed<Layout, Position::A1>>()(l0A_[half], src, Padded<ZZ>(step.m, k),
                                                                               layout);
     }
@@ -237,7 +264,10 @@ private:
     }
 
     __aicore__ inline void Compute(const Step& step) {
+        const bool units = step.UsesUnits();
         if (step.first && !kUnitFlags) sum_ = sums_.BeginFill();
+        if (step.first && kUnitFlags && !(units && usedUnits_)) Order<Event::FIX_M>();
+        usedUnits_ = units;
         l1_.BeginDrain(step.stage);
         for (uint32_t done = 0; done < step.k; done += kSlice) {
             const uint32_t k = Least(kSlice, step.k - done);
@@ -247,9 +277,10 @@ private:
             l0_.EndFill(half);
             l0_.BeginDrain(half);
             // With one row the cube would change to another layout. Rows past m hold junk, and are never written out.
+            const uint8_t unitFlag = !units ? 0 : step.last && done + k == step.k ? kPassUnits : kKeepUnits;
             Catlass::Gemm::Tile::TileMmad<Arch, Typed<RowMajor>, Typed<RowMajor>, void>()(
-                l0C_[sum_], l0A_[half], l0B_[half], RoundUp(step.m, kSide), RoundUp(step.n, kSide), k,
-                step.first && done == 0, step.last && done + k == step.k ? kPassUnits : kKeepUnits);
+                l0C_[sum_], l0A_[half], l0B_[half], units ? step.m : RoundUp(step.m, kSide), RoundUp(step.n, kSide), k,
+                step.first && done == 0, unitFlag);
             l0_.EndDrain(half);
         }
         l1_.EndDrain(step.stage);
@@ -259,9 +290,10 @@ private:
     template <typename T>
     __aicore__ inline void CopyOut(const Step& step) {
         const Matrix& matrix = step.result.matrix;
+        const uint32_t n = RoundUp(step.n, kSide);
         Catlass::Gemm::Tile::CopyL0CToGm<Arch, float, Typed<RowMajor, Position::GM, T>>()(
-            Global<T>(matrix.data), l0C_[sum_], RowMajor(step.m, step.n, matrix.width),
-            ZN::MakeLayoutInL0C(Catlass::MatrixCoord(step.m, step.n)), kPassUnits);
+            Global<T>(matrix.data), l0C_[sum_], RowMajor(step.m, n, matrix.width),
+            ZN::MakeLayoutInL0C(Catlass::MatrixCoord(step.m, n)), step.UsesUnits() ? kPassUnits : 0);
     }
 
     __aicore__ inline void Store(const Step& step) {
@@ -270,10 +302,12 @@ private:
         if (!kUnitFlags) {
             sums_.EndFill(sum_);
             sums_.BeginDrain(sum_);
+        } else if (!step.UsesUnits()) {
+            Order<Event::M_FIX>();
         }
         if (result.add) AscendC::SetAtomicAdd<float>();
         result.matrix.type == kFloat32 ? CopyOut<float>(step) : CopyOut<Element>(step);
-        if (result.add) AscendC::SetAtomicNone();
+        if (result.add) AscendC::DisableDmaAtomic();
         if (!kUnitFlags) sums_.EndDrain(sum_);
         if (result.handOver) result.baton.PassToVectors();
     }
@@ -287,6 +321,7 @@ private:
     Local l0B_[2];
     AscendC::LocalTensor<float> l0C_[kSums];
     uint32_t sum_ = 0;
+    bool usedUnits_ = true;
     Step held_{};
     // The last to use the stage that is filled next.
     Step before_{};

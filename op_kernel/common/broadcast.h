@@ -11,35 +11,35 @@ struct Operand {
     uint32_t rowStep;
     uint32_t colStep;
 
-    __aicore__ inline Floats At(uint32_t row, uint32_t col) const { return data[row * rowStep + col * colStep]; }
-    __aicore__ inline uint32_t RowBlocks() const { return rowStep / kBlockFloats; }
-    __aicore__ inline uint32_t RepeatBlocks() const { return colStep * 8; }
+    __aicore__ __inline__ Floats At(uint32_t row, uint32_t col) const { return data[row * rowStep + col * colStep]; }
+    __aicore__ __inline__ uint32_t RowBlocks() const { return rowStep / kBlockFloats; }
+    __aicore__ __inline__ uint32_t RepeatBlocks() const { return colStep * 8; }
 };
 
-__aicore__ inline Operand Full(const Floats& data, const Tile& tile) {
+__aicore__ __inline__ Operand Full(const Floats& data, const Tile& tile) {
     return {data, tile.pitch, 1};
 }
 
 // The same row for every row.
-__aicore__ inline Operand EachRow(const Floats& row) {
+__aicore__ __inline__ Operand EachRow(const Floats& row) {
     return {row, 0, 1};
 }
 
 // One value for each row, as Spread leaves them.
-__aicore__ inline Operand PerRow(const Floats& blocks) {
+__aicore__ __inline__ Operand PerRow(const Floats& blocks) {
     return {blocks, kBlockFloats, 0};
 }
 
 // Fills a block with each row's value. It writes whole groups of eight rows.
-__aicore__ inline void Spread(const Floats& blocks, const Floats& values, const Tile& tile) {
+__aicore__ __inline__ void Spread(const Floats& blocks, const Floats& values, const Tile& tile) {
     AscendC::Brcb(blocks, values, (tile.rows + 7) / 8, AscendC::BrcbRepeatParams(1, 8));
 }
 
 enum class Arithmetic { kAdd, kSub, kMul, kDiv, kMax, kMulAdd };
 
 template <Arithmetic op>
-__aicore__ inline void Repeat(const Floats& dst, const Floats& a, const Floats& b, uint32_t lanes, uint32_t repeats,
-                              const AscendC::BinaryRepeatParams& strides) {
+__aicore__ __inline__ void Repeat(const Floats& dst, const Floats& a, const Floats& b, uint32_t lanes, uint32_t repeats,
+                                  const AscendC::BinaryRepeatParams& strides) {
     if (lanes == 0 || repeats == 0) return;
     const uint64_t mask = lanes;
     if constexpr (op == Arithmetic::kAdd) {
@@ -59,7 +59,7 @@ __aicore__ inline void Repeat(const Floats& dst, const Floats& a, const Floats& 
 
 // dst = a op b, or dst + a * b, on the tile's own elements and none of its junk. Only b may be PerRow.
 template <Arithmetic op>
-__aicore__ inline void Sweep(const Operand& dst, const Operand& a, const Operand& b, const Tile& tile) {
+__aicore__ __inline__ void Sweep(const Operand& dst, const Operand& a, const Operand& b, const Tile& tile) {
     if (tile.pitch <= kNarrowCols) {
         const AscendC::BinaryRepeatParams down(1, 1, b.colStep, dst.RowBlocks(), a.RowBlocks(), b.RowBlocks());
         for (uint32_t col = 0; col < tile.cols; col += kRepeatFloats) {
@@ -76,26 +76,26 @@ __aicore__ inline void Sweep(const Operand& dst, const Operand& a, const Operand
     }
 }
 
-__aicore__ inline void Scale(const Floats& data, const Operand& factor, const Tile& tile) {
+__aicore__ __inline__ void Scale(const Floats& data, const Operand& factor, const Tile& tile) {
     Sweep<Arithmetic::kMul>(Full(data, tile), Full(data, tile), factor, tile);
 }
 
-__aicore__ inline void Shift(const Floats& data, const Operand& offset, const Tile& tile) {
+__aicore__ __inline__ void Shift(const Floats& data, const Operand& offset, const Tile& tile) {
     Sweep<Arithmetic::kAdd>(Full(data, tile), Full(data, tile), offset, tile);
 }
 
 // Adds every row of the tile to `total`. The chip lets one repeat read the last one's result only as the second source.
-__aicore__ inline void AccumulateRows(const Floats& total, const Floats& data, const Tile& tile) {
+__aicore__ __inline__ void AccumulateRows(const Floats& total, const Floats& data, const Tile& tile) {
     Sweep<Arithmetic::kAdd>(EachRow(total), Full(data, tile), EachRow(total), tile);
 }
 
-__aicore__ inline uint32_t RowDotScratchFloats(const TileShape& shape) {
+__aicore__ __inline__ uint32_t RowDotScratchFloats(const TileShape& shape) {
     return shape.pitch <= kNarrowCols ? shape.rows * kRepeatFloats : kFoldFloats;
 }
 
 // dots[row] = a[row] . b[row]. The products fold onto one repeat before the slow reduction, which runs once a row.
-__aicore__ inline void RowDots(const Floats& dots, const Floats& a, const Floats& b, const Floats& scratch,
-                               const Tile& tile) {
+__aicore__ __inline__ void RowDots(const Floats& dots, const Floats& a, const Floats& b, const Floats& scratch,
+                                   const Tile& tile) {
     const uint32_t lanes = Least(kRepeatFloats, tile.cols);
     if (tile.pitch <= kNarrowCols) {
         const uint32_t rowBlocks = Full(a, tile).RowBlocks();

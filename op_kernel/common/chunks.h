@@ -34,17 +34,17 @@ struct ChunkOrder {
 // The chunks of every `workers`-th task.
 class ChunkWalk {
 public:
-    __aicore__ inline ChunkWalk() {}
+    __aicore__ __inline__ ChunkWalk() {}
 
-    __aicore__ inline ChunkWalk(GM_ADDR offsets, const SequenceLayout& layout, const ChunkOrder& order, int64_t worker,
-                                int64_t workers)
+    __aicore__ __inline__ ChunkWalk(GM_ADDR offsets, const SequenceLayout& layout, const ChunkOrder& order,
+                                    int64_t worker, int64_t workers)
         : sequences_(offsets, layout, {0, layout.tokens}), order_(order), workers_(workers), task_(worker) {
         Seek();
     }
 
-    __aicore__ inline bool Done() const { return sequences_.Done(); }
+    __aicore__ __inline__ bool Done() const { return sequences_.Done(); }
 
-    __aicore__ inline Chunk Current() const {
+    __aicore__ __inline__ Chunk Current() const {
         const bool any = order_.kind == ChunkOrder::kAny;
         const int64_t groups = order_.heads / order_.together;
         const int64_t index = any ? task_ / groups : order_.kind == ChunkOrder::kForward ? step_ : Steps() - 1 - step_;
@@ -59,7 +59,7 @@ public:
                 left <= order_.size};
     }
 
-    __aicore__ inline void Advance() {
+    __aicore__ __inline__ void Advance() {
         if (++step_ < Steps()) return;
         step_ = 0;
         task_ += workers_;
@@ -67,18 +67,20 @@ public:
     }
 
 private:
-    __aicore__ inline int64_t Chunks() const { return (sequences_.Tokens().Size() + order_.size - 1) / order_.size; }
+    __aicore__ __inline__ int64_t Chunks() const {
+        return (sequences_.Tokens().Size() + order_.size - 1) / order_.size;
+    }
 
-    __aicore__ inline int64_t Steps() const {
+    __aicore__ __inline__ int64_t Steps() const {
         return order_.kind == ChunkOrder::kAny ? order_.together : Greatest<int64_t>(Chunks(), 1);
     }
 
-    __aicore__ inline int64_t Tasks() const {
+    __aicore__ __inline__ int64_t Tasks() const {
         if (order_.kind == ChunkOrder::kAny) return Chunks() * (order_.heads / order_.together);
         return Chunks() > 0 || order_.withEmpty ? order_.heads : 0;
     }
 
-    __aicore__ inline void Seek() {
+    __aicore__ __inline__ void Seek() {
         for (; !Done() && task_ >= Tasks(); sequences_.Advance()) task_ -= Tasks();
     }
 

@@ -11,18 +11,18 @@ public:
     // The most elements of a tile, its junk included.
     static constexpr uint32_t kElements = 4096;
 
-    __aicore__ inline explicit Port(AscendC::TPipe& pipe) {
+    __aicore__ __inline__ explicit Port(AscendC::TPipe& pipe) {
         pipe.InitBuffer(in_, 2, kElements * sizeof(float));
         pipe.InitBuffer(out_, 2, kElements * sizeof(float));
     }
 
     // Walks a matrix in bands of whole rows. A row has at most kNarrowCols elements.
-    __aicore__ inline static TileWalk Bands(const Range& rows, uint32_t cols) {
+    __aicore__ __inline__ static TileWalk Bands(const Range& rows, uint32_t cols) {
         const uint32_t pitch = RoundUp(cols, kPitchMultiple);
         return TileWalk({Least(kElements / pitch, kRepeatFloats), cols, pitch, 1}, rows, {0, cols});
     }
 
-    __aicore__ inline void Read(const Floats& dst, const Matrix& src, const Tile& tile) {
+    __aicore__ __inline__ void Read(const Floats& dst, const Matrix& src, const Tile& tile) {
         Bytes raw = in_.AllocTensor<uint8_t>();
         src.CopyIn(raw, tile);
         in_.EnQue(raw);
@@ -32,13 +32,13 @@ public:
     }
 
     // An absent matrix reads as zeros.
-    __aicore__ inline void ReadOrZero(const Floats& dst, const Matrix& src, const Tile& tile) {
+    __aicore__ __inline__ void ReadOrZero(const Floats& dst, const Matrix& src, const Tile& tile) {
         src.Present() ? Read(dst, src, tile) : AscendC::Duplicate(dst, 0.0f, tile.Count());
     }
 
     // `rounded`, if given, is left holding the values as they were stored.
-    __aicore__ inline void Write(const Matrix& dst, const Floats& src, const Tile& tile,
-                                 const Floats* rounded = nullptr) {
+    __aicore__ __inline__ void Write(const Matrix& dst, const Floats& src, const Tile& tile,
+                                     const Floats* rounded = nullptr) {
         Bytes raw = out_.AllocTensor<uint8_t>();
         dst.FromFloats(raw, src, tile);
         if (rounded != nullptr) dst.ToFloats(*rounded, raw, tile);

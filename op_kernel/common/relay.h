@@ -7,7 +7,7 @@ namespace mindspeed_ops {
 
 class Relay {
 public:
-    __aicore__ inline Relay(AscendC::TPipe& pipe, uint32_t bytes) {
+    __aicore__ __inline__ Relay(AscendC::TPipe& pipe, uint32_t bytes) {
         if (bytes == 0) return;
         AscendC::TBuf<AscendC::TPosition::VECIN> buffer;
         pipe.InitBuffer(buffer, 2 * bytes);
@@ -16,11 +16,11 @@ public:
     }
 
     // Where copies in go.
-    __aicore__ inline const Bytes& Filling() const { return filling_; }
+    __aicore__ __inline__ const Bytes& Filling() const { return filling_; }
 
     // Swaps the buffers, and returns the filled one. The caller copies it out before the next turn.
     // The two pipes meet here, so one buffer fills while the other drains.
-    __aicore__ inline const Bytes& Turn() {
+    __aicore__ __inline__ const Bytes& Turn() {
         Order<AscendC::HardEvent::MTE2_MTE3>();
         Order<AscendC::HardEvent::MTE3_MTE2>();
         const Bytes filled = filling_;

@@ -12,9 +12,9 @@ namespace mindspeed_ops {
 // between its predecessor and that count, so the sequences always cover the tokens exactly once.
 class SequenceWalk {
 public:
-    __aicore__ inline SequenceWalk() {}
+    __aicore__ __inline__ SequenceWalk() {}
 
-    __aicore__ inline SequenceWalk(GM_ADDR offsets, const SequenceLayout& layout, const Range& slice)
+    __aicore__ __inline__ SequenceWalk(GM_ADDR offsets, const SequenceLayout& layout, const Range& slice)
         : offsets_(offsets), layout_(layout), slice_(slice) {
         if (layout.offsetBytes == 0 && layout.length > 0) {
             index_ = slice.begin / layout.length;
@@ -23,27 +23,27 @@ public:
         Seek();
     }
 
-    __aicore__ inline bool Done() const {
+    __aicore__ __inline__ bool Done() const {
         return index_ >= layout_.count || (tokens_.begin >= slice_.end && slice_.end < layout_.tokens);
     }
 
-    __aicore__ inline int64_t Index() const { return index_; }
-    __aicore__ inline Range Tokens() const { return tokens_; }
+    __aicore__ __inline__ int64_t Index() const { return index_; }
+    __aicore__ __inline__ Range Tokens() const { return tokens_; }
 
-    __aicore__ inline void Advance() {
+    __aicore__ __inline__ void Advance() {
         ++index_;
         Seek();
     }
 
 private:
-    __aicore__ inline void Seek() {
+    __aicore__ __inline__ void Seek() {
         for (; index_ < layout_.count; ++index_) {
             tokens_ = {tokens_.end, Least(Greatest(End(), tokens_.end), layout_.tokens)};
             if (tokens_.end > slice_.begin || tokens_.begin >= slice_.begin) return;
         }
     }
 
-    __aicore__ inline int64_t End() const {
+    __aicore__ __inline__ int64_t End() const {
         if (index_ + 1 == layout_.count) return layout_.tokens;
         if (layout_.offsetBytes == 0) return tokens_.end + layout_.length;
         return IdList{offsets_, layout_.offsetBytes}.At(index_ + 1);

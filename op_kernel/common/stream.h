@@ -10,21 +10,21 @@ constexpr int32_t kMaxStreamDepth = 2;
 // An absent matrix takes no buffer, and Start does nothing for it.
 class TileReader {
 public:
-    __aicore__ inline TileReader(AscendC::TPipe& pipe, const Matrix& source, const TileShape& shape)
+    __aicore__ __inline__ TileReader(AscendC::TPipe& pipe, const Matrix& source, const TileShape& shape)
         : source_(source), shape_(shape) {
         if (Present()) pipe.InitBuffer(queue_, shape.depth, shape.rows * shape.pitch * source.ElementBytes());
     }
 
-    __aicore__ inline bool Present() const { return source_.Present(); }
+    __aicore__ __inline__ bool Present() const { return source_.Present(); }
 
     // Begins fetching a rectangle. The caller must take all its tiles, in TileWalk's order.
-    __aicore__ inline void Start(const Range& rows, const Range& cols) {
+    __aicore__ __inline__ void Start(const Range& rows, const Range& cols) {
         if (!Present()) return;
         ahead_ = TileWalk(shape_, rows, cols);
         for (uint32_t i = 0; i < shape_.depth; ++i) Fetch();
     }
 
-    __aicore__ inline void Next(const Floats& dst, const Tile& tile) {
+    __aicore__ __inline__ void Next(const Floats& dst, const Tile& tile) {
         Bytes raw = queue_.DeQue<uint8_t>();
         source_.ToFloats(dst, raw, tile);
         queue_.FreeTensor(raw);
@@ -32,7 +32,7 @@ public:
     }
 
 private:
-    __aicore__ inline void Fetch() {
+    __aicore__ __inline__ void Fetch() {
         if (ahead_.Done()) return;
         const Bytes raw = queue_.AllocTensor<uint8_t>();
         source_.CopyIn(raw, ahead_.Current());
@@ -48,14 +48,15 @@ private:
 
 class TileWriter {
 public:
-    __aicore__ inline TileWriter(AscendC::TPipe& pipe, const Matrix& target, const TileShape& shape) : target_(target) {
+    __aicore__ __inline__ TileWriter(AscendC::TPipe& pipe, const Matrix& target, const TileShape& shape)
+        : target_(target) {
         if (Present()) pipe.InitBuffer(queue_, shape.depth, shape.rows * shape.pitch * target.ElementBytes());
     }
 
-    __aicore__ inline bool Present() const { return target_.Present(); }
+    __aicore__ __inline__ bool Present() const { return target_.Present(); }
 
     // With `roundSource`, src is left holding the values as they were stored.
-    __aicore__ inline void Put(const Floats& src, const Tile& tile, bool roundSource = false) {
+    __aicore__ __inline__ void Put(const Floats& src, const Tile& tile, bool roundSource = false) {
         Bytes raw = queue_.AllocTensor<uint8_t>();
         target_.FromFloats(raw, src, tile);
         if (roundSource && target_.type != kFloat32) target_.ToFloats(src, raw, tile);
@@ -66,7 +67,7 @@ public:
     }
 
     // Writes the rows of the tile that lie in `wanted`.
-    __aicore__ inline void PutRows(const Floats& src, const Tile& tile, const Range& wanted) {
+    __aicore__ __inline__ void PutRows(const Floats& src, const Tile& tile, const Range& wanted) {
         const Range rows = tile.Rows().Within(wanted);
         if (!rows.Empty()) Put(src[(rows.begin - tile.row) * tile.pitch], tile.WithRows(rows));
     }
@@ -77,11 +78,11 @@ private:
 };
 
 // One value for each row of a matrix streams as a matrix of one row.
-__aicore__ inline TileShape PerRowShape(const TileShape& shape) {
+__aicore__ __inline__ TileShape PerRowShape(const TileShape& shape) {
     return {1, shape.rows, RoundUp(shape.rows, kPitchMultiple), 1};
 }
 
-__aicore__ inline Tile PerRowTile(const Tile& tile) {
+__aicore__ __inline__ Tile PerRowTile(const Tile& tile) {
     return {0, tile.row, 1, tile.rows, RoundUp(tile.rows, kPitchMultiple)};
 }
 

@@ -8,22 +8,22 @@ namespace mindspeed_ops {
 constexpr uint32_t kSquareSide = kRepeatFloats;
 constexpr uint32_t kSquareFloats = kSquareSide * kSquareSide;
 
-__aicore__ inline Tile Square(uint32_t side) {
+__aicore__ __inline__ Tile Square(uint32_t side) {
     return {0, 0, side, side, kSquareSide};
 }
 
-__aicore__ inline Floats AllocateSquare(AscendC::TPipe& pipe) {
+__aicore__ __inline__ Floats AllocateSquare(AscendC::TPipe& pipe) {
     return AllocateTile(pipe, {kSquareSide, kSquareSide, kSquareSide, 1});
 }
 
-__aicore__ inline void RowSums(const Floats& sums, const Floats& data, const Tile& square) {
+__aicore__ __inline__ void RowSums(const Floats& sums, const Floats& data, const Tile& square) {
     AscendC::WholeReduceSum(sums, data, static_cast<int32_t>(square.cols), static_cast<int32_t>(square.rows), 1, 1, 8);
 }
 
 class Triangle {
 public:
     // The mask with the diagonal is the one without it, a row further on.
-    __aicore__ inline explicit Triangle(AscendC::TPipe& pipe)
+    __aicore__ __inline__ explicit Triangle(AscendC::TPipe& pipe)
         : ones_(AllocateFloats(pipe, kSquareFloats + kSquareSide)) {
         AscendC::Duplicate(ones_, 0.0f, kSquareFloats + kSquareSide);
         for (int32_t row = 1; row <= static_cast<int32_t>(kSquareSide); ++row)
@@ -31,12 +31,12 @@ public:
     }
 
     // 1 where col < row, or where col <= row, and 0 elsewhere.
-    __aicore__ inline Floats Below() const { return ones_; }
-    __aicore__ inline Floats Lower() const { return ones_[kSquareSide]; }
+    __aicore__ __inline__ Floats Below() const { return ones_; }
+    __aicore__ __inline__ Floats Lower() const { return ones_[kSquareSide]; }
 
     // sums[i] = the sum of values[j] over the j that `mask` has in row i.
-    __aicore__ inline void SumsUpTo(const Floats& sums, const Floats& values, const Floats& mask, const Floats& scratch,
-                                    const Tile& square) const {
+    __aicore__ __inline__ void SumsUpTo(const Floats& sums, const Floats& values, const Floats& mask,
+                                        const Floats& scratch, const Tile& square) const {
         Sweep<Arithmetic::kMul>(Full(scratch, square), Full(mask, square), EachRow(values), square);
         RowSums(sums, scratch, square);
     }
@@ -44,8 +44,8 @@ public:
     // x = the transpose of the inverse of I - a, where a is read only below its diagonal. Outside the square x is I.
     //
     // This is substitution, in float. Series and repeated squaring pass through huge terms when keys repeat.
-    __aicore__ inline void InvertTransposed(const Floats& x, const Floats& a, const Floats& scratch,
-                                            const Tile& square) const {
+    __aicore__ __inline__ void InvertTransposed(const Floats& x, const Floats& a, const Floats& scratch,
+                                                const Tile& square) const {
         constexpr uint32_t kSpreadRows = kSquareFloats / (kSquareSide * kBlockFloats);
         AscendC::Sub(x, Lower(), Below(), kSquareFloats);
         for (uint32_t j = square.rows; j-- > 1;) {

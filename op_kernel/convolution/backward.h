@@ -25,8 +25,8 @@ struct ConvGradients {
 
 class ConvBackward : ConvBase {
 public:
-    __aicore__ inline ConvBackward(AscendC::TPipe& pipe, const ConvTiling& tiling, const ConvInputs& in,
-                                   const ConvGradients& grads)
+    __aicore__ __inline__ ConvBackward(AscendC::TPipe& pipe, const ConvTiling& tiling, const ConvInputs& in,
+                                       const ConvGradients& grads)
         : ConvBase(pipe, tiling, in),
           dfinalIn_{grads.dfinal, tiling.channels * tiling.taps, tiling.finalType},
           dinitialOut_{grads.dinitial, tiling.channels * tiling.taps, tiling.initialType},
@@ -41,7 +41,7 @@ public:
         if (dinitialOut_.Present()) dinitial_ = AllocateFloats(pipe, tiling.taps * tiling.tile.pitch);
     }
 
-    __aicore__ inline void Run() {
+    __aicore__ __inline__ void Run() {
         for (int64_t index = AscendC::GetBlockIdx(); index < Units(); index += AscendC::GetBlockNum()) {
             const ConvUnit unit = BeginUnit(index);
             const Tile weightRows = StripRows(unit, {unit.slice * t_.taps, (unit.slice + 1) * t_.taps});
@@ -61,9 +61,9 @@ public:
     }
 
 private:
-    __aicore__ inline Floats SumsOf(uint32_t tap) const { return dweight_[tap * sumRows_ * t_.tile.pitch]; }
+    __aicore__ __inline__ Floats SumsOf(uint32_t tap) const { return dweight_[tap * sumRows_ * t_.tile.pitch]; }
 
-    __aicore__ inline void RunSequence(const ConvUnit& unit, const ConvSequenceWalk& sequence) {
+    __aicore__ __inline__ void RunSequence(const ConvUnit& unit, const ConvSequenceWalk& sequence) {
         const Range tokens = sequence.Tokens();
         const Range read = BeginSequence(unit, sequence, t_.taps);
         const Range own = tokens.Within(unit.tokens);
@@ -97,7 +97,7 @@ private:
         if (ownsInitial) states_.Write(dinitialOut_, dinitial_, sequence.Index(), unit.strip);
     }
 
-    __aicore__ inline void NextDz(const Tile& tile) {
+    __aicore__ __inline__ void NextDz(const Tile& tile) {
         xIn_.Next(x_.Fresh(), tile);
         dyIn_.Next(dz_.Fresh(), tile);
         if (!t_.silu) return;
@@ -107,7 +107,7 @@ private:
         AscendC::MulAddDst(dz_.Fresh(), dz_.Fresh(), scratch_, tile.Count());
     }
 
-    __aicore__ inline void AccumulateParameters(const Tile& tile, const Range& own) {
+    __aicore__ __inline__ void AccumulateParameters(const Tile& tile, const Range& own) {
         const Range rows = tile.Rows().Within(own);
         if (rows.Empty()) return;
         const Tile counted = tile.WithRows(rows);
@@ -123,14 +123,13 @@ private:
     }
 
     // z_ holds the gradient of the rows `taps` before the tile's.
-    __aicore__ inline void Emit(const Tile& tile, const Range& own, const Range& initial) {
+    __aicore__ __inline__ void Emit(const Tile& tile, const Range& own, const Range& initial) {
         const Tile trailing = tile.WithRows({tile.row - t_.taps, tile.row + tile.rows - t_.taps});
         dxOut_.PutRows(z_, trailing, own);
         const Range rows = trailing.Rows().Within(initial);
         if (rows.Empty()) return;
-        AscendC::DataCopy(dinitial_[(rows.begin - initial.begin) * tile.pitch],
-                          z_[(rows.begin - trailing.row) * tile.pitch],
-                          static_cast<uint32_t>(rows.Size()) * tile.pitch);
+        CopyFloats(dinitial_[(rows.begin - initial.begin) * tile.pitch], z_[(rows.begin - trailing.row) * tile.pitch],
+                   static_cast<uint32_t>(rows.Size()) * tile.pitch);
     }
 
     const Matrix dfinalIn_;

@@ -27,20 +27,20 @@ struct ConvUnit {
 // A tile of rows, after the `taps` rows that came before it. For x, those rows are the state.
 class Window {
 public:
-    __aicore__ inline Window(AscendC::TPipe& pipe, const ConvTiling& tiling)
+    __aicore__ __inline__ Window(AscendC::TPipe& pipe, const ConvTiling& tiling)
         : taps_(tiling.taps),
           pitch_(tiling.tile.pitch),
           data_(AllocateFloats(pipe, (tiling.taps + tiling.tile.rows) * tiling.tile.pitch + kBankSkewFloats)) {}
 
-    __aicore__ inline Floats From(uint32_t row) const { return data_[row * pitch_]; }
-    __aicore__ inline Floats History() const { return data_; }
-    __aicore__ inline Floats Fresh() const { return From(taps_); }
-    __aicore__ inline void ClearHistory() { AscendC::Duplicate(data_, 0.0f, static_cast<int32_t>(taps_ * pitch_)); }
+    __aicore__ __inline__ Floats From(uint32_t row) const { return data_[row * pitch_]; }
+    __aicore__ __inline__ Floats History() const { return data_; }
+    __aicore__ __inline__ Floats Fresh() const { return From(taps_); }
+    __aicore__ __inline__ void ClearHistory() { AscendC::Duplicate(data_, 0.0f, static_cast<int32_t>(taps_ * pitch_)); }
 
     // Makes the last rows the history. A short tile takes several steps, since a copy may not overlap itself.
-    __aicore__ inline void Slide(uint32_t rows) {
+    __aicore__ __inline__ void Slide(uint32_t rows) {
         for (uint32_t row = 0; row < taps_; row += rows) {
-            AscendC::DataCopy(From(row), From(row + rows), Least(rows, taps_ - row) * pitch_);
+            CopyFloats(From(row), From(row + rows), Least(rows, taps_ - row) * pitch_);
         }
     }
 
@@ -52,7 +52,7 @@ private:
 
 class ConvBase {
 protected:
-    __aicore__ inline ConvBase(AscendC::TPipe& pipe, const ConvTiling& tiling, const ConvInputs& in)
+    __aicore__ __inline__ ConvBase(AscendC::TPipe& pipe, const ConvTiling& tiling, const ConvInputs& in)
         : t_(tiling),
           strips_((tiling.channels + tiling.tile.cols - 1) / tiling.tile.cols),
           cuSeqlens_(in.cuSeqlens),
@@ -68,10 +68,10 @@ protected:
           weight_(AllocateFloats(pipe, tiling.taps * tiling.tile.pitch + kBankSkewFloats)),
           bias_(AllocateFloats(pipe, tiling.tile.pitch)) {}
 
-    __aicore__ inline int64_t Units() const { return t_.slices * strips_; }
+    __aicore__ __inline__ int64_t Units() const { return t_.slices * strips_; }
 
     // Neighbouring units go to different cores, which spreads a slice of many short sequences over all of them.
-    __aicore__ inline ConvUnit BeginUnit(int64_t index) {
+    __aicore__ __inline__ ConvUnit BeginUnit(int64_t index) {
         const int64_t slice = index / strips_;
         const int64_t col = index % strips_ * t_.tile.cols;
         const ConvUnit unit{slice,
@@ -82,18 +82,19 @@ protected:
         return unit;
     }
 
-    __aicore__ inline Tile StripRows(const ConvUnit& unit, const Range& rows) const {
+    __aicore__ __inline__ Tile StripRows(const ConvUnit& unit, const Range& rows) const {
         return {rows.begin, unit.strip.begin, static_cast<uint32_t>(rows.Size()),
                 static_cast<uint32_t>(unit.strip.Size()), t_.tile.pitch};
     }
 
-    __aicore__ inline bool HasWork(const ConvSequenceWalk& sequence) const {
+    __aicore__ __inline__ bool HasWork(const ConvSequenceWalk& sequence) const {
         return !sequence.Tokens().Empty() || t_.initialType != kAbsent || t_.finalType != kAbsent;
     }
 
     // Starts on the tokens of a sequence that a unit must read: its own, `taps` before them to fill the window, and
     // `lookahead` after them.
-    __aicore__ inline Range BeginSequence(const ConvUnit& unit, const ConvSequenceWalk& sequence, int64_t lookahead) {
+    __aicore__ __inline__ Range BeginSequence(const ConvUnit& unit, const ConvSequenceWalk& sequence,
+                                              int64_t lookahead) {
         const Range read = sequence.Tokens().Within({unit.tokens.begin - t_.taps, unit.tokens.end + lookahead});
         xIn_.Start(read, unit.strip);
         if (initialIn_.Present() && read.begin == sequence.Tokens().begin) {
@@ -105,8 +106,8 @@ protected:
     }
 
     // dst[row] = the sum over the taps of weight[tap] * window[first + tap * direction + row].
-    __aicore__ inline void Filter(const Floats& dst, const Window& window, int32_t first, int32_t direction,
-                                  const Tile& tile) {
+    __aicore__ __inline__ void Filter(const Floats& dst, const Window& window, int32_t first, int32_t direction,
+                                      const Tile& tile) {
         Sweep<Arithmetic::kMul>(Full(dst, tile), Full(window.From(first), tile), EachRow(weight_), tile);
         for (uint32_t tap = 1; tap < t_.taps; ++tap) {
             const Floats rows = window.From(first + static_cast<int32_t>(tap) * direction);
@@ -115,7 +116,7 @@ protected:
     }
 
     // z_ = the convolution of the window's fresh rows, before the activation.
-    __aicore__ inline void Convolve(const Tile& tile) {
+    __aicore__ __inline__ void Convolve(const Tile& tile) {
         Filter(z_, x_, 1, 1, tile);
         if (biasIn_.Present()) Shift(z_, EachRow(bias_), tile);
     }

@@ -15,14 +15,14 @@ namespace mindspeed_ops {
 
 class ConvForward : ConvBase {
 public:
-    __aicore__ inline ConvForward(AscendC::TPipe& pipe, const ConvTiling& tiling, const ConvInputs& in,
-                                  GM_ADDR residual, GM_ADDR y, GM_ADDR finalState)
+    __aicore__ __inline__ ConvForward(AscendC::TPipe& pipe, const ConvTiling& tiling, const ConvInputs& in,
+                                      GM_ADDR residual, GM_ADDR y, GM_ADDR finalState)
         : ConvBase(pipe, tiling, in),
           finalOut_{finalState, tiling.channels * tiling.taps, tiling.finalType},
           residualIn_(pipe, {residual, tiling.channels, tiling.residualType}, tiling.tile),
           yOut_(pipe, {y, tiling.channels, tiling.xType}, tiling.tile) {}
 
-    __aicore__ inline void Run() {
+    __aicore__ __inline__ void Run() {
         for (int64_t index = AscendC::GetBlockIdx(); index < Units(); index += AscendC::GetBlockNum()) {
             const ConvUnit unit = BeginUnit(index);
             for (ConvSequenceWalk walk(cuSeqlens_, seqIdx_, t_, unit.tokens); !walk.Done(); walk.Advance()) {
@@ -32,7 +32,7 @@ public:
     }
 
 private:
-    __aicore__ inline void RunSequence(const ConvUnit& unit, const ConvSequenceWalk& sequence) {
+    __aicore__ __inline__ void RunSequence(const ConvUnit& unit, const ConvSequenceWalk& sequence) {
         const Range read = BeginSequence(unit, sequence, 0);
         residualIn_.Start(read, unit.strip);
         for (TileWalk walk(t_.tile, read, unit.strip); !walk.Done(); walk.Advance()) {

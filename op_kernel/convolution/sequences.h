@@ -12,7 +12,8 @@ namespace mindspeed_ops {
 // the runs are cut off that far outside the slice, and a core reads only the labels near its own tokens.
 class ConvSequenceWalk {
 public:
-    __aicore__ inline ConvSequenceWalk(GM_ADDR cuSeqlens, GM_ADDR seqIdx, const ConvTiling& tiling, const Range& slice)
+    __aicore__ __inline__ ConvSequenceWalk(GM_ADDR cuSeqlens, GM_ADDR seqIdx, const ConvTiling& tiling,
+                                           const Range& slice)
         : labels_{seqIdx, tiling.labelBytes}, rowLength_(tiling.sequences.length), slice_(slice) {
         if (!labels_.Present()) {
             packed_ = SequenceWalk(cuSeqlens, tiling.sequences, slice);
@@ -26,15 +27,15 @@ public:
         } while (!Done() && run_.end <= slice.begin);
     }
 
-    __aicore__ inline bool Done() const { return labels_.Present() ? run_.begin >= slice_.end : packed_.Done(); }
-    __aicore__ inline Range Tokens() const { return labels_.Present() ? run_ : packed_.Tokens(); }
+    __aicore__ __inline__ bool Done() const { return labels_.Present() ? run_.begin >= slice_.end : packed_.Done(); }
+    __aicore__ __inline__ Range Tokens() const { return labels_.Present() ? run_ : packed_.Tokens(); }
     // Of the sequence's state. A call with seq_idx has no states.
-    __aicore__ inline int64_t Index() const { return packed_.Index(); }
-    __aicore__ inline bool IsPadding() const { return label_ < 0; }
-    __aicore__ inline void Advance() { labels_.Present() ? NextRun() : packed_.Advance(); }
+    __aicore__ __inline__ int64_t Index() const { return packed_.Index(); }
+    __aicore__ __inline__ bool IsPadding() const { return label_ < 0; }
+    __aicore__ __inline__ void Advance() { labels_.Present() ? NextRun() : packed_.Advance(); }
 
 private:
-    __aicore__ inline void NextRun() {
+    __aicore__ __inline__ void NextRun() {
         run_.begin = run_.end;
         if (Done()) return;
         const int64_t stop = Least(last_, (run_.begin / rowLength_ + 1) * rowLength_);

@@ -8,7 +8,7 @@
 
 namespace mindspeed_ops {
 
-__aicore__ inline float ReadScalar(GM_ADDR data) {
+__aicore__ __inline__ float ReadScalar(GM_ADDR data) {
     AscendC::GlobalTensor<float> tensor;
     tensor.SetGlobalBuffer(reinterpret_cast<__gm__ float*>(data));
     return tensor.GetValue(0);
@@ -17,16 +17,16 @@ __aicore__ inline float ReadScalar(GM_ADDR data) {
 // Labels may hold anything. A row counts only if its label is a class, and is not ignore_index.
 class Labels {
 public:
-    __aicore__ inline Labels(GM_ADDR data, const CrossEntropyTiling& plan)
+    __aicore__ __inline__ Labels(GM_ADDR data, const CrossEntropyTiling& plan)
         : list_{data, plan.labelBytes}, plan_(plan) {}
 
-    __aicore__ inline bool Counts(int64_t row) const {
+    __aicore__ __inline__ bool Counts(int64_t row) const {
         const int64_t label = list_.At(row);
         return label != plan_.ignoreIndex && label >= 0 && label < plan_.classes;
     }
 
     // The rows from the first on that all count, or that all do not.
-    __aicore__ inline Range Run(const Range& rows) const {
+    __aicore__ __inline__ Range Run(const Range& rows) const {
         const bool counts = Counts(rows.begin);
         int64_t end = rows.begin + 1;
         while (end < rows.end && Counts(end) == counts) ++end;
@@ -34,7 +34,7 @@ public:
     }
 
     // Where the label of one of the tile's rows lies in the tile, or -1 if another tile has it.
-    __aicore__ inline int32_t PlaceIn(const Tile& tile, uint32_t row) const {
+    __aicore__ __inline__ int32_t PlaceIn(const Tile& tile, uint32_t row) const {
         const int64_t col = list_.At(tile.row + row) - tile.col;
         return col >= 0 && col < tile.cols ? static_cast<int32_t>(row * tile.pitch + col) : -1;
     }
@@ -45,11 +45,11 @@ private:
 };
 
 // Visits a core's rows a batch at a time, as columns of a matrix that has `values` rows.
-__aicore__ inline TileWalk Batches(const CrossEntropyTiling& plan, uint32_t values) {
+__aicore__ __inline__ TileWalk Batches(const CrossEntropyTiling& plan, uint32_t values) {
     return TileWalk({values, kBatchRows, kBatchRows, 1}, {0, values}, CoreSlice(plan.rows));
 }
 
-__aicore__ inline Range RowsOf(const Tile& batch) {
+__aicore__ __inline__ Range RowsOf(const Tile& batch) {
     return {batch.col, batch.col + batch.cols};
 }
 

@@ -8,23 +8,23 @@ namespace mindspeed_ops {
 // Visits, in order, the chunks that start in a slice of the tokens. They follow each other without a gap.
 class SliceChunks {
 public:
-    __aicore__ inline SliceChunks(GM_ADDR offsets, const SequenceLayout& layout, int64_t size, const Range& slice)
+    __aicore__ __inline__ SliceChunks(GM_ADDR offsets, const SequenceLayout& layout, int64_t size, const Range& slice)
         : sequence_(offsets, layout, slice), size_(size), end_(slice.end) {
         const Range first = sequence_.Tokens();
         begin_ = Least(first.begin + (slice.begin - first.begin + size - 1) / size * size, first.end);
         Seek();
     }
 
-    __aicore__ inline bool Done() const { return begin_ >= end_; }
-    __aicore__ inline Range Current() const { return {begin_, Least(begin_ + size_, sequence_.Tokens().end)}; }
+    __aicore__ __inline__ bool Done() const { return begin_ >= end_; }
+    __aicore__ __inline__ Range Current() const { return {begin_, Least(begin_ + size_, sequence_.Tokens().end)}; }
 
-    __aicore__ inline void Advance() {
+    __aicore__ __inline__ void Advance() {
         begin_ = Current().end;
         Seek();
     }
 
 private:
-    __aicore__ inline void Seek() {
+    __aicore__ __inline__ void Seek() {
         while (!Done() && begin_ >= sequence_.Tokens().end) sequence_.Advance();
     }
 

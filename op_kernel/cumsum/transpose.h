@@ -9,7 +9,7 @@ namespace mindspeed_ops {
 class TileTransposer {
 public:
     // For a result of `shape`, from rows that lie `sourcePitch` apart. The source needs `shape.pitch` rows of room.
-    __aicore__ inline void Init(AscendC::TPipe& pipe, const TileShape& shape, uint32_t sourcePitch) {
+    __aicore__ __inline__ void Init(AscendC::TPipe& pipe, const TileShape& shape, uint32_t sourcePitch) {
         const AscendC::LocalTensor<int32_t> table =
             AllocateFloats(pipe, shape.rows * shape.pitch).ReinterpretCast<int32_t>();
         for (uint32_t col = 0; col < kBlockFloats; ++col) {
@@ -20,14 +20,14 @@ public:
         offsets_ = table.ReinterpretCast<uint32_t>();
     }
 
-    __aicore__ inline void Apply(const Floats& dst, const Floats& src, const Tile& result) const {
+    __aicore__ __inline__ void Apply(const Floats& dst, const Floats& src, const Tile& result) const {
         AscendC::Gather(dst, src, offsets_, 0, static_cast<uint32_t>(result.Count()));
     }
 
 private:
     // Doubles a run of entries until there are `runs`, each pointing `step` floats past the one before.
-    __aicore__ inline void Extend(const AscendC::LocalTensor<int32_t>& table, uint32_t run, uint32_t runs,
-                                  uint32_t step) {
+    __aicore__ __inline__ void Extend(const AscendC::LocalTensor<int32_t>& table, uint32_t run, uint32_t runs,
+                                      uint32_t step) {
         for (uint32_t done = 1; done < runs; done *= 2) {
             AscendC::Adds(table[done * run], table, static_cast<int32_t>(done * step * sizeof(float)),
                           static_cast<int32_t>(Least(done, runs - done) * run));

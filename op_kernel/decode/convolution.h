@@ -28,7 +28,8 @@ struct ConvUpdateTensors {
 
 class ConvUpdate {
 public:
-    __aicore__ inline ConvUpdate(AscendC::TPipe& pipe, const ConvUpdateTiling& tiling, const ConvUpdateTensors& tensors)
+    __aicore__ __inline__ ConvUpdate(AscendC::TPipe& pipe, const ConvUpdateTiling& tiling,
+                                     const ConvUpdateTensors& tensors)
         : t_(tiling.conv),
           pool_(tiling.pool),
           spareRows_(tiling.spareRows),
@@ -41,7 +42,7 @@ public:
           bias_(AllocateFloats(pipe, t_.tile.pitch)),
           z_(AllocateTile(pipe, t_.tile)) {}
 
-    __aicore__ inline void Run() {
+    __aicore__ __inline__ void Run() {
         const int64_t strips = CountStrips(t_.channels, t_.tile.cols);
         for (LaneWalk lane(strips, t_.sequences.count); !lane.Done(); lane.Advance()) {
             const Range strip = StripAt(lane.Lane(), t_.channels, t_.tile.cols);
@@ -58,9 +59,9 @@ public:
 
 private:
     // The state's inputs, and then the new tokens.
-    __aicore__ inline Floats Input(uint32_t index) const { return window_[index * t_.tile.pitch]; }
+    __aicore__ __inline__ Floats Input(uint32_t index) const { return window_[index * t_.tile.pitch]; }
 
-    __aicore__ inline void RunRow(int64_t row, const Range& strip) {
+    __aicore__ __inline__ void RunRow(int64_t row, const Range& strip) {
         const int64_t slot = SlotOf(row, tensors_.stateIndices, pool_);
         const Range tokens{row * t_.sequences.length, (row + 1) * t_.sequences.length};
         uint32_t oldest = 0;
@@ -68,7 +69,7 @@ private:
             const Tile token = walk.Current();
             if (oldest == spareRows_) {
                 for (uint32_t input = 0; input < t_.stateLength; ++input) {
-                    AscendC::DataCopy(Input(input), Input(oldest + input), token.pitch);
+                    CopyFloats(Input(input), Input(oldest + input), token.pitch);
                 }
                 oldest = 0;
             }
@@ -89,7 +90,7 @@ private:
     }
 
     // The oldest input leaves the state, so its row serves as scratch once it has been read.
-    __aicore__ inline void Convolve(uint32_t oldest, const Tile& token) {
+    __aicore__ __inline__ void Convolve(uint32_t oldest, const Tile& token) {
         const int32_t count = static_cast<int32_t>(token.cols);
         const uint32_t first = oldest + t_.stateLength + 1 - t_.taps;
         AscendC::Mul(z_, Input(first), weight_, count);

@@ -14,7 +14,7 @@ namespace mindspeed_ops {
 
 class QkMap {
 public:
-    __aicore__ inline QkMap(AscendC::TPipe& pipe, const QkMapTiling& tiling, uint32_t elementBytes)
+    __aicore__ __inline__ QkMap(AscendC::TPipe& pipe, const QkMapTiling& tiling, uint32_t elementBytes)
         : t_(tiling),
           rowWords_(tiling.tile.pitch * elementBytes / sizeof(int32_t)),
           x_(AllocateTile(pipe, tiling.tile)),
@@ -23,7 +23,7 @@ public:
         pipe.InitBuffer(out_, 2, tiling.tile.rows * tiling.copies * tiling.tile.pitch * elementBytes);
     }
 
-    __aicore__ inline void Map(TileReader& in, const Matrix& target, const Tile& tile) {
+    __aicore__ __inline__ void Map(TileReader& in, const Matrix& target, const Tile& tile) {
         in.Next(x_, tile);
         Scale(x_, unitRows_.Factors(x_, tile), tile);
         Bytes raw = out_.AllocTensor<uint8_t>();
@@ -40,7 +40,7 @@ private:
     using Words = AscendC::LocalTensor<int32_t>;
 
     // Adding an integer zero moves the bits of any type.
-    __aicore__ inline void Replicate(const Words& dst, const Words& src, uint32_t rows) {
+    __aicore__ __inline__ void Replicate(const Words& dst, const Words& src, uint32_t rows) {
         const AscendC::UnaryRepeatParams down(1, 1, t_.copies * rowWords_ / kBlockFloats, rowWords_ / kBlockFloats);
         for (uint32_t copy = 0; copy < t_.copies; ++copy) {
             for (uint32_t word = 0; word < rowWords_; word += kRepeatFloats) {

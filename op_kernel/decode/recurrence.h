@@ -20,14 +20,14 @@ struct StateTensors {
 
 class Recurrence {
 public:
-    __aicore__ inline Recurrence(AscendC::TPipe& pipe, const RecurrenceTiling& tiling, const TokenTensors& tokens,
-                                 const StateTensors& states)
+    __aicore__ __inline__ Recurrence(AscendC::TPipe& pipe, const RecurrenceTiling& tiling, const TokenTensors& tokens,
+                                     const StateTensors& states)
         : t_(tiling),
           states_(states),
           state_(pipe, tiling.keyTile.cols, tiling.valueTile.pitch),
           tokens_(pipe, tiling, tokens) {}
 
-    __aicore__ inline void Run() {
+    __aicore__ __inline__ void Run() {
         const int64_t strips = CountStrips(t_.valueDim, t_.valueTile.cols);
         // Without any token, the states still pass from initial to final.
         const int64_t length = Greatest<int64_t>(t_.sequences.tokens, 1);
@@ -37,11 +37,11 @@ public:
     }
 
 private:
-    __aicore__ inline Matrix SlotAt(int64_t slot, GM_ADDR pool, FloatType type) const {
+    __aicore__ __inline__ Matrix SlotAt(int64_t slot, GM_ADDR pool, FloatType type) const {
         return Matrix{pool, t_.valueDim, type}.From(0, slot * t_.pool.stride);
     }
 
-    __aicore__ inline void RunHead(int64_t head, const Range& strip, const Range& slice) {
+    __aicore__ __inline__ void RunHead(int64_t head, const Range& strip, const Range& slice) {
         const uint32_t keyDim = t_.keyTile.cols;
         const uint32_t cols = static_cast<uint32_t>(strip.Size());
         tokens_.BeginHead(head, strip);

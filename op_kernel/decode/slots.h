@@ -9,7 +9,7 @@ namespace mindspeed_ops {
 constexpr int64_t kPadding = -1;
 
 // state_indices may hold anything: whatever names no slot is padding. Without it, a row's slot is its own number.
-__aicore__ inline int64_t SlotOf(int64_t row, GM_ADDR stateIndices, const SlotLayout& pool) {
+__aicore__ __inline__ int64_t SlotOf(int64_t row, GM_ADDR stateIndices, const SlotLayout& pool) {
     const IdList indices{stateIndices, pool.indexBytes};
     if (indices.Present()) return indices.Below(pool.slots, row);
     return row < pool.slots ? row : kPadding;

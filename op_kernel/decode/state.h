@@ -23,14 +23,14 @@ struct DeltaToken {
 
 class DeltaState {
 public:
-    __aicore__ inline DeltaState(AscendC::TPipe& pipe, uint32_t keyDim, uint32_t pitch)
+    __aicore__ __inline__ DeltaState(AscendC::TPipe& pipe, uint32_t keyDim, uint32_t pitch)
         : state_(AllocateFloats(pipe, keyDim * pitch)),
           previous_(AllocateFloats(pipe, keyDim * pitch + kBankSkewFloats)),
           sums_(AllocateFloats(pipe, kStateBandRows * pitch)),
           spread_(AllocateFloats(pipe, RoundUp(keyDim, 8) * kBlockFloats)) {}
 
     // Takes up this strip of `initial`, or zeros if that is absent. The strip before may still be on its way out.
-    __aicore__ inline void Begin(const Matrix& initial, const Tile& strip) {
+    __aicore__ __inline__ void Begin(const Matrix& initial, const Tile& strip) {
         const Floats spare = previous_;
         previous_ = state_;
         state_ = spare;
@@ -46,13 +46,13 @@ public:
         Order<AscendC::HardEvent::MTE3_MTE2>();
     }
 
-    __aicore__ inline void End(const Matrix& target) {
+    __aicore__ __inline__ void End(const Matrix& target) {
         // Also with no copy out: Begin's wait for that pipe is then its wait for the maths.
         Order<AscendC::HardEvent::V_MTE3>();
         if (target.Present()) target.CopyOut(state_.ReinterpretCast<uint8_t>(), strip_);
     }
 
-    __aicore__ inline void Step(const DeltaToken& token, float scale) {
+    __aicore__ __inline__ void Step(const DeltaToken& token, float scale) {
         const int32_t cols = static_cast<int32_t>(strip_.cols);
         for (uint32_t row = 0; row < strip_.rows; row += kSweepRows) {
             Scale(state_[row * strip_.pitch], Everywhere(token.decay), Band(row, kSweepRows));
@@ -71,16 +71,16 @@ private:
     // The rows that one instruction takes.
     static constexpr uint32_t kSweepRows = kMaxKeyDim / 2;
 
-    __aicore__ inline Operand Everywhere(const Floats& block) const { return {block, 0, 0}; }
-    __aicore__ inline Operand StateFrom(uint32_t row) const { return Full(state_[row * strip_.pitch], strip_); }
-    __aicore__ inline Operand SpreadFrom(uint32_t row) const { return PerRow(spread_[row * kBlockFloats]); }
+    __aicore__ __inline__ Operand Everywhere(const Floats& block) const { return {block, 0, 0}; }
+    __aicore__ __inline__ Operand StateFrom(uint32_t row) const { return Full(state_[row * strip_.pitch], strip_); }
+    __aicore__ __inline__ Operand SpreadFrom(uint32_t row) const { return PerRow(spread_[row * kBlockFloats]); }
 
-    __aicore__ inline Tile Band(uint32_t row, uint32_t mostRows) const {
+    __aicore__ __inline__ Tile Band(uint32_t row, uint32_t mostRows) const {
         return strip_.WithRows({0, Least(mostRows, strip_.rows - row)});
     }
 
     // Leaves S^T x in the first row of sums_, and x in spread_.
-    __aicore__ inline void Project(const Floats& x) {
+    __aicore__ __inline__ void Project(const Floats& x) {
         const Operand sums = Full(sums_, strip_);
         Spread(spread_, x, strip_);
         Sweep<Arithmetic::kMul>(sums, StateFrom(0), SpreadFrom(0), Band(0, kStateBandRows));

@@ -22,7 +22,7 @@ struct TokenTensors {
 
 class DeltaTokens {
 public:
-    __aicore__ inline DeltaTokens(AscendC::TPipe& pipe, const RecurrenceTiling& t, const TokenTensors& tensors)
+    __aicore__ __inline__ DeltaTokens(AscendC::TPipe& pipe, const RecurrenceTiling& t, const TokenTensors& tensors)
         : t_(t),
           qIn_(pipe, {tensors.q, t.keyWidth, t.type}, t.keyTile),
           kIn_(pipe, {tensors.k, t.keyWidth, t.type}, t.keyTile),
@@ -42,7 +42,7 @@ public:
           betas_(AllocateFloats(pipe, RoundUp(t.gateTile.rows, 8) * kBlockFloats)) {}
 
     // `strip` is a range of the head's V columns.
-    __aicore__ inline void BeginHead(int64_t head, const Range& strip) {
+    __aicore__ __inline__ void BeginHead(int64_t head, const Range& strip) {
         head_ = head;
         strip_ = strip;
         held_ = {0, 0};
@@ -50,35 +50,35 @@ public:
     }
 
     // The caller takes and finishes each token in turn. It goes on at least up to `end`.
-    __aicore__ inline DeltaToken Take(int64_t token, int64_t end) {
+    __aicore__ __inline__ DeltaToken Take(int64_t token, int64_t end) {
         if (token >= held_.end) Read({token, Least<int64_t>(token + t_.keyTile.rows, end)});
         const uint32_t row = static_cast<uint32_t>(token - held_.begin);
         return {q_[row * t_.keyTile.pitch], k_[row * t_.keyTile.pitch], v_[row * t_.valueTile.pitch],
                 decays_[row * kBlockFloats], betas_[row * kBlockFloats]};
     }
 
-    __aicore__ inline void Finish(int64_t token) {
+    __aicore__ __inline__ void Finish(int64_t token) {
         if (token + 1 == held_.end) oOut_.Put(v_, ValueTile(0));
     }
 
 private:
-    __aicore__ inline Tile HeldTile(int64_t col, int64_t cols, const TileShape& shape) const {
+    __aicore__ __inline__ Tile HeldTile(int64_t col, int64_t cols, const TileShape& shape) const {
         return {held_.begin, col, static_cast<uint32_t>(held_.Size()), static_cast<uint32_t>(cols), shape.pitch};
     }
 
-    __aicore__ inline Tile KeyTile(int64_t start) const {
+    __aicore__ __inline__ Tile KeyTile(int64_t start) const {
         return HeldTile(start + head_ / t_.group * t_.keyTile.cols, t_.keyTile.cols, t_.keyTile);
     }
 
-    __aicore__ inline Tile ValueTile(int64_t start) const {
+    __aicore__ __inline__ Tile ValueTile(int64_t start) const {
         return HeldTile(start + head_ * t_.valueDim + strip_.begin, strip_.Size(), t_.valueTile);
     }
 
-    __aicore__ inline void Request(TileReader& reader, const Tile& tile) {
+    __aicore__ __inline__ void Request(TileReader& reader, const Tile& tile) {
         reader.Start(tile.Rows(), {tile.col, tile.col + tile.cols});
     }
 
-    __aicore__ inline void Read(const Range& tokens) {
+    __aicore__ __inline__ void Read(const Range& tokens) {
         held_ = tokens;
         const Tile keys = KeyTile(0);
         const Tile gates = HeldTile(head_, 1, t_.gateTile);
@@ -106,7 +106,7 @@ private:
     }
 
     // A sum over one lane brings the column's values side by side.
-    __aicore__ inline void SpreadGate(const Floats& blocks, const Tile& column) {
+    __aicore__ __inline__ void SpreadGate(const Floats& blocks, const Tile& column) {
         AscendC::WholeReduceSum(gateRow_, gate_, 1, static_cast<int32_t>(column.rows), 1, 1,
                                 static_cast<int32_t>(column.pitch / kBlockFloats));
         Spread(blocks, gateRow_, column);

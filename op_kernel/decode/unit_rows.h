@@ -8,14 +8,14 @@ namespace mindspeed_ops {
 // It allocates what BufferPlan calls RowDots() and PerRow(2 + kBlockFloats).
 class UnitRows {
 public:
-    __aicore__ inline UnitRows(AscendC::TPipe& pipe, const TileShape& shape)
+    __aicore__ __inline__ UnitRows(AscendC::TPipe& pipe, const TileShape& shape)
         : scratch_(AllocateFloats(pipe, RowDotScratchFloats(shape))),
           lengths_(AllocateFloats(pipe, shape.rows)),
           factors_(AllocateFloats(pipe, shape.rows)),
           blocks_(AllocateFloats(pipe, RoundUp(shape.rows, 8) * kBlockFloats)) {}
 
     // What to multiply the rows by. It holds until the next call.
-    __aicore__ inline Operand Factors(const Floats& x, const Tile& tile) {
+    __aicore__ __inline__ Operand Factors(const Floats& x, const Tile& tile) {
         const int32_t rows = static_cast<int32_t>(tile.rows);
         RowDots(lengths_, x, x, scratch_, tile);
         AscendC::Adds(lengths_, lengths_, 1e-6f, rows);

@@ -13,7 +13,8 @@ namespace mindspeed_ops {
 // Each step works in place.
 class DeltaGates {
 public:
-    __aicore__ inline DeltaGates(AscendC::TPipe& pipe, const TileShape& shape, const Matrix& aLog, const Matrix& dtBias)
+    __aicore__ __inline__ DeltaGates(AscendC::TPipe& pipe, const TileShape& shape, const Matrix& aLog,
+                                     const Matrix& dtBias)
         : aLog_(aLog), dtBias_(dtBias), pitch_(shape.pitch) {
         if (!Present()) return;
         for (uint32_t i = 0; i < kGateScratchTiles; ++i) scratch_[i] = AllocateTile(pipe, shape);
@@ -21,45 +22,45 @@ public:
         bias_ = AllocateFloats(pipe, pitch_);
     }
 
-    __aicore__ inline bool Present() const { return aLog_.Present(); }
+    __aicore__ __inline__ bool Present() const { return aLog_.Present(); }
 
     // With `copies`, a tile's row holds that many tokens. Each token's heads then fill whole blocks.
-    __aicore__ inline void LoadHeads(const Range& heads, uint32_t copies = 1) {
+    __aicore__ __inline__ void LoadHeads(const Range& heads, uint32_t copies = 1) {
         const Tile row{0, heads.begin, 1, static_cast<uint32_t>(heads.Size()), pitch_};
         Load(rate_, aLog_, row, scratch_[0]);
         Load(bias_, dtBias_, row, scratch_[1]);
         for (uint32_t copy = 1; copy < copies; ++copy) {
-            AscendC::DataCopy(rate_[copy * row.cols], rate_, row.cols);
-            AscendC::DataCopy(bias_[copy * row.cols], bias_, row.cols);
+            CopyFloats(rate_[copy * row.cols], rate_, row.cols);
+            CopyFloats(bias_[copy * row.cols], bias_, row.cols);
         }
         AscendC::Exp(rate_, rate_, row.Count());
         AscendC::Muls(rate_, rate_, -1.0f, row.Count());
     }
 
-    __aicore__ inline void AddBias(const Floats& a, const Tile& tile) { Shift(a, EachRow(bias_), tile); }
-    __aicore__ inline void TimesRate(const Floats& data, const Tile& tile) { Scale(data, EachRow(rate_), tile); }
+    __aicore__ __inline__ void AddBias(const Floats& a, const Tile& tile) { Shift(a, EachRow(bias_), tile); }
+    __aicore__ __inline__ void TimesRate(const Floats& data, const Tile& tile) { Scale(data, EachRow(rate_), tile); }
 
     // As e / (1 + e) with e = exp(b). The result is 1 well before the cap, which keeps e finite.
-    __aicore__ inline void ToBeta(const Floats& b, const Tile& tile) {
+    __aicore__ __inline__ void ToBeta(const Floats& b, const Tile& tile) {
         AscendC::Mins(b, b, 40.0f, tile.Count());
         AscendC::Exp(b, b, tile.Count());
         AscendC::Adds(scratch_[0], b, 1.0f, tile.Count());
         AscendC::Div(b, b, scratch_[0], tile.Count());
     }
 
-    __aicore__ inline void ToLogDecay(const Floats& z, const Tile& tile) {
+    __aicore__ __inline__ void ToLogDecay(const Floats& z, const Tile& tile) {
         Softplus(z, tile.Count());
         TimesRate(z, tile);
     }
 
     // data *= softplus'(z).
-    __aicore__ inline void TimesSoftplusSlope(const Floats& data, const Floats& z, const Tile& tile) {
+    __aicore__ __inline__ void TimesSoftplusSlope(const Floats& data, const Floats& z, const Tile& tile) {
         TimesSigmoid(data, z, scratch_[0], tile.Count());
     }
 
     // data *= sigmoid'(b), as 1 / (e + 2 + 1 / e) with e = exp(b): beta * (1 - beta) would cancel for a large b.
     // It uses up b.
-    __aicore__ inline void TimesSigmoidSlope(const Floats& data, const Floats& b, const Tile& tile) {
+    __aicore__ __inline__ void TimesSigmoidSlope(const Floats& data, const Floats& b, const Tile& tile) {
         const Floats& sum = scratch_[0];
         AscendC::Exp(b, b, tile.Count());
         AscendC::Duplicate(sum, 1.0f, tile.Count());
@@ -73,7 +74,7 @@ private:
     // softplus(z) = max(z, 0) + ln(1 + exp(-|z|)). Adding to 1 would lose a small term, so the logarithm is taken as
     // 2 * atanh(1 / (2 * exp(|z|) + 1)), and that as a minimax polynomial, which is within 2e-7 of it. Its variable s
     // is scaled so that the highest power needs no factor.
-    __aicore__ inline void Softplus(const Floats& z, int32_t count) {
+    __aicore__ __inline__ void Softplus(const Floats& z, int32_t count) {
         const Floats& s = scratch_[0];
         const Floats& square = scratch_[1];
         const Floats& series = scratch_[2];

@@ -17,7 +17,7 @@ struct NormInputs {
 
 class NormBase {
 protected:
-    __aicore__ inline NormBase(AscendC::TPipe& pipe, const NormTiling& tiling, const NormInputs& in)
+    __aicore__ __inline__ NormBase(AscendC::TPipe& pipe, const NormTiling& tiling, const NormInputs& in)
         : t_(tiling),
           rows_(CoreSlice(tiling.rows)),
           weightIn_{in.weight, tiling.cols, tiling.weightType},
@@ -34,24 +34,24 @@ protected:
         if (weightIn_.Present()) weight_ = AllocateFloats(pipe, tiling.tile.pitch);
     }
 
-    __aicore__ inline Range Strip(int64_t col) const { return {col, Least<int64_t>(col + t_.tile.cols, t_.cols)}; }
+    __aicore__ __inline__ Range Strip(int64_t col) const { return {col, Least<int64_t>(col + t_.tile.cols, t_.cols)}; }
 
     // Row `row` of a matrix, cut to a strip.
-    __aicore__ inline Tile StripRow(int64_t row, const Range& strip) const {
+    __aicore__ __inline__ Tile StripRow(int64_t row, const Range& strip) const {
         return {row, strip.begin, 1, static_cast<uint32_t>(strip.Size()), t_.tile.pitch};
     }
 
-    __aicore__ inline void LoadParameter(const Floats& dst, const Matrix& src, const Range& strip) {
+    __aicore__ __inline__ void LoadParameter(const Floats& dst, const Matrix& src, const Range& strip) {
         if (src.Present()) Load(dst, src, StripRow(0, strip), other_);
     }
 
-    __aicore__ inline void StartSum(const Range& rows, const Range& cols) {
+    __aicore__ __inline__ void StartSum(const Range& rows, const Range& cols) {
         xIn_.Start(rows, cols);
         residualIn_.Start(rows, cols);
     }
 
     // x_ = x + residual. Overwrites other_.
-    __aicore__ inline void NextSum(const Tile& tile) {
+    __aicore__ __inline__ void NextSum(const Tile& tile) {
         xIn_.Next(x_, tile);
         if (!residualIn_.Present()) return;
         residualIn_.Next(other_, tile);

@@ -11,19 +11,19 @@ namespace mindspeed_ops {
 // Visits this core's share of `count` blocks. A share is a run of bytes, so even one block spreads over the cores.
 class PieceWalk {
 public:
-    __aicore__ inline PieceWalk(int64_t count, int64_t blockBytes) : blockBytes_(blockBytes) {
+    __aicore__ __inline__ PieceWalk(int64_t count, int64_t blockBytes) : blockBytes_(blockBytes) {
         const int64_t total = count * blockBytes;
         const Range lines = CoreSlice((total + kCopierLineBytes - 1) / kCopierLineBytes);
         left_ = {lines.begin * kCopierLineBytes, Least(lines.end * kCopierLineBytes, total)};
         if (!Done()) index_ = left_.begin / blockBytes;
     }
 
-    __aicore__ inline bool Done() const { return left_.Empty(); }
-    __aicore__ inline int64_t Index() const { return index_; }
-    __aicore__ inline void Advance() { left_.begin = ++index_ * blockBytes_; }
+    __aicore__ __inline__ bool Done() const { return left_.Empty(); }
+    __aicore__ __inline__ int64_t Index() const { return index_; }
+    __aicore__ __inline__ void Advance() { left_.begin = ++index_ * blockBytes_; }
 
     // The share's bytes of this block.
-    __aicore__ inline Range Piece() const {
+    __aicore__ __inline__ Range Piece() const {
         const int64_t start = index_ * blockBytes_;
         return {left_.begin - start, Least(left_.end - start, blockBytes_)};
     }
@@ -37,10 +37,10 @@ private:
 // A buffer takes many small pieces before it drains, and those that follow each other in the target leave in one copy.
 class BlockCopier {
 public:
-    __aicore__ inline explicit BlockCopier(AscendC::TPipe& pipe) : pipe_(pipe), relay_(pipe, kCopierBytes) {}
+    __aicore__ __inline__ explicit BlockCopier(AscendC::TPipe& pipe) : pipe_(pipe), relay_(pipe, kCopierBytes) {}
 
     // to[piece] = from[piece].
-    __aicore__ inline void Copy(GM_ADDR to, GM_ADDR from, const Range& piece) {
+    __aicore__ __inline__ void Copy(GM_ADDR to, GM_ADDR from, const Range& piece) {
         for (int64_t at = piece.begin; at < piece.end; at += kCopierBytes) {
             const auto bytes = static_cast<uint32_t>(Least<int64_t>(piece.end - at, kCopierBytes));
             if (filled_ + bytes > kCopierBytes || runCount_ == kMaxRuns) SendCopied();
@@ -57,7 +57,7 @@ public:
     }
 
     // to[piece] = 0.
-    __aicore__ inline void Clear(GM_ADDR to, const Range& piece) {
+    __aicore__ __inline__ void Clear(GM_ADDR to, const Range& piece) {
         for (int64_t at = piece.begin; at < piece.end; at += kZeroBytes) {
             const auto bytes = static_cast<uint32_t>(Least<int64_t>(piece.end - at, kZeroBytes));
             if (cleared_.End() != to + at || cleared_.bytes + bytes > kZeroBytes) {
@@ -68,7 +68,7 @@ public:
         }
     }
 
-    __aicore__ inline void Finish() {
+    __aicore__ __inline__ void Finish() {
         SendCopied();
         SendCleared();
     }
@@ -81,20 +81,20 @@ private:
         GM_ADDR start;
         uint32_t bytes;
 
-        __aicore__ inline GM_ADDR End() const { return start + bytes; }
+        __aicore__ __inline__ GM_ADDR End() const { return start + bytes; }
     };
 
-    __aicore__ inline AscendC::GlobalTensor<uint8_t> Global(GM_ADDR at) const {
+    __aicore__ __inline__ AscendC::GlobalTensor<uint8_t> Global(GM_ADDR at) const {
         AscendC::GlobalTensor<uint8_t> tensor;
         tensor.SetGlobalBuffer(at);
         return tensor;
     }
 
-    __aicore__ inline AscendC::DataCopyExtParams Burst(uint32_t bytes) const {
+    __aicore__ __inline__ AscendC::DataCopyExtParams Burst(uint32_t bytes) const {
         return AscendC::DataCopyExtParams(1, bytes, 0, 0, 0);
     }
 
-    __aicore__ inline void SendCopied() {
+    __aicore__ __inline__ void SendCopied() {
         if (runCount_ == 0) return;
         const Bytes filled = relay_.Turn();
         for (uint32_t run = 0, at = 0; run < runCount_; at += RoundUp(runs_[run++].bytes, kBlockBytes)) {
@@ -103,7 +103,7 @@ private:
         runCount_ = filled_ = 0;
     }
 
-    __aicore__ inline void SendCleared() {
+    __aicore__ __inline__ void SendCleared() {
         if (cleared_.bytes == 0) return;
         if (!hasZeros_) {
             AscendC::TBuf<AscendC::TPosition::VECOUT> buffer;

@@ -10,10 +10,11 @@ namespace mindspeed_ops {
 
 class BlockGather {
 public:
-    __aicore__ inline BlockGather(AscendC::TPipe& pipe, const BlockGatherTiling& tiling, GM_ADDR ids, GM_ADDR lengths)
+    __aicore__ __inline__ BlockGather(AscendC::TPipe& pipe, const BlockGatherTiling& tiling, GM_ADDR ids,
+                                      GM_ADDR lengths)
         : t_(tiling), ids_{ids, tiling.idBytes}, lengths_{lengths, tiling.lengthBytes}, copier_(pipe) {}
 
-    __aicore__ inline void Run(GM_ADDR out, GM_ADDR pool, const PoolLayout& layout) {
+    __aicore__ __inline__ void Run(GM_ADDR out, GM_ADDR pool, const PoolLayout& layout) {
         for (PieceWalk walk(t_.ids, layout.bytes); !walk.Done(); walk.Advance()) {
             GM_ADDR to = out + walk.Index() * layout.bytes;
             const Range piece = walk.Piece();
@@ -26,7 +27,7 @@ public:
     }
 
 private:
-    __aicore__ inline int64_t UsedBytes(int64_t index, int64_t blockBytes) const {
+    __aicore__ __inline__ int64_t UsedBytes(int64_t index, int64_t blockBytes) const {
         if (!lengths_.Present()) return blockBytes;
         const int64_t first = index % t_.tableWidth * t_.blockTokens;
         const int64_t end = Least(Greatest(lengths_.At(index / t_.tableWidth), first), first + t_.blockTokens);

@@ -20,8 +20,8 @@ struct RopeGradients {
 
 class RopeBackward : RopeBase {
 public:
-    __aicore__ inline RopeBackward(AscendC::TPipe& pipe, const RopeTiling& tiling, GM_ADDR dy, GM_ADDR cos, GM_ADDR sin,
-                                   GM_ADDR kept, const RopeGradients& out)
+    __aicore__ __inline__ RopeBackward(AscendC::TPipe& pipe, const RopeTiling& tiling, GM_ADDR dy, GM_ADDR cos,
+                                       GM_ADDR sin, GM_ADDR kept, const RopeGradients& out)
         : RopeBase(pipe, tiling, cos, sin, -1.0f),
           dy_{dy, tiling.width, tiling.xType},
           dx_{out.dx, tiling.width, tiling.xType},
@@ -38,16 +38,16 @@ public:
         everyOther_ = ShuffleOffsets<Shuffle::kEveryOther>(pipe, bandFloats_ / 2);
     }
 
-    __aicore__ inline void Run() {
+    __aicore__ __inline__ void Run() {
         for (TileWalk bands(t_.table, tokens_, pairs_); !bands.Done(); bands.Advance()) RunBand(bands.Current());
     }
 
 private:
-    __aicore__ inline Matrix TableGradient(GM_ADDR data) const {
+    __aicore__ __inline__ Matrix TableGradient(GM_ADDR data) const {
         return {data, t_.table.cols, t_.keptType == kAbsent ? kAbsent : t_.tableType};
     }
 
-    __aicore__ inline void RunBand(const Tile& band) {
+    __aicore__ __inline__ void RunBand(const Tile& band) {
         const Range rows = RowsOf(band);
         dyIn_.Start(rows, rotary_);
         keptIn_.Start(rows, {0, t_.tile.cols});
@@ -76,14 +76,15 @@ private:
         if (keptIn_.Present()) PutTableGradients(band);
     }
 
-    __aicore__ inline void PassOtherChannels(const Range& rows) {
+    __aicore__ __inline__ void PassOtherChannels(const Range& rows) {
         for (TileWalk walk(t_.rest, rows, {0, t_.first}); !walk.Done(); walk.Advance()) {
             dy_.CopyIn(relay_.Filling(), walk.Current());
             dx_.CopyOut(relay_.Turn(), walk.Current());
         }
     }
 
-    __aicore__ inline void SumHeads(const Floats& sums, const Floats& products, const Tile& tile, const Tile& band) {
+    __aicore__ __inline__ void SumHeads(const Floats& sums, const Floats& products, const Tile& tile,
+                                        const Tile& band) {
         for (int64_t row = tile.row; row < tile.Rows().end;) {
             const Part part = PartAt(row, tile, band);
             const Operand sum = TableOf(sums, part);
@@ -92,7 +93,7 @@ private:
         }
     }
 
-    __aicore__ inline void PutTableGradients(const Tile& band) {
+    __aicore__ __inline__ void PutTableGradients(const Tile& band) {
         const Floats even = halves_;
         const Floats odd = halves_[bandFloats_ / 2];
         SplitPairs(even, odd, straight_, band);
@@ -103,7 +104,8 @@ private:
         dsinOut_.Put(even, band);
     }
 
-    __aicore__ inline void SplitPairs(const Floats& even, const Floats& odd, const Floats& pairs, const Tile& band) {
+    __aicore__ __inline__ void SplitPairs(const Floats& even, const Floats& odd, const Floats& pairs,
+                                          const Tile& band) {
         AscendC::Gather(even, pairs, everyOther_, 0, static_cast<uint32_t>(band.Count()));
         AscendC::Gather(odd, pairs, everyOther_, sizeof(float), static_cast<uint32_t>(band.Count()));
     }

@@ -12,13 +12,13 @@ namespace mindspeed_ops {
 enum class Shuffle { kSwapPairs, kEachTwice, kEveryOther };
 
 template <Shuffle shuffle>
-__aicore__ inline int32_t SourceBytes(uint32_t i) {
+__aicore__ __inline__ int32_t SourceBytes(uint32_t i) {
     const uint32_t source = shuffle == Shuffle::kSwapPairs ? i ^ 1 : shuffle == Shuffle::kEachTwice ? i / 2 : i * 2;
     return static_cast<int32_t>(source * sizeof(float));
 }
 
 template <Shuffle shuffle>
-__aicore__ inline AscendC::LocalTensor<uint32_t> ShuffleOffsets(AscendC::TPipe& pipe, uint32_t count) {
+__aicore__ __inline__ AscendC::LocalTensor<uint32_t> ShuffleOffsets(AscendC::TPipe& pipe, uint32_t count) {
     const AscendC::LocalTensor<int32_t> offsets = AllocateFloats(pipe, count).ReinterpretCast<int32_t>();
     for (uint32_t i = 0; i < kBlockFloats; ++i) offsets.SetValue(i, SourceBytes<shuffle>(i));
     for (uint32_t done = kBlockFloats; done < count; done *= 2) {
@@ -31,8 +31,8 @@ __aicore__ inline AscendC::LocalTensor<uint32_t> ShuffleOffsets(AscendC::TPipe& 
 class RopeBase {
 protected:
     // `direction` is 1, or -1 to turn the other way.
-    __aicore__ inline RopeBase(AscendC::TPipe& pipe, const RopeTiling& tiling, GM_ADDR cos, GM_ADDR sin,
-                               float direction)
+    __aicore__ __inline__ RopeBase(AscendC::TPipe& pipe, const RopeTiling& tiling, GM_ADDR cos, GM_ADDR sin,
+                                   float direction)
         : t_(tiling),
           tokens_(CoreSlice(tiling.tokens)),
           pairs_{0, tiling.table.cols},
@@ -54,12 +54,12 @@ protected:
     }
 
     // A band is a tile of cos and sin: some tokens. Returns the rows of their heads.
-    __aicore__ inline Range RowsOf(const Tile& band) const {
+    __aicore__ __inline__ Range RowsOf(const Tile& band) const {
         return {band.row * t_.heads, (band.row + band.rows) * t_.heads};
     }
 
     // Widens each pair's c and s to (c, c) and (-s, s).
-    __aicore__ inline void LoadTables(const Tile& band) {
+    __aicore__ __inline__ void LoadTables(const Tile& band) {
         const Tile wide{band.row, 0, band.rows, t_.tile.cols, t_.tile.pitch};
         cosIn_.Next(halves_, band);
         AscendC::Gather(cos_, halves_, eachTwice_, 0, static_cast<uint32_t>(wide.Count()));
@@ -69,12 +69,12 @@ protected:
         Scale(sin_, PerRow(signs_), {0, 0, 1, count, count});
     }
 
-    __aicore__ inline void SwapPairs(const Tile& tile) {
+    __aicore__ __inline__ void SwapPairs(const Tile& tile) {
         AscendC::Gather(swapped_, values_, swapPairs_, 0, static_cast<uint32_t>(tile.Count()));
     }
 
     // Turns values_, after SwapPairs.
-    __aicore__ inline void Rotate(const Tile& tile, const Tile& band) {
+    __aicore__ __inline__ void Rotate(const Tile& tile, const Tile& band) {
         for (int64_t row = tile.row; row < tile.Rows().end;) {
             const Part part = PartAt(row, tile, band);
             const Operand values = Full(values_[part.inTile], tile);
@@ -91,7 +91,7 @@ protected:
         uint32_t inBand;
     };
 
-    __aicore__ inline Part PartAt(int64_t row, const Tile& tile, const Tile& band) const {
+    __aicore__ __inline__ Part PartAt(int64_t row, const Tile& tile, const Tile& band) const {
         const int64_t token = row / t_.heads;
         const int64_t end = t_.heads == 1 ? tile.Rows().end : Least((token + 1) * t_.heads, tile.Rows().end);
         return {tile.WithRows({row, end}), static_cast<uint32_t>(row - tile.row) * tile.pitch,
@@ -99,7 +99,7 @@ protected:
     }
 
     // The part's rows of a buffer that has a row for each token of the band.
-    __aicore__ inline Operand TableOf(const Floats& table, const Part& part) const {
+    __aicore__ __inline__ Operand TableOf(const Floats& table, const Part& part) const {
         return t_.heads == 1 ? Full(table[part.inBand], part.tile) : EachRow(table[part.inBand]);
     }
 

@@ -11,14 +11,14 @@ namespace mindspeed_ops {
 
 class RopeForward : RopeBase {
 public:
-    __aicore__ inline RopeForward(AscendC::TPipe& pipe, const RopeTiling& tiling, GM_ADDR x, GM_ADDR cos, GM_ADDR sin,
-                                  GM_ADDR xOut, GM_ADDR kept)
+    __aicore__ __inline__ RopeForward(AscendC::TPipe& pipe, const RopeTiling& tiling, GM_ADDR x, GM_ADDR cos,
+                                      GM_ADDR sin, GM_ADDR xOut, GM_ADDR kept)
         : RopeBase(pipe, tiling, cos, sin, 1.0f),
           xIn_(pipe, {x, tiling.width, tiling.xType}, tiling.tile),
           xOut_(pipe, {xOut, tiling.width, tiling.xType}, tiling.tile),
           keptOut_(pipe, {kept, tiling.tile.cols, tiling.keptType}, tiling.tile) {}
 
-    __aicore__ inline void Run() {
+    __aicore__ __inline__ void Run() {
         for (TileWalk bands(t_.table, tokens_, pairs_); !bands.Done(); bands.Advance()) {
             const Tile band = bands.Current();
             xIn_.Start(RowsOf(band), rotary_);

@@ -19,6 +19,9 @@ namespace {
 
 constexpr auto kLateStart = std::chrono::microseconds(300);
 
+constexpr Status kWrongContext = 107003;
+thread_local Status lastError = kOk;
+
 class Stream;
 
 // One lock for all. Never destroyed: the streams' threads outlive main.
@@ -27,6 +30,7 @@ struct Shared {
     std::condition_variable changed;
     std::set<Stream*> streams;
     bool held = false;
+    std::atomic<bool> refusing = false;
 };
 Shared& shared = *new Shared;
 
@@ -49,7 +53,10 @@ public:
 
     // CANN too refuses a launch from a thread whose device is not the stream's.
     void Enqueue(std::function<void()> work) override {
-        if (currentDevice != device) throw std::runtime_error("the stream is not in the current context");
+        if (currentDevice != device || shared.refusing) {
+            lastError = kWrongContext;
+            throw std::runtime_error("the stream is not in the current context");
+        }
         ++counters[kTasksOnDevice0 + device];
         Append(std::move(work));
     }
@@ -172,4 +179,12 @@ ACL_API Status aclrtSynchronizeEvent(Event* event) {
 ACL_API Status aclrtQueryEventStatus(Event* event, int32_t* done) {
     *done = *std::atomic_load(&event->reached);
     return kOk;
+}
+
+ACL_API void HostAclRefuseLaunches(int32_t refusing) {
+    shared.refusing = refusing;
+}
+
+ACL_API Status aclrtGetLastError(int32_t) {
+    return std::exchange(lastError, kOk);
 }

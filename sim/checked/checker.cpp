@@ -72,6 +72,8 @@ public:
     void EndCore() override {
         Order().RequireFlagsPaired();
         if (CurrentCore().atomicAdd) Fault("the kernel ends with its atomic add still on", Site::Here());
+        if (CurrentCore().allocatedEventIds > 0)
+            Fault("unpaired flag: the kernel ends with no ReleaseEventID for an AllocEventID", Site::Here());
     }
 
     void EndBlock() override {

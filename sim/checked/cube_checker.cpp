@@ -126,15 +126,16 @@ void CubeChecker::Propagate(const CubeMultiply& in) {
 void CubeChecker::Check(const ResultCopy& copy) {
     const Access access = ordering_.Begin("Fixpipe", copy.site, Pipe::kFix);
     access.RequireField("nSize", copy.cols, 0, 4095);
+    if (copy.cols % kFractalSide != 0)
+        access.Fail("field out of range: nSize is " + std::to_string(copy.cols) + ", and must be a multiple of 16");
     access.RequireField("mSize", copy.rows, 0, 8192);
     access.RequireField("srcStride", copy.stripStride, 0, UINT16_MAX);
     access.RequireField("dstStride", copy.globalPitch, 1, UINT32_MAX);
     const Footprint local{copy.local, Fractals(copy.cols), copy.stripStride * kResultRowBytes,
                           copy.rows * kResultRowBytes};
     if (copy.unit != UnitFlag::kOff) {
-        if (!passed_ || passed_->c.at != copy.local.at || Fractals(passed_->m) != Fractals(copy.rows) ||
-            Fractals(passed_->n) != Fractals(copy.cols))
-            access.Fail("deadlock: no Mmad has set the unit flags of just these fractals");
+        if (!passed_ || passed_->c.at != copy.local.at || passed_->m != copy.rows || passed_->n != copy.cols)
+            access.Fail("deadlock: no Mmad has set the unit flags of just these rows and columns");
         ordering_.Imply(Pipe::kCube, Pipe::kFix);
         passed_.reset();
     }
@@ -144,8 +145,17 @@ void CubeChecker::Check(const ResultCopy& copy) {
         const uint8_t* global = copy.global + row * copy.globalPitch * ElementBytes(copy.type);
         if (!global_.Write(global, bytes, access, ordering_) && copy.atomicAdd)
             access.Fail("the atomic add depends on uninitialised memory");
-        for (int64_t col = 0; col < copy.cols; col += kFractalSide) {
-            if (Undefined(copy.At(row, col / kFractalSide), sizeof(float) * std::min(kFractalSide, copy.cols - col)))
+        // Junk may fill up the last fractal. It stays junk in global memory.
+        int64_t cols = copy.cols;
+        const auto isJunk = [&](int64_t col, int64_t count) {
+            return Undefined(copy.At(row, col / kFractalSide) + col % kFractalSide * sizeof(float),
+                             count * sizeof(float));
+        };
+        while (cols > copy.cols - kFractalSide + 1 && isJunk(cols - 1, 1)) --cols;
+        if (const int64_t kept = cols * ElementBytes(copy.type); kept < bytes)
+            global_.Spoil(global + kept, bytes - kept, access);
+        for (int64_t col = 0; col < cols; col += kFractalSide) {
+            if (isJunk(col, std::min(kFractalSide, cols - col)))
                 access.Fail("row " + std::to_string(row) + " of the result depends on uninitialised memory");
         }
     }

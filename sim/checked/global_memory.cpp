@@ -23,7 +23,7 @@ void GlobalMemory::FailOutside(const uint8_t* at, int64_t bytes, const Access& a
     access.Fail("access outside a tensor: the address lies in no argument of the kernel");
 }
 
-// Returns how many of the bytes the spans cover.
+// Returns how many of the bytes the spans cover with values.
 int64_t GlobalMemory::RequireOrder(const Spans& spans, const uint8_t* at, int64_t bytes, const char* name,
                                    const Access& access, const Ordering& ordering) {
     int64_t covered = 0;
@@ -34,12 +34,12 @@ int64_t GlobalMemory::RequireOrder(const Spans& spans, const uint8_t* at, int64_
                         name + " in " + earlier.Describe());
         }
         ordering.RequireOrder(earlier, access, name);
-        covered += std::min(span->second.end, at + bytes) - std::max(span->first, at);
+        if (span->second.holdsValues) covered += std::min(span->second.end, at + bytes) - std::max(span->first, at);
     }
     return covered;
 }
 
-void GlobalMemory::Record(Spans& spans, const uint8_t* at, int64_t bytes, const Access& access) {
+void GlobalMemory::Record(Spans& spans, const uint8_t* at, int64_t bytes, const Access& access, bool holdsValues) {
     const uint8_t* end = at + bytes;
     for (const uint8_t* cut : {at, end}) {
         auto span = spans.lower_bound(cut);
@@ -48,7 +48,7 @@ void GlobalMemory::Record(Spans& spans, const uint8_t* at, int64_t bytes, const 
         span->second.end = cut;
     }
     spans.erase(spans.lower_bound(at), spans.lower_bound(end));
-    spans.emplace(at, Span{end, access});
+    spans.emplace(at, Span{end, access, holdsValues});
 }
 
 bool GlobalMemory::Read(const uint8_t* at, int64_t bytes, const Access& access, const Ordering& ordering) {

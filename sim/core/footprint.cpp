@@ -62,7 +62,7 @@ const char* NameOf(VectorOp op) {
                                       "Maxs",
                                       "Mins",
                                       "Axpy",
-                                      "CompareScalar",
+                                      "Compares",
                                       "Select",
                                       "Abs",
                                       "Exp",

@@ -99,7 +99,11 @@ void DeclareArguments(std::vector<Argument> arguments) {
 void Submit(Launch launch, void* stream) {
     launch.arguments = declaredArguments;
     if (stream == nullptr) return Run(launch);
-    static_cast<Stream*>(stream)->Enqueue([launch] { Run(launch); });
+    try {
+        static_cast<Stream*>(stream)->Enqueue([launch] { Run(launch); });
+    } catch (const std::runtime_error&) {
+        // The stream has noted it for aclrtGetLastError.
+    }
 }
 
 void Issue(const VectorInstruction& instruction) {

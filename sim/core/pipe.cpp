@@ -57,6 +57,13 @@ AscendC::TEventID PipeState::TakeEventId(HardEvent event, Site site) {
     return id;
 }
 
+void PipeState::ReturnEventId(HardEvent event, AscendC::TEventID id, Site site) {
+    uint8_t& busy = busyEventIds_[static_cast<int>(event)];
+    if (static_cast<uint8_t>(id) >= kEventIds || !(busy >> id & 1))
+        Fault("ReleaseEventID: unpaired flag: AllocEventID did not give this id", site);
+    busy &= ~(1 << id);
+}
+
 void PipeState::Signal(QueueBuffer& buffer, HardEvent event, Site site) {
     buffer.eventId = TakeEventId(event, site);
     buffer.event = event;

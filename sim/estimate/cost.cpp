@@ -9,6 +9,7 @@ namespace {
 double CyclesPerRepeat(VectorOp op) {
     switch (op) {
         case VectorOp::kDiv:
+            return kDivCycles;
         case VectorOp::kExp:
         case VectorOp::kLn:
         case VectorOp::kSqrt:
@@ -42,15 +43,16 @@ struct Blocks {
     int Busiest() const { return *std::max_element(inGroup, inGroup + kBankGroups); }
 };
 
-// A bank group serves one read and one write a cycle, and a bank only one of the two. Working in place is free.
+// A bank group serves one read and one write a cycle, and a bank only one of the two. A repeat writes while the
+// next one reads.
 int ConflictCycles(const Footprints& all, int64_t repeat, const uint8_t* unifiedBuffer) {
     Blocks reads;
     Blocks writes;
     reads.Add(all.src0, repeat, unifiedBuffer);
     reads.Add(all.src1, repeat, unifiedBuffer);
-    writes.Add(all.dst, repeat, unifiedBuffer);
+    writes.Add(all.dst, repeat - (repeat > 0), unifiedBuffer);
     const int cycles = std::max(reads.Busiest(), writes.Busiest());
-    if (cycles > 1) return cycles;
+    if (cycles > 1 || repeat == 0) return cycles;
     constexpr int64_t kSpanBlocks = kBankSpanBytes / kBlockBytes;
     for (int w = 0; w < writes.count; ++w) {
         for (int r = 0; r < reads.count; ++r) {
@@ -77,12 +79,13 @@ double VectorCycles(const VectorInstruction& in, const uint8_t* unifiedBuffer) {
             footprint->repeatStep = footprint->bytes = footprint->bytes * lanes / in.lanes;
         }
     }
-    // The pattern of conflicts comes round within a few repeats; samples from both ends catch a change of bank.
+    // The pattern of conflicts comes round within a few repeats. An odd step sees all of it, and any change of bank.
     constexpr int64_t kSamples = 8;
     const int64_t samples = std::min(repeats, kSamples);
+    const int64_t step = std::max<int64_t>((repeats - 1) / kSamples - 1, 0) | 1;
     double cycles = 0;
     for (int64_t sample = 0; sample < samples; ++sample) {
-        const int64_t repeat = sample < kSamples / 2 ? sample : repeats - samples + sample;
+        const int64_t repeat = (repeats > kSamples) + sample * step;
         cycles += std::max<double>(CyclesPerRepeat(in.op), ConflictCycles(all, repeat, unifiedBuffer));
     }
     // Select first issues an instruction that fills its scratch space.
@@ -96,10 +99,10 @@ double CopyLoad(const CopyInstruction& copy, const Launch& launch) {
         if (copy.global >= argument.data && copy.global < argument.data + argument.bytes)
             offset = copy.global - argument.data;
     }
-    double load = kCopyOverheadBytes;
+    double load = 0;
     for (int64_t burst = 0; burst < copy.bursts; ++burst, offset += copy.globalPitch) {
-        const int64_t lines = (offset % kLineBytes + copy.bytes + kLineBytes - 1) / kLineBytes;
-        load += copy.bytes + kUnusedLineShare * (lines * kLineBytes - copy.bytes);
+        const int64_t unit = offset % kBlockBytes == 0 ? kSectorBytes : kLineBytes;
+        load += kBurstOverheadBytes + (offset % unit + copy.bytes + unit - 1) / unit * unit;
     }
     return load;
 }

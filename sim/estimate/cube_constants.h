@@ -11,9 +11,9 @@ namespace mindspeed_sim::estimate {
 // manual, "theoretical performance of cube instructions": one fractal product a cycle, and these rates out of L1.
 constexpr double kL0ABytesPerCycle = 256;
 constexpr double kL0BBytesPerCycle = 128;
-// fitted: the cube is busy for 522 cycles on a product of 512, and MTE1 for 430 on loads of 320.
+// fitted: the cube is busy for 522 cycles on a product of 512, and MTE1 for 430 on five loads of 320 in all.
 constexpr double kMultiplyStartCycles = 10;
-constexpr double kLoadStartCycles = 12;
+constexpr double kLoadStartCycles = 22;
 
 // Huawei's matmul samples give this as the L2 cache's peak.
 constexpr double kCacheBytesPerNs = 5000;
@@ -21,8 +21,9 @@ constexpr double kCacheBytesPerNs = 5000;
 constexpr double kCubeCacheBytesPerCycle = 110;
 // fitted: what Nd2Nz takes of those rates for each byte, so that MTE2 is busy for as long as in the samples.
 constexpr double kFractalCopyCost = 1.22;
-// assumed: the unit in which the cache holds memory, and how long a flag takes to reach another core.
-constexpr int64_t kSectorBytes = 128;
+// fitted, to the copy sample: the same for what comes from HBM.
+constexpr double kFractalMissCost = 1.07;
+// assumed: how long a flag takes to reach another core.
 constexpr double kCrossCoreNs = 500;
 
 }  // namespace mindspeed_sim::estimate

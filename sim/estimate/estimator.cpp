@@ -76,12 +76,20 @@ public:
     }
 
     // With unit flags, Fixpipe starts with the last product of its sum, and the next product ends no sooner than it.
+    // A cube that goes column by column crosses the rows that Fixpipe writes, so then each waits for all of the other.
     void See(const CubeMultiply& in) override {
         const bool follows = in.unit != UnitFlag::kOff && std::exchange(emptying_, false);
         if (follows) Add(Kind::kSetFlag, Pipe::kFix, kUnitsEmptied);
-        if (in.unit == UnitFlag::kPass) Add(Kind::kSetFlag, Pipe::kCube, kUnitsFilled);
+        const bool overlaps = CurrentCore().rowMajor, passes = in.unit == UnitFlag::kPass;
+        const auto pass = [&] {
+            if (passes) Add(Kind::kSetFlag, Pipe::kCube, kUnitsFilled);
+        };
+        const auto await = [&] {
+            if (follows) Add(Kind::kWaitFlag, Pipe::kCube, kUnitsEmptied);
+        };
+        overlaps ? pass() : await();
         Work(Pipe::kCube, kMultiplyStartCycles + Fractals(in.m) * Fractals(in.n) * Fractals(in.k), "Mmad");
-        if (follows) Add(Kind::kWaitFlag, Pipe::kCube, kUnitsEmptied);
+        overlaps ? await() : pass();
     }
 
     void See(const CrossCoreInstruction& flag) override {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "cube_constants.h"
+#include "constants.h"
 
 namespace mindspeed_sim::estimate {
 

@@ -123,8 +123,9 @@ private:
         stage_.schedule.missedBytes += missed;
         pipe.copying = true;
         pipe.cacheLoad = (transfer.load - missLoad) * (transfer.fractal ? kFractalCopyCost : 1);
-        pipe.soonestEnd = transfer.fractal ? 0 : start + transfer.load / kCoreBytesPerCycle * stage_.cycleNs;
-        missLoad > 0 ? stage_.hbm.Request(start, missLoad, index_, index)
+        const double moving = transfer.fractal ? 0 : transfer.load / kCoreBytesPerCycle;
+        pipe.soonestEnd = start + (kCopyStartCycles + moving) * stage_.cycleNs;
+        missLoad > 0 ? stage_.hbm.Request(start, missLoad * (transfer.fractal ? kFractalMissCost : 1), index_, index)
                      : stage_.l2.Request(start, pipe.cacheLoad, index_, index);
     }
 

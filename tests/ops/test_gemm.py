@@ -64,7 +64,7 @@ def test_a_sum_that_cancels_is_rounded_once():
 
 @on_cpu
 def test_transposed_and_padded_views_are_read_where_they_lie():
-    a, b, d = randn(300, 210, dtype=BF16)[:, 3:203].t(), randn(100, 300, dtype=BF16).t(), junk(200, 100)
+    a, b, d = randn(300, 210, dtype=BF16)[:, 3:203].t(), randn(112, 300, dtype=BF16).t(), junk(200, 112)
     with torch.autograd.profiler.profile() as profile:
         ops.bf16_gemm_nn(a, b, d)
     names = {event.name for event in profile.function_events}

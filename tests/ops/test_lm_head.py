@@ -134,15 +134,15 @@ def test_no_product_is_wasted(reduction, trains, products):
 @pytest.mark.skipif(DEVICE != "cpu", reason="reads the CPU allocator's events")
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_one_chunk_of_logits_is_held_at_a_time(reduction):
-    tokens, classes, chunk = 256, 3000, 64
-    hidden, weight, labels = inputs((tokens,), 8, classes)
+    tokens, classes, chunk = 256, 6000, 64
+    hidden, weight, labels = inputs((tokens,), 16, classes)
 
     def step():
         loss = linear_cross_entropy(hidden.requires_grad_(), weight.requires_grad_(), labels, -100, reduction, chunk)
         return torch.autograd.grad(loss.sum(), [hidden, weight])
 
-    # A chunk in float32, its gradient in bfloat16, and the weight's gradient.
-    assert 6 * chunk * classes < peak_bytes(step, "cpu") < 7 * chunk * classes
+    # A chunk in float32, its gradient in bfloat16, and the weight's gradient in float32.
+    assert 6 * chunk * classes < peak_bytes(step, "cpu") - 4 * weight.numel() < 6.5 * chunk * classes
 
 
 def test_a_label_that_is_no_class():

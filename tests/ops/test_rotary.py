@@ -196,7 +196,7 @@ def test_autograd_notices_that_a_saved_x_has_changed(layout):
 def test_there_is_no_double_backward():
     x, cos, sin = (lay_out(value).requires_grad_() for value in inputs())
     (dx,) = torch.autograd.grad(inplace_rope(x.clone(), cos, sin), x, x.detach(), create_graph=True)
-    with pytest.raises(RuntimeError, match="derivative for mindspeed_ops::rope_backward is not implemented"):
+    with pytest.raises(RuntimeError, match="is not implemented, so there is no double backward"):
         dx.backward(x.detach())
 
 

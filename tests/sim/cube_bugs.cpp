@@ -126,7 +126,24 @@ __global__ __mix__(1, 2) void CubeBug(Plan plan) {
         if (!cube && !bug) CrossCoreWaitFlag(1);
     } else if (key == 20) {  // doubled flag: a cross-core flag may be at most 15 sets ahead
         for (int i = 0; i < 15 + bug; ++i) cube ? CrossCoreSetFlag<2, PIPE_FIX>(1) : CrossCoreWaitFlag(1);
+    } else if (key == 21 && cube) {  // Fixpipe: field out of range: nSize is 8, and must be a multiple of 16
+        Fixpipe(y, c, FixpipeParamsV220{bug ? 8 : 16, 16, 16, 16});
+    } else if (key == 22 && cube) {  // Fixpipe: deadlock: no Mmad has set the unit flags of just these rows
+        Mmad(c, a, b, MmadParams{bug ? 16 : 5, 16, 16, 3});
+        Fixpipe(y, c, FixpipeParamsV220{16, 5, 16, 16, NoQuant, 0, false, 3});
+    } else if (key == 23 && cube) {  // ReleaseEventID: unpaired flag: AllocEventID did not give this id
+        pipe.ReleaseEventID<HardEvent::M_FIX>(pipe.AllocEventID<HardEvent::M_FIX>() + bug);
+    } else if (key == 24) {  // DataCopyPad out: the value at byte 0 .* depends on uninitialised memory
+        if (cube) Mmad(c, a, b, MmadParams{16, bug ? 15 : 16, 16});
+        if (cube) Sync<HardEvent::M_FIX>();
+        if (cube) Fixpipe(y, c, rows);
+        cube ? CrossCoreSetFlag<2, PIPE_FIX>(0) : CrossCoreWaitFlag(0);
+        if (cube) return;
+        DataCopyPad(vector, y[15], DataCopyExtParams(1, 4, 0, 0, 0), DataCopyPadExtParams<float>());
+        Sync<HardEvent::MTE2_MTE3>();
+        DataCopyPad(y[256 + GetBlockIdx()], vector, DataCopyExtParams(1, 4, 0, 0, 0));
     }
+    if (key == -1) pipe.AllocEventID<HardEvent::V_MTE3>();
 }
 
 // Returns the fault's message, or an empty one.

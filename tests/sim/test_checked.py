@@ -46,13 +46,21 @@ def test_each_bug_is_caught_at_its_line_and_its_repair_is_clean(aclnn, key):
     assert int(re.search(r"\.cpp:(\d+):", str(caught.value))[1]) in lines
 
 
+def fault_of(key, bug):
+    run_kernel = ctypes.CDLL(f"{kernel_library.folder()}/libcube_bugs.so").mindspeed_sim_cube_bug
+    run_kernel.restype = ctypes.c_char_p
+    with sim.checked():
+        return run_kernel(ctypes.c_int64(key), bug).decode()
+
+
+def test_an_event_id_must_be_released():
+    assert "the kernel ends with no ReleaseEventID for an AllocEventID" in fault_of(-1, True)
+
+
 @pytest.mark.parametrize("key", CUBE_BUGS)
 def test_each_bug_of_a_mixed_kernel_is_caught_at_its_line_and_its_repair_is_clean(key):
     message, lines = CUBE_BUGS[key]
-    fault_of = ctypes.CDLL(f"{kernel_library.folder()}/libcube_bugs.so").mindspeed_sim_cube_bug
-    fault_of.restype = ctypes.c_char_p
-    with sim.checked():
-        repaired, planted = (fault_of(ctypes.c_int64(key), bug).decode() for bug in (False, True))
+    repaired, planted = fault_of(key, False), fault_of(key, True)
     assert repaired == ""
     found = re.match(rf"CubeBug, core 0 \((?:cube|vector [01])\), \S*cube_bugs.cpp:(\d+): {message}", planted)
     assert found and int(found[1]) in lines, planted
@@ -82,7 +90,8 @@ def test_every_mode_gives_the_same_bits(operator):
 def test_the_operator_tests_in_checked_mode(cores):
     selection = [
         "tests/ops",
-        "--ignore=tests/ops/test_api.py",
+        # These launch only the samples, which the test above covers.
+        *(f"--ignore=tests/ops/test_{name}.py" for name in ("api", "every_operator", "torch_ops", "transforms")),
         "-m",
         "not compiler and not slow",
         "-k",

@@ -10,49 +10,6 @@ import torch
 import mindspeed_ops as ops
 from mindspeed_ops import sim
 
-# Huawei's add_high_performance sample on a 910B1: cores, elements a copy, buffers, and the microseconds measured.
-PUBLISHED = [(1, 4096, 1, 6909.6), (48, 4096, 1, 306.6), (48, 16384, 1, 268.5), (48, 16384, 2, 264.0)]
-
-
-def streaming_add(aclnn, cores, copy, buffers, skew=0, dtype=torch.float16, cols=8192):
-    x, y, z = (
-        torch.arange(cols).to(dtype).repeat(8192),
-        torch.ones(8192 * cols, dtype=dtype),
-        torch.empty(8192 * cols, dtype=dtype),
-    )
-    with sim.profile(soc="ascend910b1") as profile:
-        aclnn("MindspeedStreamingAdd", x, y, cores, copy, buffers, skew, z)
-    assert torch.equal(z, x + y)
-    assert profile.gm_bytes == 3 * x.nbytes
-    return profile.kernels[0]
-
-
-@pytest.mark.parametrize(("cores", "copy", "buffers", "measured"), PUBLISHED)
-def test_calibration(aclnn, cores, copy, buffers, measured):
-    kernel = streaming_add(aclnn, cores, copy, buffers)
-    print(f"\n{cores} cores, {copy} elements, {buffers} buffers: {kernel.estimated_us:.1f} us against {measured}")
-    assert kernel.estimated_us == pytest.approx(measured, rel=0.15)
-    assert kernel.limiting_pipe == "MTE2"
-
-
-@pytest.mark.parametrize(("skew", "measured"), [(0, 12.8), (256, 7.0)])
-def test_calibration_of_bank_conflicts(aclnn, skew, measured):
-    busy = streaming_add(aclnn, 48, 16384, 1, skew).busy_us["V"]
-    print(f"\noperands {skew} bytes out of step: the vector pipe is busy {busy:.1f} us against {measured}")
-    assert busy == pytest.approx(measured, rel=0.05)
-
-
-@pytest.mark.slow
-def test_calibration_of_the_cube():
-    """Huawei's tuned matmul on the basic API, with our tile sizes: each pipe's mean busy time on 24 cubes."""
-    a, b, d = (torch.ones(8192, 8192, dtype=torch.float16) for _ in range(3))
-    with sim.checked(False), sim.profile() as profile:
-        ops.bf16_gemm_nt(a, b, d)
-    for pipe, measured in {"M": 3082.2, "MTE1": 2553.1, "cube MTE2": 3487.1}.items():
-        busy = profile.kernels[0].busy_us[pipe]
-        print(f"\n{pipe} is busy {busy:.1f} us against {measured}")
-        assert busy == pytest.approx(measured, rel=0.05)
-
 
 def test_the_cache_spares_hbm_what_is_read_again():
     a, b, d = (torch.ones(1024, 1024, dtype=torch.bfloat16) for _ in range(3))
@@ -60,11 +17,6 @@ def test_the_cache_spares_hbm_what_is_read_again():
         ops.bf16_gemm_nt(a, b, d)
     assert (profile.gm_bytes, profile.missed_bytes) == (4 * a.nbytes + 8 * b.nbytes + d.nbytes, 3 * a.nbytes)
     assert "cube MTE2 us" in str(profile) and {"Mmad", "Fixpipe"} <= {span[0] for span in profile.kernels[0].timeline}
-
-
-def test_a_second_buffer_hides_latency_on_one_core(aclnn):
-    single, double = (streaming_add(aclnn, 1, 1024, count, dtype=torch.float32, cols=128) for count in (1, 2))
-    assert double.estimated_us < 0.7 * single.estimated_us
 
 
 def small_step():

@@ -79,7 +79,7 @@ def test_ln(run):
 @pytest.mark.parametrize(("mode", "holds"), list(enumerate(COMPARISONS)))
 def test_compare_and_select(run, mode, holds):
     assert_equal(run("Compare", mode), torch.cat([torch.where(holds(A, B), A, 77)[:250], B[250:]]))
-    assert_equal(run("CompareScalar", mode), torch.where(holds(A, 0), A, B))
+    assert_equal(run("Compares", mode), torch.where(holds(A, 0), A, B))
 
 
 @pytest.mark.parametrize(

@@ -17,16 +17,16 @@ struct ChunkGradients {
     enum Panel : uint32_t { kDOS, kDRS, kUDS, kU, kDQ, kDK };
     enum : uint32_t { kQK, kKK, kDOU, kDRU, kMSum, kNSum, kM, kN };
 
-    __aicore__ inline static ChunkOrder Order(const DeltaPlan& plan) {
+    __aicore__ __inline__ static ChunkOrder Order(const DeltaPlan& plan) {
         return {ChunkOrder::kAny, kDeltaChunk, plan.valueHeads, plan.valueHeads / plan.keyHeads};
     }
 
-    __aicore__ inline static void Begin(Workbench& bench, const Task& task, const TokenValues& tokens) {
+    __aicore__ __inline__ static void Begin(Workbench& bench, const Task& task, const TokenValues& tokens) {
         bench.ReadGates(task, tokens, kDeltaGateRows);
     }
 
     template <typename Cube>
-    __aicore__ inline static void Multiply(Cube& cube, const Task& task, uint32_t phase) {
+    __aicore__ __inline__ static void Multiply(Cube& cube, const Task& task, uint32_t phase) {
         const uint32_t n = task.Rows();
         const uint32_t keyDim = task.plan.keyDim;
         const uint32_t valueDim = task.plan.valueDim;
@@ -53,8 +53,8 @@ struct ChunkGradients {
         }
     }
 
-    __aicore__ inline static void Finish(Workbench& bench, const Task& task, const TokenValues& tokens,
-                                         uint32_t phase) {
+    __aicore__ __inline__ static void Finish(Workbench& bench, const Task& task, const TokenValues& tokens,
+                                             uint32_t phase) {
         if (phase == 0) {
             ThroughQueries(bench, task, tokens);
             ThroughKeys(bench, task, tokens);
@@ -68,30 +68,32 @@ struct ChunkGradients {
     }
 
 private:
-    __aicore__ inline static Matrix Keyed(const Task& task, Panel panel) { return task.Panel(panel, task.plan.keyDim); }
+    __aicore__ __inline__ static Matrix Keyed(const Task& task, Panel panel) {
+        return task.Panel(panel, task.plan.keyDim);
+    }
 
     // Adds `values` to what the earlier heads of the group have left in `sum`. It changes bench.b.
-    __aicore__ inline static void Accumulate(Workbench& bench, const Task& task, const Floats& values,
-                                             const Matrix& sum, const Matrix& dst, const Tile& tile) {
+    __aicore__ __inline__ static void Accumulate(Workbench& bench, const Task& task, const Floats& values,
+                                                 const Matrix& sum, const Matrix& dst, const Tile& tile) {
         if (task.OpensGroup()) return bench.port.Write(dst, values, tile);
         bench.port.Read(bench.b, sum, tile);
         bench.Plus(bench.b, values, tile);
         bench.port.Write(dst, bench.b, tile);
     }
 
-    __aicore__ inline static void AccumulateBand(Workbench& bench, const Task& task, Panel sum, const Tile& band) {
+    __aicore__ __inline__ static void AccumulateBand(Workbench& bench, const Task& task, Panel sum, const Tile& band) {
         Accumulate(bench, task, bench.a, Keyed(task, sum), Keyed(task, sum), band);
     }
 
     // The last head rounds the sum for the cube.
-    __aicore__ inline static void AccumulateSquare(Workbench& bench, const Task& task, const Floats& values,
-                                                   uint32_t sum, uint32_t rounded) {
+    __aicore__ __inline__ static void AccumulateSquare(Workbench& bench, const Task& task, const Floats& values,
+                                                       uint32_t sum, uint32_t rounded) {
         const Matrix dst = task.ClosesGroup() ? task.NarrowSquare(rounded) : task.Square(sum);
         Accumulate(bench, task, values, task.Square(sum), dst, Square(task.Rows()));
     }
 
     // Starts dQ, and the gradient of G.
-    __aicore__ inline static void ThroughQueries(Workbench& bench, const Task& task, const TokenValues& tokens) {
+    __aicore__ __inline__ static void ThroughQueries(Workbench& bench, const Task& task, const TokenValues& tokens) {
         bench.first.Set(tokens.gamma, task.plan.scale);
         for (TileWalk walk = bench.Bands(task.Rows(), task.plan.keyDim); !walk.Done(); walk.Advance()) {
             const Tile band = walk.Current();
@@ -104,7 +106,7 @@ private:
     }
 
     // Starts dK and dbeta. What token j writes to S' decays by every g after it.
-    __aicore__ inline static void ThroughKeys(Workbench& bench, const Task& task, const TokenValues& tokens) {
+    __aicore__ __inline__ static void ThroughKeys(Workbench& bench, const Task& task, const TokenValues& tokens) {
         bench.SetDelta(task, tokens);
         bench.first.Set(tokens.gamma, -1.0f);
         bench.second.Set(tokens.beta);
@@ -135,7 +137,7 @@ private:
     }
 
     // M and N. A pair j < i adds to the gradient of G[i] and takes the same from that of G[j].
-    __aicore__ inline static void WithinChunk(Workbench& bench, const Task& task, const TokenValues& tokens) {
+    __aicore__ __inline__ static void WithinChunk(Workbench& bench, const Task& task, const TokenValues& tokens) {
         const Tile square = Square(task.Rows());
         const Floats &decay = bench.scratch, &pairs = bench.c;
         bench.Decay(decay, tokens.sum, square);
@@ -167,7 +169,7 @@ private:
     }
 
     // g[t] is in every G from t on.
-    __aicore__ inline static void WriteGates(Workbench& bench, const Task& task, const TokenValues& tokens) {
+    __aicore__ __inline__ static void WriteGates(Workbench& bench, const Task& task, const TokenValues& tokens) {
         const DeltaPlan& plan = task.plan;
         const Tile square = Square(task.Rows());
         bench.first.Set(tokens.dSum);

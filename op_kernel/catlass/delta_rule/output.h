@@ -8,23 +8,23 @@ namespace mindspeed_ops {
 struct ChunkOutput {
     static constexpr uint32_t kPhases = 1;
 
-    __aicore__ inline static ChunkOrder Order(const DeltaPlan& plan) {
+    __aicore__ __inline__ static ChunkOrder Order(const DeltaPlan& plan) {
         return {ChunkOrder::kAny, kDeltaChunk, plan.valueHeads};
     }
 
-    __aicore__ inline static void Begin(Workbench& bench, const Task& task, const TokenValues& tokens) {
+    __aicore__ __inline__ static void Begin(Workbench& bench, const Task& task, const TokenValues& tokens) {
         bench.ReadGates(task, tokens, 1);
     }
 
     template <typename Cube>
-    __aicore__ inline static void Multiply(Cube& cube, const Task& task, uint32_t) {
+    __aicore__ __inline__ static void Multiply(Cube& cube, const Task& task, uint32_t) {
         const uint32_t n = task.Rows();
         const uint32_t valueDim = task.plan.valueDim;
         cube.Multiply({task.Panel(0, valueDim)}, n, valueDim, {Plain(task.Q()), Plain(task.State()), task.plan.keyDim});
         cube.Multiply({task.Panel(1, valueDim)}, n, valueDim, {Plain(task.Scores()), Plain(task.Residuals()), n});
     }
 
-    __aicore__ inline static void Finish(Workbench& bench, const Task& task, const TokenValues& tokens, uint32_t) {
+    __aicore__ __inline__ static void Finish(Workbench& bench, const Task& task, const TokenValues& tokens, uint32_t) {
         const DeltaPlan& plan = task.plan;
         bench.first.Set(tokens.gamma, plan.scale);
         for (TileWalk walk = bench.Bands(task.Rows(), plan.valueDim); !walk.Done(); walk.Advance()) {

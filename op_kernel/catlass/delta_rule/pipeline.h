@@ -18,7 +18,7 @@ template <typename Stage>
 class Pipeline {
 public:
     // Tasks go to every block before any block gets a second.
-    __aicore__ inline explicit Pipeline(const DeltaPlan& plan) : plan_(plan) {
+    __aicore__ __inline__ explicit Pipeline(const DeltaPlan& plan) : plan_(plan) {
         const int64_t blocks = AscendC::GetBlockNum();
         for (uint32_t slot = 0; slot < kDeltaSlots; ++slot) {
             walks_[slot % kWays][slot / kWays] = ChunkWalk(At(plan.cuSeqlens), plan.sequences, Stage::Order(plan),
@@ -27,7 +27,7 @@ public:
     }
 
     template <typename Element>
-    __aicore__ inline void RunCube(AscendC::TPipe& pipe) {
+    __aicore__ __inline__ void RunCube(AscendC::TPipe& pipe) {
         Multiplier<Element, 128, 128, 128, 128> cube(pipe);
         for (uint32_t phase = 0; Busy(0) || Busy(1); phase = (phase + 1) % Stage::kPhases) {
             for (uint16_t way = 0; way < kWays; ++way) {
@@ -46,7 +46,7 @@ public:
         cube.Close();
     }
 
-    __aicore__ inline void RunVector(AscendC::TPipe& pipe) {
+    __aicore__ __inline__ void RunVector(AscendC::TPipe& pipe) {
         Workbench bench(pipe);
         const TokenValues tokens[kWays] = {TokenValues(pipe), TokenValues(pipe)};
         const uint32_t own = VectorIndex();
@@ -69,19 +69,19 @@ public:
 private:
     static constexpr uint32_t kWays = kDeltaSlots / kVectorsPerCube;
 
-    __aicore__ inline bool Busy(uint32_t way) const { return !walks_[way][0].Done() || !walks_[way][1].Done(); }
+    __aicore__ __inline__ bool Busy(uint32_t way) const { return !walks_[way][0].Done() || !walks_[way][1].Done(); }
 
-    __aicore__ inline Task TaskOf(uint32_t way, uint32_t vector) const {
+    __aicore__ __inline__ Task TaskOf(uint32_t way, uint32_t vector) const {
         return {plan_, walks_[way][vector].Current(), BlockIndex() * kDeltaSlots + way * kVectorsPerCube + vector};
     }
 
-    __aicore__ inline void Advance(uint32_t way) {
+    __aicore__ __inline__ void Advance(uint32_t way) {
         for (uint32_t vector = 0; vector < kVectorsPerCube; ++vector) {
             if (!walks_[way][vector].Done()) walks_[way][vector].Advance();
         }
     }
 
-    __aicore__ inline void Begin(Workbench& bench, const TokenValues& tokens, uint16_t way) {
+    __aicore__ __inline__ void Begin(Workbench& bench, const TokenValues& tokens, uint16_t way) {
         if (!walks_[way][VectorIndex()].Done()) Stage::Begin(bench, TaskOf(way, VectorIndex()), tokens);
         if (Busy(way)) Baton{way}.PassToCube();
     }

@@ -14,9 +14,9 @@ struct Prepare {
     static constexpr uint32_t kPhases = 2;
     enum : uint32_t { kKK, kQK, kDecayedQK, kDecayedQKLow, kHigh, kLow, kDecayedHigh, kDecayedLow };
 
-    __aicore__ inline static ChunkOrder Order(const DeltaPlan& plan) { return KeyProducts::Order(plan); }
+    __aicore__ __inline__ static ChunkOrder Order(const DeltaPlan& plan) { return KeyProducts::Order(plan); }
 
-    __aicore__ inline static void Begin(Workbench& bench, const Task& task, const TokenValues& tokens) {
+    __aicore__ __inline__ static void Begin(Workbench& bench, const Task& task, const TokenValues& tokens) {
         // exp of this is below any float's precision. A lower g would cost the differences of G theirs.
         constexpr float kLeastG = -100.0f;
         KeyProducts::Begin(bench, task, tokens);
@@ -28,7 +28,7 @@ struct Prepare {
     }
 
     template <typename Cube>
-    __aicore__ inline static void Multiply(Cube& cube, const Task& task, uint32_t phase) {
+    __aicore__ __inline__ static void Multiply(Cube& cube, const Task& task, uint32_t phase) {
         const uint32_t n = task.Rows();
         const uint32_t keyDim = task.plan.keyDim;
         if (phase == 0) {
@@ -46,8 +46,8 @@ struct Prepare {
         cube.Multiply({task.Writes()}, n, keyDim, writes);
     }
 
-    __aicore__ inline static void Finish(Workbench& bench, const Task& task, const TokenValues& tokens,
-                                         uint32_t phase) {
+    __aicore__ __inline__ static void Finish(Workbench& bench, const Task& task, const TokenValues& tokens,
+                                             uint32_t phase) {
         if (phase > 0) return;
         const Tile square = Square(task.Rows());
         bench.SetDelta(task, tokens);
@@ -65,12 +65,12 @@ struct Prepare {
 
 private:
     // The backward keeps it.
-    __aicore__ inline static Matrix High(const Task& task) {
+    __aicore__ __inline__ static Matrix High(const Task& task) {
         return task.plan.inverse != 0 ? task.Inverse() : task.NarrowSquare(kHigh);
     }
 
-    __aicore__ inline static void WriteInParts(Workbench& bench, const Matrix& high, const Matrix& low,
-                                               const Tile& square) {
+    __aicore__ __inline__ static void WriteInParts(Workbench& bench, const Matrix& high, const Matrix& low,
+                                                   const Tile& square) {
         bench.port.Write(high, bench.a, square, &bench.c);
         AscendC::Sub(bench.c, bench.a, bench.c, square.Count());
         bench.port.Write(low, bench.c, square);

@@ -14,11 +14,11 @@ struct ReverseScan {
     static constexpr uint32_t kPhases = 2;
     enum Panel : uint32_t { kDR, kScaledDO, kScaledDV, kNarrowState = kStatePanel + kMaxDeltaDim / kDeltaChunk };
 
-    __aicore__ inline static ChunkOrder Order(const DeltaPlan& plan) {
+    __aicore__ __inline__ static ChunkOrder Order(const DeltaPlan& plan) {
         return {ChunkOrder::kBackward, kDeltaChunk, plan.valueHeads, 1, plan.gradients.initialState != 0};
     }
 
-    __aicore__ inline static void Begin(Workbench& bench, const Task& task, const TokenValues& tokens) {
+    __aicore__ __inline__ static void Begin(Workbench& bench, const Task& task, const TokenValues& tokens) {
         if (task.Rows() == 0) return;
         const Matrix source = task.chunk.last ? Final(task) : RunningState(task);
         bench.ReadGates(task, tokens);
@@ -40,7 +40,7 @@ struct ReverseScan {
     }
 
     template <typename Cube>
-    __aicore__ inline static void Multiply(Cube& cube, const Task& task, uint32_t phase) {
+    __aicore__ __inline__ static void Multiply(Cube& cube, const Task& task, uint32_t phase) {
         const DeltaPlan& plan = task.plan;
         const uint32_t n = task.Rows();
         const Matrix dState = Narrow(task, kNarrowState);
@@ -55,8 +55,8 @@ struct ReverseScan {
         cube.Multiply({task.Writes()}, n, plan.keyDim, {Plain(task.Residuals()), Transposed(dState), plan.valueDim});
     }
 
-    __aicore__ inline static void Finish(Workbench& bench, const Task& task, const TokenValues& tokens,
-                                         uint32_t phase) {
+    __aicore__ __inline__ static void Finish(Workbench& bench, const Task& task, const TokenValues& tokens,
+                                             uint32_t phase) {
         const DeltaPlan& plan = task.plan;
         if (phase == 1) {
             if (task.chunk.first)
@@ -83,15 +83,15 @@ struct ReverseScan {
     }
 
 private:
-    __aicore__ inline static Matrix Narrow(const Task& task, Panel panel) {
+    __aicore__ __inline__ static Matrix Narrow(const Task& task, Panel panel) {
         return task.Panel(panel, task.plan.valueDim, task.plan.type);
     }
-    __aicore__ inline static Matrix Final(const Task& task) {
+    __aicore__ __inline__ static Matrix Final(const Task& task) {
         return task.SequenceState(task.plan.gradients.finalState);
     }
 
     // Whether anything needs dS.
-    __aicore__ inline static bool GoesOn(const Task& task) { return !task.StartsFromZero(); }
+    __aicore__ __inline__ static bool GoesOn(const Task& task) { return !task.StartsFromZero(); }
 };
 
 }  // namespace mindspeed_ops

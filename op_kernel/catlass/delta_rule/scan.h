@@ -13,22 +13,22 @@ namespace mindspeed_ops {
 // Of both scans. It takes the panels from this one on: at most four, and two more for a 16-bit copy.
 constexpr uint32_t kStatePanel = 3;
 
-__aicore__ inline Matrix RunningState(const Task& task) {
+__aicore__ __inline__ Matrix RunningState(const Task& task) {
     return task.Panel(kStatePanel, task.plan.valueDim);
 }
 
-__aicore__ inline void CopyState(Workbench& bench, const Task& task, const Matrix& dst, const Matrix& src) {
+__aicore__ __inline__ void CopyState(Workbench& bench, const Task& task, const Matrix& dst, const Matrix& src) {
     if (dst.Present()) bench.Copy(dst, src, task.plan.keyDim, task.plan.valueDim);
 }
 
 struct Scan {
     static constexpr uint32_t kPhases = 2;
 
-    __aicore__ inline static ChunkOrder Order(const DeltaPlan& plan) {
+    __aicore__ __inline__ static ChunkOrder Order(const DeltaPlan& plan) {
         return {ChunkOrder::kForward, kDeltaChunk, plan.valueHeads, 1, plan.values.finalState != 0};
     }
 
-    __aicore__ inline static void Begin(Workbench& bench, const Task& task, const TokenValues& tokens) {
+    __aicore__ __inline__ static void Begin(Workbench& bench, const Task& task, const TokenValues& tokens) {
         if (task.Rows() == 0) return;
         const Matrix source = task.chunk.first ? Initial(task) : RunningState(task);
         bench.ReadGates(task, tokens);
@@ -44,7 +44,7 @@ struct Scan {
     }
 
     template <typename Cube>
-    __aicore__ inline static void Multiply(Cube& cube, const Task& task, uint32_t phase) {
+    __aicore__ __inline__ static void Multiply(Cube& cube, const Task& task, uint32_t phase) {
         const DeltaPlan& plan = task.plan;
         if (phase == 0) {
             cube.Multiply({task.Panel(0, plan.valueDim)}, task.Rows(), plan.valueDim,
@@ -55,8 +55,8 @@ struct Scan {
         }
     }
 
-    __aicore__ inline static void Finish(Workbench& bench, const Task& task, const TokenValues& tokens,
-                                         uint32_t phase) {
+    __aicore__ __inline__ static void Finish(Workbench& bench, const Task& task, const TokenValues& tokens,
+                                             uint32_t phase) {
         const DeltaPlan& plan = task.plan;
         if (phase == 1) {
             if (task.chunk.last)
@@ -77,12 +77,12 @@ struct Scan {
     }
 
 private:
-    __aicore__ inline static Matrix Initial(const Task& task) {
+    __aicore__ __inline__ static Matrix Initial(const Task& task) {
         return task.SequenceState(task.plan.values.initialState);
     }
 
     // Whether anything needs S'.
-    __aicore__ inline static bool GoesOn(const Task& task) {
+    __aicore__ __inline__ static bool GoesOn(const Task& task) {
         return !task.chunk.last || task.plan.values.finalState != 0;
     }
 };

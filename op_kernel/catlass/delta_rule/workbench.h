@@ -9,7 +9,7 @@ namespace mindspeed_ops {
 
 // What a task keeps from one phase to the next: a float for each token of its chunk.
 struct TokenValues {
-    __aicore__ inline explicit TokenValues(AscendC::TPipe& pipe)
+    __aicore__ __inline__ explicit TokenValues(AscendC::TPipe& pipe)
         : sum(AllocateFloats(pipe, kDeltaGateRows * kDeltaChunk)),
           beta(sum[kDeltaChunk]),
           dg(sum[2 * kDeltaChunk]),
@@ -25,15 +25,15 @@ struct TokenValues {
 // A factor for each row of a chunk.
 class RowFactors {
 public:
-    __aicore__ inline explicit RowFactors(AscendC::TPipe& pipe)
+    __aicore__ __inline__ explicit RowFactors(AscendC::TPipe& pipe)
         : blocks_(AllocateFloats(pipe, kDeltaChunk * kBlockFloats)) {}
 
-    __aicore__ inline void Set(const Floats& values, float times = 1.0f) {
+    __aicore__ __inline__ void Set(const Floats& values, float times = 1.0f) {
         Spread(blocks_, values, Square(kDeltaChunk));
         if (times != 1.0f) AscendC::Muls(blocks_, blocks_, times, kDeltaChunk * kBlockFloats);
     }
 
-    __aicore__ inline Operand Of(const Tile& band) const { return PerRow(blocks_[band.row * kBlockFloats]); }
+    __aicore__ __inline__ Operand Of(const Tile& band) const { return PerRow(blocks_[band.row * kBlockFloats]); }
 
 private:
     Floats blocks_;
@@ -41,7 +41,7 @@ private:
 
 class Workbench {
 public:
-    __aicore__ inline explicit Workbench(AscendC::TPipe& pipe)
+    __aicore__ __inline__ explicit Workbench(AscendC::TPipe& pipe)
         : port(pipe),
           triangle(pipe),
           a(AllocateSquare(pipe)),
@@ -53,32 +53,32 @@ public:
           third(pipe),
           row(AllocateFloats(pipe, kDeltaChunk)) {}
 
-    __aicore__ inline static TileWalk Bands(int64_t rows, uint32_t cols) { return Port::Bands({0, rows}, cols); }
+    __aicore__ __inline__ static TileWalk Bands(int64_t rows, uint32_t cols) { return Port::Bands({0, rows}, cols); }
 
-    __aicore__ inline static Tile GateRows(const Task& task, uint32_t from, uint32_t count) {
+    __aicore__ __inline__ static Tile GateRows(const Task& task, uint32_t from, uint32_t count) {
         return {from, 0, count, task.Rows(), kDeltaChunk};
     }
 
     // g and beta have a token's heads side by side, so each value travels in a block of its own.
-    __aicore__ inline void ReadColumn(const Floats& dst, const Matrix& src, uint32_t rows, float ifAbsent) {
+    __aicore__ __inline__ void ReadColumn(const Floats& dst, const Matrix& src, uint32_t rows, float ifAbsent) {
         if (!src.Present()) return AscendC::Duplicate(dst, ifAbsent, kDeltaChunk);
         port.Read(scratch, src, {0, 0, rows, 1, kPitchMultiple});
         AscendC::WholeReduceSum(dst, scratch, 1, static_cast<int32_t>(rows), 1, 1, kPitchMultiple / kBlockFloats);
     }
 
-    __aicore__ inline void WriteColumn(const Matrix& dst, const Floats& src, uint32_t rows) {
+    __aicore__ __inline__ void WriteColumn(const Matrix& dst, const Floats& src, uint32_t rows) {
         constexpr uint32_t blocks = kPitchMultiple / kBlockFloats;
         AscendC::Brcb(scratch, src, (rows + 7) / 8, AscendC::BrcbRepeatParams(blocks, 8 * blocks));
         port.Write(dst, scratch, {0, 0, rows, 1, kPitchMultiple});
     }
 
     // What the first stage has left, and gamma.
-    __aicore__ inline void ReadGates(const Task& task, const TokenValues& tokens, uint32_t rows = 2) {
+    __aicore__ __inline__ void ReadGates(const Task& task, const TokenValues& tokens, uint32_t rows = 2) {
         port.Read(tokens.sum, task.Gates(), GateRows(task, 0, rows));
         AscendC::Exp(tokens.gamma, tokens.sum, kDeltaChunk);
     }
 
-    __aicore__ inline static void SetDelta(const Task& task, const TokenValues& tokens) {
+    __aicore__ __inline__ static void SetDelta(const Task& task, const TokenValues& tokens) {
         const float last = tokens.sum.GetValue(task.Rows() - 1);
         AscendC::Muls(tokens.delta, tokens.sum, -1.0f, kDeltaChunk);
         AscendC::Adds(tokens.delta, tokens.delta, last, kDeltaChunk);
@@ -86,7 +86,7 @@ public:
     }
 
     // D. Above the diagonal the differences are large and positive, so the mask comes before exp as well as after.
-    __aicore__ inline void Decay(const Floats& dst, const Floats& sum, const Tile& square) {
+    __aicore__ __inline__ void Decay(const Floats& dst, const Floats& sum, const Tile& square) {
         AscendC::Muls(row, sum, -1.0f, kDeltaChunk);
         first.Set(sum);
         Sweep<Arithmetic::kAdd>(Full(dst, square), EachRow(row), first.Of(square), square);
@@ -95,15 +95,15 @@ public:
         Times(dst, triangle.Lower(), square);
     }
 
-    __aicore__ inline static void Times(const Floats& data, const Floats& factor, const Tile& tile) {
+    __aicore__ __inline__ static void Times(const Floats& data, const Floats& factor, const Tile& tile) {
         AscendC::Mul(data, data, factor, tile.Count());
     }
 
-    __aicore__ inline static void Plus(const Floats& data, const Floats& term, const Tile& tile) {
+    __aicore__ __inline__ static void Plus(const Floats& data, const Floats& term, const Tile& tile) {
         AscendC::Add(data, data, term, tile.Count());
     }
 
-    __aicore__ inline void Copy(const Matrix& dst, const Matrix& src, int64_t rows, uint32_t cols) {
+    __aicore__ __inline__ void Copy(const Matrix& dst, const Matrix& src, int64_t rows, uint32_t cols) {
         for (TileWalk walk = Bands(rows, cols); !walk.Done(); walk.Advance()) {
             port.ReadOrZero(a, src, walk.Current());
             port.Write(dst, a, walk.Current());

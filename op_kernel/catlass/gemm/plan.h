@@ -9,7 +9,7 @@ constexpr uint32_t kGemmTileRows = 128;
 constexpr uint32_t kGemmTileCols = 256;
 // A step in k. It copies whole 512-byte lines.
 constexpr uint32_t kGemmDepth = 256;
-// With a `c` that the cube cannot add, each block passes its tiles to the vector cores through this many buffers.
+// Each block passes the tiles that the cube cannot finish to the vector cores, through this many buffers.
 constexpr uint32_t kGemmHandOvers = 2;
 
 // What `groups` holds, and so which products there are.

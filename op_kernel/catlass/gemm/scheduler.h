@@ -21,10 +21,10 @@ struct GemmTile {
 template <typename Worker>
 class GemmScheduler {
 public:
-    __aicore__ inline GemmScheduler(const GemmPlan& plan, Worker& worker)
+    __aicore__ __inline__ GemmScheduler(const GemmPlan& plan, Worker& worker)
         : plan_(plan), worker_(worker), blocks_(AscendC::GetBlockNum()), turn_(BlockIndex()) {}
 
-    __aicore__ inline void Run() {
+    __aicore__ __inline__ void Run() {
         if (plan_.grouping == Grouping::kRowIndices) return DealIndexed();
         if (plan_.shallow) {
             // A first pass, with nothing to deal, counts the work.
@@ -42,7 +42,7 @@ private:
     static constexpr int64_t kTileFractals = kGemmTileRows / kPitchMultiple;
 
     // Returns the sum of the counts.
-    __aicore__ inline int64_t DealGroups() {
+    __aicore__ __inline__ int64_t DealGroups() {
         if (plan_.grouping == Grouping::kNone) Deal({A(0), B(0), plan_.k}, {0, plan_.m});
         int64_t done = 0;
         for (int64_t group = 0; group < plan_.groupCount; ++group) {
@@ -63,19 +63,19 @@ private:
         return done;
     }
 
-    __aicore__ inline static Factor Of(const GemmOperand& operand, int64_t group) {
+    __aicore__ __inline__ static Factor Of(const GemmOperand& operand, int64_t group) {
         return {At(operand.address) + 2 * group * operand.groupStride, operand.pitch, operand.transposed};
     }
 
-    __aicore__ inline Factor A(int64_t group) const { return Of(plan_.a, group); }
-    __aicore__ inline Factor B(int64_t group) const { return Of(plan_.b, group); }
-    __aicore__ inline int64_t Entry(int64_t index) const {
+    __aicore__ __inline__ Factor A(int64_t group) const { return Of(plan_.a, group); }
+    __aicore__ __inline__ Factor B(int64_t group) const { return Of(plan_.b, group); }
+    __aicore__ __inline__ int64_t Entry(int64_t index) const {
         return IdList{At(plan_.groups), plan_.indexBytes}.At(index);
     }
-    __aicore__ inline int64_t TilesAcross() const { return (plan_.n + kGemmTileCols - 1) / kGemmTileCols; }
+    __aicore__ __inline__ int64_t TilesAcross() const { return (plan_.n + kGemmTileCols - 1) / kGemmTileCols; }
 
     // term.a starts at the first of the rows.
-    __aicore__ inline void Visit(const Term& term, const Range& rows, int64_t across) {
+    __aicore__ __inline__ void Visit(const Term& term, const Range& rows, int64_t across) {
         const int64_t col = across * kGemmTileCols;
         worker_.Visit({{term.a, term.b.From(0, col), term.k},
                        rows.begin,
@@ -85,22 +85,22 @@ private:
     }
 
     // Tile `index` of the `count` that share some fractals of the rows evenly, and so take equally long.
-    __aicore__ inline void VisitPart(const Term& term, const Range& rows, const Range& fractals, int64_t index,
-                                     int64_t count, int64_t across) {
+    __aicore__ __inline__ void VisitPart(const Term& term, const Range& rows, const Range& fractals, int64_t index,
+                                         int64_t count, int64_t across) {
         const Range own = EvenSlice(fractals.Size(), index, count);
         const int64_t top = (fractals.begin + own.begin) * kPitchMultiple;
         const int64_t bottom = Least((fractals.begin + own.end) * kPitchMultiple, rows.Size());
         Visit({term.a.From(top, 0), term.b, term.k}, {rows.begin + top, rows.begin + bottom}, across);
     }
 
-    __aicore__ inline void Deal(const Term& term, const Range& rows) {
+    __aicore__ __inline__ void Deal(const Term& term, const Range& rows) {
         if (rows.Empty()) return;
         const int64_t fractals = (rows.Size() + kPitchMultiple - 1) / kPitchMultiple;
         plan_.shallow&& term.k > 0 ? DealColumns(term, rows, fractals) : DealInTurn(term, rows, fractals);
     }
 
     // The turns go on from one group to the next.
-    __aicore__ inline void DealInTurn(const Term& term, const Range& rows, int64_t fractals) {
+    __aicore__ __inline__ void DealInTurn(const Term& term, const Range& rows, int64_t fractals) {
         const int64_t down = (fractals + kTileFractals - 1) / kTileFractals;
         const int64_t across = TilesAcross();
         for (; turn_ < down * across; turn_ += blocks_) {
@@ -112,7 +112,7 @@ private:
         turn_ -= down * across;
     }
 
-    __aicore__ inline void DealColumns(const Term& term, const Range& rows, int64_t fractals) {
+    __aicore__ __inline__ void DealColumns(const Term& term, const Range& rows, int64_t fractals) {
         const Range own = Range{share_.begin - dealt_, share_.end - dealt_}.Within({0, fractals * TilesAcross()});
         for (int64_t across = own.begin / fractals; !own.Empty() && across * fractals < own.end; ++across) {
             const Range part = Range{own.begin - across * fractals, own.end - across * fractals}.Within({0, fractals});
@@ -123,7 +123,7 @@ private:
     }
 
     // A block reads only the indices of its own tiles: one core would take longer over them all than the products do.
-    __aicore__ inline void DealIndexed() {
+    __aicore__ __inline__ void DealIndexed() {
         const int64_t across = TilesAcross();
         for (; turn_ / across * kGemmTileRows < plan_.m; turn_ += blocks_) {
             int64_t row = turn_ / across * kGemmTileRows;

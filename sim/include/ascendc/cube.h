@@ -132,8 +132,20 @@ void SetAtomicAdd(mindspeed_sim::Site site = mindspeed_sim::Site::Here()) {
     core.atomicAdd = true;
 }
 
-inline void SetAtomicNone() {
+inline void DisableDmaAtomic() {
     mindspeed_sim::CurrentCore().atomicAdd = false;
+}
+
+inline void SetAtomicNone() {
+    DisableDmaAtomic();
+}
+
+inline void SetMMRowMajor() {
+    mindspeed_sim::CurrentCore().rowMajor = true;
+}
+
+inline void SetMMColumnMajor() {
+    mindspeed_sim::CurrentCore().rowMajor = false;
 }
 
 }  // namespace AscendC

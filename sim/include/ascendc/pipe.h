@@ -31,6 +31,7 @@ public:
     QueueBuffer* Reserve(Buffer buffer, uint32_t count, uint32_t bytes, Site site);
     AscendC::TEventID SpareEventId(AscendC::HardEvent event, Site site) const;
     AscendC::TEventID TakeEventId(AscendC::HardEvent event, Site site);
+    void ReturnEventId(AscendC::HardEvent event, AscendC::TEventID id, Site site);
     void Signal(QueueBuffer& buffer, AscendC::HardEvent event, Site site);
     void Await(QueueBuffer& buffer, Site site);
 
@@ -153,7 +154,14 @@ public:
 
     template <HardEvent event>
     TEventID AllocEventID(Site site = Site::Here()) {
+        ++mindspeed_sim::CurrentCore().allocatedEventIds;
         return state_.TakeEventId(event, site);
+    }
+
+    template <HardEvent event>
+    void ReleaseEventID(TEventID id, Site site = Site::Here()) {
+        state_.ReturnEventId(event, id, site);
+        --mindspeed_sim::CurrentCore().allocatedEventIds;
     }
 
     TEventID FetchEventID(HardEvent event, Site site = Site::Here()) { return state_.SpareEventId(event, site); }

@@ -12,6 +12,7 @@ namespace mindspeed_sim {
 // thread makes next may use.
 MINDSPEED_SIM_API void DeclareArguments(std::vector<Argument> arguments);
 
+// As on a chip, it says nothing if the stream refuses the launch.
 MINDSPEED_SIM_API void Submit(Launch launch, void* stream);
 
 // Every directly launched kernel of ours is __mix__(1, 2), which the rewrite makes sure of.

@@ -62,6 +62,9 @@ struct Core {
     Group* group = nullptr;
     AscendC::TPipe* pipe = nullptr;
     bool atomicAdd = false;
+    // Whether the cube finishes a product row by row, and not column by column.
+    bool rowMajor = false;
+    int32_t allocatedEventIds = 0;
 
     bool IsCube() const { return member == kCubeMember; }
 };

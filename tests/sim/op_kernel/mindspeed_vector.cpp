@@ -49,8 +49,8 @@ extern "C" __global__ __aicore__ void mindspeed_vector(GM_ADDR aAddress, GM_ADDR
     } else if (TILING_KEY_IS(7)) {  // Compare
         Compare(bits, a, b, static_cast<CMPMODE>(variant), 256);
         Select(y, bits, a, 77.0f, kScalar, 250);
-    } else if (TILING_KEY_IS(8)) {  // CompareScalar
-        CompareScalar(bits, a, 0.0f, static_cast<CMPMODE>(variant), 256);
+    } else if (TILING_KEY_IS(8)) {  // Compares
+        Compares(bits, a, 0.0f, static_cast<CMPMODE>(variant), 256);
         Select(y, bits, a, b, kTensor, 256);
     } else if (TILING_KEY_IS(9)) {  // to int32
         Cast(y.ReinterpretCast<int32_t>(), a, static_cast<RoundMode>(variant), 256);
@@ -70,14 +70,14 @@ extern "C" __global__ __aicore__ void mindspeed_vector(GM_ADDR aAddress, GM_ADDR
         Cast(fresh.ReinterpretCast<half>(), a, RoundMode::CAST_RINT, 43, 2, UnaryRepeatParams(3, variant, 12, 3));
         Cast(y, fresh.ReinterpretCast<half>(), RoundMode::CAST_NONE, 43, 2, UnaryRepeatParams(2, 3, 16, 12));
     } else if (TILING_KEY_IS(17)) {  // strided Select
-        CompareScalar(bits, a, 0.0f, CMPMODE::GT, 64, 2, spaced);
+        Compares(bits, a, 0.0f, CMPMODE::GT, 64, 2, spaced);
         Select(y, bits, a, 77.0f, kScalar, 43, 2, BinaryRepeatParams(2, variant, 1, 16, 3, 8));
     } else if (TILING_KEY_IS(18)) {  // spread
         Muls(y, a, 1.0f, 64, 4, UnaryRepeatParams(1, 0, 8, 1));
     } else if (TILING_KEY_IS(19)) {  // Compare: field out of range: a comparison covers whole repeats
         Compare(bits, a, b, CMPMODE::LT, bug ? 72 : 128);
-    } else if (TILING_KEY_IS(20)) {  // CompareScalar: buffer overflow: dst reaches 8 bytes past
-        CompareScalar(bits, fresh, 0.0f, CMPMODE::LT, bug ? 576 : 512);
+    } else if (TILING_KEY_IS(20)) {  // Compares: buffer overflow: dst reaches 8 bytes past
+        Compares(bits, fresh, 0.0f, CMPMODE::LT, bug ? 576 : 512);
     } else if (TILING_KEY_IS(21)) {  // Select: misaligned address: the bits
         Select(fresh, bits[bug ? 8 : 32], a, b, kTensor, 64);
     } else if (TILING_KEY_IS(22)) {  // Select: buffer overflow: .* the last 8 KiB
@@ -96,11 +96,11 @@ extern "C" __global__ __aicore__ void mindspeed_vector(GM_ADDR aAddress, GM_ADDR
     } else if (TILING_KEY_IS(28)) {  // DataCopyPad out: .* depends on uninitialised memory
         // Only the bits of junk lanes are junk.
         Duplicate(fresh, 1.0f, 5);
-        CompareScalar(bits, fresh, 0.0f, CMPMODE::GT, 64);
+        Compares(bits, fresh, 0.0f, CMPMODE::GT, 64);
         Select(y, bits, a, b, kTensor, 5 + bug);
     } else if (TILING_KEY_IS(29)) {  // DataCopyPad out: .* depends on uninitialised memory
         // Junk that is not chosen is harmless.
-        CompareScalar(bits, a, 0.0f, bug ? CMPMODE::LT : CMPMODE::GT, 64);
+        Compares(bits, a, 0.0f, bug ? CMPMODE::LT : CMPMODE::GT, 64);
         Select(y, bits, a, fresh, kTensor, 64);
     } else if (TILING_KEY_IS(30)) {  // DataCopyPad out: .* depends on uninitialised memory
         Duplicate(fresh, 0.0f, 32, 2, 1, bug ? 8 : 4);

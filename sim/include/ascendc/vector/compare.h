@@ -55,8 +55,8 @@ void Compare(const LocalTensor<uint8_t>& dst, const LocalTensor<T>& src0, const 
 }
 
 template <typename T>
-void CompareScalar(const LocalTensor<uint8_t>& dst, const LocalTensor<T>& src, T scalar, CMPMODE mode, uint32_t count,
-                   MINDSPEED_SIM_SITE) {
+void Compares(const LocalTensor<uint8_t>& dst, const LocalTensor<T>& src, T scalar, CMPMODE mode, uint32_t count,
+              MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
     IssueCompare<T>(Counted(VectorOp::kCompareScalar, count, OperandOf(dst.ReinterpretCast<T>()), OperandOf(src), {},
                             ImmediateOf(scalar), site),
@@ -64,8 +64,8 @@ void CompareScalar(const LocalTensor<uint8_t>& dst, const LocalTensor<T>& src, T
 }
 
 template <typename T>
-void CompareScalar(const LocalTensor<uint8_t>& dst, const LocalTensor<T>& src, T scalar, CMPMODE mode, uint64_t mask,
-                   mindspeed_sim::Field repeatTime, const UnaryRepeatParams& strides, MINDSPEED_SIM_SITE) {
+void Compares(const LocalTensor<uint8_t>& dst, const LocalTensor<T>& src, T scalar, CMPMODE mode, uint64_t mask,
+              mindspeed_sim::Field repeatTime, const UnaryRepeatParams& strides, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
     IssueCompare<T>(Strided(VectorOp::kCompareScalar, mask, repeatTime, dst.ReinterpretCast<T>(), src, strides,
                             ImmediateOf(scalar), site),
