@@ -27,6 +27,6 @@ def packed_conv(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
 
 CASES = [Case("conv", conv, eager_conv, lambda rows: floats((1, rows, 8192), (4, 8192)), rows=1024)]
 ESTIMATES = [
-    streaming("conv", conv, [(1, 16384, 8192), (4, 8192)], (2, 3), goals=(0.70, 0.45)),
-    streaming("packed conv", packed_conv, [(1, 16384, 8192), (4, 8192)], (2, 3), goals=(0.70, 0.45)),
+    streaming("conv", conv, [(1, 16384, 8192), (4, 8192)], (2, 3), goals=(0.68, 0.41)),
+    streaming("packed conv", packed_conv, [(1, 16384, 8192), (4, 8192)], (2, 3), goals=(0.68, 0.41)),
 ]

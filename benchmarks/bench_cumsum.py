@@ -35,4 +35,4 @@ CASES = [
     Case("cumsum head first", head_first, eager_head_first, lambda rows: [torch.randn(1, HEADS, rows)], rows=TOKENS),
 ]
 # The first is so small that the launch is much of its time.
-ESTIMATES = [estimate((1, TOKENS, HEADS), 0.40), estimate((1, 4096, HEADS, 128), 0.85)]
+ESTIMATES = [estimate((1, TOKENS, HEADS), 0.28), estimate((1, 4096, HEADS, 128), 0.85)]

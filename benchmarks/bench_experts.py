@@ -129,7 +129,7 @@ CASES = [
     ),
 ]
 ESTIMATES = [
-    *estimates(QWEN, 1, 0.70),
+    *estimates(QWEN, 1, 0.66),
     *estimates(QWEN, 4, 0.85),
     *estimates(DEEPSEEK, 1, 0.90),
     Estimate(

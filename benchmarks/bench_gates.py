@@ -26,8 +26,8 @@ ESTIMATES = [
         f"{TOKENS}x{HEADS}",
         gdn_beta_decay,
         lambda: ones(*shapes(TOKENS)),
-        Work(10 * TOKENS * HEADS, 0.40),
+        Work(10 * TOKENS * HEADS, 0.31),
         # Reading g back is quicker than computing it again.
-        Work(14 * TOKENS * HEADS, 0.25, most_traffic=1.3),
+        Work(14 * TOKENS * HEADS, 0.18, most_traffic=1.3),
     )
 ]

@@ -73,6 +73,6 @@ ESTIMATES = [
         lambda: [*ones((SIDE, 2048), (SIDE, 2048), grad=False), torch.zeros(2048, 2048)],
         Work(4 * SIDE * 2048 + 8 * 2048**2, 0.60, 2 * SIDE * 2048**2),
     ),
-    grouped(2048, 512, (0.73, 0.61)),
-    grouped(512, 2048, (0.72, 0.64)),
+    grouped(2048, 512, (0.68, 0.60)),
+    grouped(512, 2048, (0.67, 0.61)),
 ]

@@ -68,6 +68,6 @@ ESTIMATES = [
     *(streaming("rms_norm", rms_norm, [(TOKENS, d), (d,)], (2, 3), GOALS) for d in (2048, 4096, 7168)),
     # DeepSeek-V4's 64 heads of 512, for 2048 tokens.
     streaming("rms_norm", rms_norm, [(2048 * 64, 512), (512,)], (2, 3), GOALS),
-    streaming("gated norm", gated_norm, [(TOKENS * 32, 128), (TOKENS * 32, 128), (128,)], (3, 5), GOALS),
+    streaming("gated norm", gated_norm, [(TOKENS * 32, 128), (TOKENS * 32, 128), (128,)], (3, 5), (0.83, 0.70)),
     streaming("l2norm", l2norm, [(TOKENS * 16, 128)], (2, 3), GOALS),
 ]

@@ -63,10 +63,8 @@ def estimate(name: str, shape: tuple[int, int, int], half: int, learned: bool, g
 
 
 CASES = [case("rope", learned=False), case("rope, learned tables", learned=True)]
-# 64 rotary channels are 128 bytes of each 512-byte line. The estimate charges for the rest of the line, which caps
-# the forward of these two at 46% and 57% of the limit.
 ESTIMATES = [
-    estimate("rope", (4096, HEADS, CHANNELS), HALF, False, (0.40, 0.70)),
-    estimate("rope, learned tables", (4096, HEADS, CHANNELS), HALF, True, (0.48, 0.70)),
+    estimate("rope", (4096, HEADS, CHANNELS), HALF, False, (0.66, 0.70)),
+    estimate("rope, learned tables", (4096, HEADS, CHANNELS), HALF, True, (0.70, 0.70)),
     estimate("rope", (4096, HEADS, 128), 64, False, (0.70, 0.70)),
 ]

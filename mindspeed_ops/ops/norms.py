@@ -85,7 +85,9 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tens
     eps = check.not_negative(op, "eps", eps)
     if not call.has_kernel():
         return reference.rms_norm(x, weight, eps)
-    return _norm(x, weight=weight, eps=eps, y_dtype=x.dtype)[0]
+    # This is the commonest call of a step, and PyTorch inspects each argument that is given, a dtype most slowly.
+    y: Tensor = torch.ops.mindspeed_ops.norm_forward.default(x, None, None, *parameters_for(x, weight, None), eps)[0]
+    return y
 
 
 @operator(

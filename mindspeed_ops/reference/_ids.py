@@ -31,3 +31,8 @@ def blocks_at(pool: Tensor, ids: Tensor) -> Tensor:
         return pool.new_zeros(*ids.shape, *pool.shape[1:])
     named = within(ids, pool.shape[0])
     return torch.where(named[(..., *[None] * (pool.dim() - 1))], pool[ids * named], pool.new_zeros(()))
+
+
+def entries(ids: Tensor) -> list[int]:
+    """In torch 2.7, `tolist` fails inside torch.func.grad."""
+    return list(map(int, ids.cpu())) if torch._C._are_functorch_transforms_active() else ids.tolist()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ._ids import entries
 from ._opaque import opaque
 from ._precision import no_autocast, wide
 
@@ -82,7 +83,7 @@ def m_grouped_bf16_gemm_nt_masked(a: Tensor, b: Tensor, d: Tensor, masked_m: Ten
 
 @opaque(lambda x, weight, **_: x.new_empty(x.shape[0], weight.shape[1]))
 def grouped_matmul(x: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:
-    sizes = group_sizes.tolist()
+    sizes = entries(group_sizes)
     if min(sizes, default=0) < 0 or sum(sizes) > len(x):
         raise ValueError(
             f"grouped_matmul: group_sizes must add up to at most the {len(x)} rows of x, with none negative"

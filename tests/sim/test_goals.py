@@ -26,8 +26,7 @@ def test_traffic_instructions_and_share_of_the_limit(family, estimate, request):
         directions = estimate.run()
     for direction in directions:
         assert 1 <= direction.traffic <= direction.work.most_traffic
-        # The model's memory is 6% faster than the limit, before a copy's overhead.
-        assert direction.work.least_share <= direction.share_of_limit <= 1.06
+        assert direction.work.least_share <= direction.share_of_limit <= 1
     counts, file = (
         ", ".join(counts_of(direction.profile) for direction in directions),
         ROOT / f"tests/sim/counts/{family}.txt",
