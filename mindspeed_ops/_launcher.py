@@ -25,7 +25,7 @@ def _provide_in_spawned_children(groups: Sequence[str]) -> None:
     prepare = multiprocessing.spawn.get_preparation_data
     multiprocessing.spawn.get_preparation_data = lambda name: (
         prepare(name) | {"mindspeed_ops": _ProvideOnArrival(groups)}
-    )  # type: ignore[operator]
+    )
 
 
 def run_script(script: str, arguments: Sequence[str], groups: Sequence[str]) -> None:

@@ -98,7 +98,7 @@ def change_shards(function: Callable[..., Tensor], x: Any, *tables: Any) -> Tens
     """
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
-    rows = [p if p.is_shard() and p.dim < x.dim() - 1 else Replicate() for p in x.placements]
+    rows: list[Any] = [p if p.is_shard() and p.dim < x.dim() - 1 else Replicate() for p in x.placements]
     shared = [p.is_shard() and p.dim >= tables[0].dim() - 1 for p in rows]
     placements, gradients = (
         [other if s else p for p, s in zip(rows, shared, strict=True)] for other in (Replicate(), Partial())

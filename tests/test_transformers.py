@@ -141,6 +141,7 @@ def test_gradient_checkpointing(reentrant):
 
 
 @pytest.mark.compiler
+@pytest.mark.skipif(transformers.__version__.startswith("5.2."), reason="its own model branches on a tensor")
 def test_a_packed_training_step_compiles_to_one_graph():
     model, ids = build(**SPARSE).train(), tokens(1, 20)
     call = {"input_ids": ids, "labels": ids, "seq_idx": (torch.arange(20)[None] // 7).to(DEVICE)}

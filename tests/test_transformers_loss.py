@@ -21,7 +21,10 @@ def fused(model):
         lambda labels: {"num_items_in_batch": torch.tensor(50), "shift_labels": labels},
         lambda labels: {"labels": labels.clamp(max=30), "ignore_index": 30},
         lambda labels: {"logits_to_keep": 4, "labels": labels[:, -4:]},
-        lambda labels: {"logits_to_keep": labels > 20, "shift_labels": labels[labels > 20]},
+        pytest.param(
+            lambda labels: {"logits_to_keep": labels > 20, "shift_labels": labels[labels > 20]},
+            marks=pytest.mark.skipif(transformers.__version__.startswith("5.2."), reason="it takes no mask there"),
+        ),
     ],
     ids=["ignored labels", "items", "shifted", "ignore_index", "last tokens", "masked tokens"],
 )

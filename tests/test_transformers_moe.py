@@ -54,14 +54,14 @@ def test_experts_on_another_rank_add_nothing(training):
     weights = torch.rand(5, 2).to(DEVICE).requires_grad_()
 
     @torch.set_grad_enabled(training)
-    def results():
-        output, inputs = block.experts(hidden, ids, weights), [hidden, weights, *block.experts.parameters()]
+    def results(ids, kept):
+        output, inputs = block.experts(hidden, ids, weights * kept), [hidden, weights, *block.experts.parameters()]
         assert not output[2].any()
         return [output, *(torch.autograd.grad(output.square().sum(), inputs) if training else ())]
 
-    expected = results()
+    expected = results(ids % 6, ids < 6)
     with patch_transformers(block, **HALF), counting() as kernels:
-        assert_near(results(), expected, 3e-3)
+        assert_near(results(ids, 1), expected, 3e-3)
     assert kernels["grouped_matmul_backward" if training else "moe_w2_reduce"]
 
 

@@ -250,12 +250,16 @@ def gdn_packed_decode(
     return o.to(packed_qkv.dtype)
 
 
+def _map_default_overload(q: Tensor, k: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    return gdn_qk_map(q, k, group * q.shape[-2])
+
+
 @operator(
     reference.gdn_qk_map,
     QK_MAP.kernels,
     lambda s: {"q": s.floats(2, 9, 3, 72, grad=False), "k": s.floats(2, 9, 3, 72, grad=False), "num_v_heads": 6},
     default_overload=(
-        lambda q, k, group: gdn_qk_map(q, k, group * q.shape[-2]),
+        _map_default_overload,
         "(Tensor q, Tensor k, SymInt group) -> (Tensor, Tensor)",
     ),
 )

@@ -19,7 +19,7 @@ from ._choice import needs_gradient
 from ._delta_rule import MARK, chunked, convolve, recurrent
 from ._layer_functions import holds_its_functions, patch_layer_functions
 from ._packing import KEYWORDS, offsets_in
-from ._swap import find, modelling_of, positional_names, rewrite_calls, share, unrecognised
+from ._swap import by_name, find, modelling_of, positional_names, rewrite_calls, share, unrecognised
 
 
 def _convolve(
@@ -88,7 +88,7 @@ def _install_routers(modelling: Any, undo: ExitStack) -> None:
 def _mark_call(
     names: tuple[str, ...], cube_dtype: torch.dtype | None, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    call = {**dict(zip(names, args, strict=False)), **kwargs}
+    call = by_name(names, args, kwargs)
     # The layer hands cu_seq_lens_q to the delta rule as cu_seqlens, and so cannot take that name itself.
     others = {name: value for name, value in kwargs.items() if name not in KEYWORDS}
     return args, {**others, "cu_seq_lens_q": offsets_in(call, call["hidden_states"]), MARK: cube_dtype}

@@ -16,7 +16,7 @@ from ...ops.decode import causal_conv1d_update
 from ._choice import needs_gradient
 from ._delta_rule import MARK, chunked, convolve, recurrent
 from ._packing import KEYWORDS, offsets_in
-from ._swap import positional_names, replace, rewrite_calls
+from ._swap import by_name, positional_names, replace, rewrite_calls
 
 ATTRIBUTES = ("causal_conv1d_fn", "causal_conv1d_update", "chunk_gated_delta_rule", "recurrent_gated_delta_rule")
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -35,7 +35,7 @@ class _Functions:
     def enter_layer(
         self, names: tuple[str, ...], _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments:
-        call = {**self.from_block, **dict(zip(names, args, strict=False)), **kwargs}
+        call = {**self.from_block, **by_name(names, args, kwargs)}
         self.from_block = {}
         self.cu_seqlens = offsets_in(call, call["hidden_states"])
         return args, {name: value for name, value in kwargs.items() if name not in KEYWORDS}
@@ -55,10 +55,12 @@ class _Functions:
         return convolve(inputs, weight.t(), bias, activation, None)[..., -x.shape[2] :].to(x.dtype)
 
     def chunk_gated_delta_rule(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        return chunked(*args, **kwargs | {"cu_seqlens": self.cu_seqlens, MARK: self.cube_dtype})
+        kwargs.update({"cu_seqlens": self.cu_seqlens, MARK: self.cube_dtype})
+        return chunked(*args, **kwargs)
 
     def recurrent_gated_delta_rule(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        return recurrent(*args, **kwargs | {MARK: self.cube_dtype})
+        kwargs[MARK] = self.cube_dtype
+        return recurrent(*args, **kwargs)
 
 
 def holds_its_functions(layer: nn.Module) -> bool:

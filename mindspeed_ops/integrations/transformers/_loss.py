@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ...ops.lm_head import linear_cross_entropy
 from ._choice import type_on_cube
-from ._swap import find, forward_name, is_replaced, positional_names, replace, replace_forward, rewrite_calls
+from ._swap import by_name, find, forward_name, is_replaced, positional_names, replace, replace_forward, rewrite_calls
 
 # What a forward carries from the model to its head, and from there to its loss function.
 _running = threading.local()
@@ -48,7 +48,7 @@ def _causal_loss(hidden: Tensor, weight: Tensor, call: dict[str, Any], cube_dtyp
 def _begin(
     names: tuple[str, ...], cube_dtype: torch.dtype | None, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
-    call = {**dict(zip(names, args, strict=False)), **kwargs}
+    call = by_name(names, args, kwargs)
     if call.get("labels") is None:
         # An interrupt skips the hook that ends a call.
         return _end()

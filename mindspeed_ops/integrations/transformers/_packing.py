@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._swap import find, positional_names, rewrite_calls
+from ._swap import by_name, find, positional_names, rewrite_calls
 
 KEYWORDS = ("cu_seqlens", "cu_seq_lens_q", "seq_idx")
 CACHES = ("cache", "past_key_values", "cache_params")
@@ -26,7 +26,8 @@ def _offsets_of(seq_idx: Tensor) -> Tensor:
 
 def offsets_in(keywords: dict[str, Any], tokens: Tensor) -> Tensor | None:
     """cu_seqlens over all rows of tokens `[B, T, ...]`, if the call is packed."""
-    name = next((name for name in KEYWORDS if keywords.get(name) is not None), None)
+    given = [name for name in KEYWORDS if keywords.get(name) is not None]
+    name = given[0] if given else None
     if name is None:
         return None
     if any(keywords.get(cache) is not None for cache in CACHES) or keywords.get("use_cache"):
@@ -53,7 +54,7 @@ def _separate_attention(
     names: tuple[str, ...], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     """Full attention tells sequences apart by their positions, and only without a cache and a padding mask."""
-    call = {**dict(zip(names, args, strict=False)), **kwargs}
+    call = by_name(names, args, kwargs)
     tokens = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
     offsets = None if tokens is None else offsets_in(call, tokens)
     if tokens is None or offsets is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -30,6 +30,11 @@ def modelling_of(module: nn.Module) -> Any:
 def forward_name(module: nn.Module) -> str:
     """accelerate's device hooks take over `forward`, and call the real one by another name."""
     return "_old_forward" if hasattr(module, "_old_forward") else "forward"
+
+
+def by_name(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """torch.compile in 2.7 takes any `strict` of zip for True."""
+    return {**{name: args[index] for index, name in enumerate(names[: len(args)])}, **kwargs}
 
 
 def positional_names(module: nn.Module) -> tuple[str, ...]:
