@@ -33,6 +33,10 @@ def prepare() -> dict[str, object]:
         return {"unavailable": f"the host runtime serves torch_npu {', '.join(TESTED_VERSIONS)} only"}
     if (toolchain.torch_root / "lib/libtorch_cuda.so").exists():
         return {"unavailable": "torch_npu needs a CPU build of torch, and this is a CUDA build"}
+    if any(Path(sys.base_prefix, "conda-meta").glob("pytorch-*")) and toolchain.torch_root.is_relative_to(
+        sys.base_prefix
+    ):
+        return {"unavailable": "torch_npu's wheel crashes beside conda's torch, which has another pybind11"}
     folder = native.build_folder(host, toolchain)
     rig = folder / "npu_rig"
     install_torch_npu(rig / "site", TESTED_VERSIONS[toolchain.torch_minor])
