@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import mindspeed_ops  # noqa: F401  It must come before the first use of the device.
 
+OVERRIDE = {"allow_override": True} if torch.__version__ >= "2.8" else {}
 # These allocate, copy or describe memory, which torch_npu can do on this runtime.
 LEFT_ALONE = ("empty", "new_empty", "copy_", "_copy_from", "_to_copy", "set_", "resize_", "record_stream", "is_set_to")
 LEFT_ALONE += ("_local_scalar_dense", "is_pinned", "_pin_memory", "_has_compatible_shallow_copy_type")
@@ -82,14 +83,14 @@ def install():
         for key in ("PrivateUse1", "AutogradPrivateUse1"):
             for operator in _registered(key):
                 if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd"):
-                    library.impl(operator, _decomposed(operator), key, allow_override=True)
+                    library.impl(operator, _decomposed(operator), key, **OVERRIDE)
                 elif key == "PrivateUse1" and not operator.is_view:
-                    library.impl(operator, on_the_cpu(operator), key, allow_override=True)
+                    library.impl(operator, on_the_cpu(operator), key, **OVERRIDE)
         # An NPU counts integers too, and transformers relies on that.
-        library.impl("histc", on_the_cpu(_count), "AutogradPrivateUse1", allow_override=True)
+        library.impl("histc", on_the_cpu(_count), "AutogradPrivateUse1", **OVERRIDE)
         fused = torch.library.Library("npu", "IMPL")
         for name, function in FUSED.items():
-            fused.impl(name, function, "AutogradPrivateUse1", allow_override=True)
+            fused.impl(name, function, "AutogradPrivateUse1", **OVERRIDE)
     return library, fused
 
 

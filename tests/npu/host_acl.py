@@ -39,10 +39,10 @@ def launches_refused():
 
 
 def pytest_configure(config):
-    from cpu_alias import on_the_cpu
+    from cpu_alias import OVERRIDE, on_the_cpu
 
     config.borrowed = library = torch.library.Library("aten", "IMPL")
     for name in BORROWED:
         packet, _, overload = name.partition(".")
         operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        library.impl(name, on_the_cpu(operator), "PrivateUse1", allow_override=True)
+        library.impl(name, on_the_cpu(operator), "PrivateUse1", **OVERRIDE)
