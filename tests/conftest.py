@@ -27,7 +27,8 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that parallel workers end together."""
-    items.sort(key=lambda item: item.path.name not in ("test_torch_npu.py", "test_checked.py"))
+    longest = ("test_torch_npu.py", "test_checked.py", "test_bootstrap.py", "test_build.py")
+    items.sort(key=lambda item: item.path.name not in longest)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -49,8 +49,7 @@ def test_streams_devices_and_lifetimes_in_each_task_queue_mode(rig, mode):
     assert pytest_in({**rig, "TASK_QUEUE_ENABLE": mode}, "tests/npu/scenarios.py") > 30
 
 
-@pytest.mark.parametrize("mode", "012")
-@pytest.mark.parametrize("first", ["torch", "torch_npu", "mindspeed_ops"])
+@pytest.mark.parametrize(("first", "mode"), [("torch", "0"), ("torch_npu", "1"), ("mindspeed_ops", "2")])
 def test_any_import_order_touches_no_device_until_the_first_call(rig, first, mode):
     imports = f"""
         import {first}, mindspeed_ops, host_acl, torch

@@ -77,6 +77,11 @@ ACL_API void aclAppLog(int32_t, const char*, const char*, uint32_t, const char* 
     std::fputc('\n', stderr);
 }
 
+// torch_npu asks for this when a task in its queue has failed.
+ACL_API const char* aclGetRecentErrMsg() {
+    return "";
+}
+
 #define NOTHING_TO_DO(name) \
     ACL_API Status name() { \
         return kOk;         \
