@@ -86,7 +86,7 @@ def test_every_mode_gives_the_same_bits(operator):
         assert_same(results(), fast)
 
 
-@pytest.mark.parametrize("cores", [48, 40, 3])
+@pytest.mark.parametrize("cores", [48, pytest.param(40, marks=pytest.mark.slow), 3])
 def test_the_operator_tests_in_checked_mode(cores):
     selection = [
         "tests/ops",
