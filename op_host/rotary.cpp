@@ -102,10 +102,10 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
     tiling.first = tiling.width - 2 * PairsOf(context);
     BufferPlan buffers{Platform(context)};
     if (tiling.first > 0) {
-        const int64_t room = kRopeRelayBytes / (tiling.xType == kFloat32 ? 4 : 2);
+        const int64_t room = kRopePingPongBytes / (tiling.xType == kFloat32 ? 4 : 2);
         const int64_t cols = std::min(tiling.first, room);
         tiling.rest = {static_cast<uint32_t>(room / PitchOf(cols)), static_cast<uint32_t>(cols), PitchOf(cols), 1};
-        buffers.Floats(2 * kRopeRelayBytes / sizeof(float));
+        buffers.Floats(2 * kRopePingPongBytes / sizeof(float));
     }
     buffers.Read(tiling.keptType).Tiles(keeps);
     return Finish(context, tiling, buffers, keeps ? 4 : 0);

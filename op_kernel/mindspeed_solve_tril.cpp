@@ -1,7 +1,7 @@
 // The inverse of I + A for each chunk and head of A [tokens, heads, chunk], on the vector cores. Only what lies below a
 // chunk's diagonal is read, and the columns past a short chunk are zero.
 #include "common/chunks.h"
-#include "common/port.h"
+#include "common/tile_io.h"
 #include "common/triangle.h"
 #include "delta_rule/solve_tiling.h"
 
@@ -27,7 +27,7 @@ extern "C" __global__ __aicore__ void mindspeed_solve_tril(GM_ADDR a, GM_ADDR cu
     REGISTER_TILING_DEFAULT(mindspeed_ops::SolveTrilTiling);
     GET_TILING_DATA(plan, tiling);
     AscendC::TPipe pipe;
-    Port port(pipe);
+    TileIo io(pipe);
     const Triangle triangle(pipe);
     const AscendC::LocalTensor<uint32_t> mirror = MirrorOffsets(pipe);
     const Floats given = AllocateSquare(pipe);
@@ -41,10 +41,10 @@ extern "C" __global__ __aicore__ void mindspeed_solve_tril(GM_ADDR a, GM_ADDR cu
          walk.Advance()) {
         const Chunk chunk = walk.Current();
         const Tile rows{chunk.token, chunk.head * plan.chunk, chunk.rows, plan.chunk, kSquareSide};
-        port.Read(given, source, rows);
+        io.Read(given, source, rows);
         AscendC::Muls(given, given, -1.0f, rows.Count());
         triangle.InvertTransposed(transposed, given, scratch, Square(chunk.rows));
         AscendC::Gather(given, transposed, mirror, 0, rows.Count());
-        port.Write(target, given, rows);
+        io.Write(target, given, rows);
     }
 }

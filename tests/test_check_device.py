@@ -56,6 +56,6 @@ def test_every_helper_on_a_vector_core_is_inlined_by_force():
     """The compiler inserts its syncs only into what it inlines, and plain `inline` leaves that to it."""
     sources = [path for path in (ROOT / "op_kernel").rglob("*") if path.is_file()]
     unforced = re.compile(r"(?<!__global__ )__aicore__(?! __inline__)")
-    assert len(sources) > 50 and [path.name for path in sources if unforced.search(path.read_text())] == [
-        "multiplier.h"
-    ]
+    on_the_cube = re.compile(r"(l1|\w+_multiplier|\w*cube)\.h")
+    assert len(sources) > 50
+    assert [p for p in sources if unforced.search(p.read_text()) and not on_the_cube.fullmatch(p.name)] == []

@@ -1,8 +1,8 @@
 #include <vector>
 
-#include "direct.h"
 #include "in_place.h"
 #include "op_kernel/catlass/gemm/plan.h"
+#include "workspace.h"
 
 namespace mindspeed_ops::gemm {
 
@@ -57,8 +57,9 @@ void Run(const char* op, const Gemm& gemm) {
     const int64_t blocks =
         call.Blocks(grouping == Grouping::kRowIndices ? tiles : tiles * std::max<int64_t>(plan.groupCount, 1));
     if (plan.cType != kAbsent || plan.n % kPitchMultiple != 0) {
-        plan.workspace = call.Writes("the workspace",
-                                     Output(a, {blocks * kGemmHandOvers, kGemmTileRows, kGemmTileCols}, at::kFloat));
+        Workspace(blocks)
+            .Add(plan.products, kGemmHandOvers, kGemmTileRows * kGemmTileCols * sizeof(float))
+            .Allocate(call, a);
     }
     call.Launch(MINDSPEED_CATLASS(gemm), plan, blocks);
 }

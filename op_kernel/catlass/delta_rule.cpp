@@ -13,11 +13,7 @@ __global__ __mix__(1, 2) void MindspeedDeltaRule(mindspeed_ops::DeltaPlan plan) 
     AscendC::TPipe pipe;
     mindspeed_ops::Pipeline<Stage> pipeline(plan);
     if ASCEND_IS_AIC {
-        if (plan.type == mindspeed_ops::kBFloat16) {
-            pipeline.template RunCube<bfloat16_t>(pipe);
-        } else {
-            pipeline.template RunCube<half>(pipe);
-        }
+        pipeline.RunCube(pipe);
     } else {
         pipeline.RunVector(pipe);
     }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../common/id_list.h"
-#include "../common/relay.h"
+#include "../common/ping_pong.h"
 #include "tiling.h"
 
 namespace mindspeed_ops {
@@ -37,14 +37,14 @@ private:
 // A buffer takes many small pieces before it drains, and those that follow each other in the target leave in one copy.
 class BlockCopier {
 public:
-    __aicore__ __inline__ explicit BlockCopier(AscendC::TPipe& pipe) : pipe_(pipe), relay_(pipe, kCopierBytes) {}
+    __aicore__ __inline__ explicit BlockCopier(AscendC::TPipe& pipe) : pipe_(pipe), pingPong_(pipe, kCopierBytes) {}
 
     // to[piece] = from[piece].
     __aicore__ __inline__ void Copy(GM_ADDR to, GM_ADDR from, const Range& piece) {
         for (int64_t at = piece.begin; at < piece.end; at += kCopierBytes) {
             const auto bytes = static_cast<uint32_t>(Least<int64_t>(piece.end - at, kCopierBytes));
             if (filled_ + bytes > kCopierBytes || runCount_ == kMaxRuns) SendCopied();
-            AscendC::DataCopyPad(relay_.Filling()[filled_], Global(from + at), Burst(bytes),
+            AscendC::DataCopyPad(pingPong_.Filling()[filled_], Global(from + at), Burst(bytes),
                                  AscendC::DataCopyPadExtParams<uint8_t>());
             filled_ += RoundUp(bytes, kBlockBytes);
             if (runCount_ > 0 && runs_[runCount_ - 1].End() == to + at &&
@@ -96,7 +96,7 @@ private:
 
     __aicore__ __inline__ void SendCopied() {
         if (runCount_ == 0) return;
-        const Bytes filled = relay_.Turn();
+        const Bytes filled = pingPong_.Turn();
         for (uint32_t run = 0, at = 0; run < runCount_; at += RoundUp(runs_[run++].bytes, kBlockBytes)) {
             AscendC::DataCopyPad(Global(runs_[run].start), filled[at], Burst(runs_[run].bytes));
         }
@@ -118,7 +118,7 @@ private:
     }
 
     AscendC::TPipe& pipe_;
-    Relay relay_;
+    PingPong pingPong_;
     Run runs_[kMaxRuns] = {};
     uint32_t runCount_ = 0;
     uint32_t filled_ = 0;

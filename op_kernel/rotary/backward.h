@@ -7,7 +7,7 @@
 // The other channels of dy pass to dx as bytes. A core takes whole tokens, so no sum crosses cores.
 #pragma once
 
-#include "../common/relay.h"
+#include "../common/ping_pong.h"
 #include "base.h"
 
 namespace mindspeed_ops {
@@ -25,7 +25,7 @@ public:
         : RopeBase(pipe, tiling, cos, sin, -1.0f),
           dy_{dy, tiling.width, tiling.xType},
           dx_{out.dx, tiling.width, tiling.xType},
-          relay_(pipe, tiling.rest.rows * tiling.rest.pitch * dy_.ElementBytes()),
+          pingPong_(pipe, tiling.rest.rows * tiling.rest.pitch * dy_.ElementBytes()),
           dyIn_(pipe, dy_, tiling.tile),
           keptIn_(pipe, {kept, tiling.tile.cols, tiling.keptType}, tiling.tile),
           dxOut_(pipe, dx_, tiling.tile),
@@ -78,8 +78,8 @@ private:
 
     __aicore__ __inline__ void PassOtherChannels(const Range& rows) {
         for (TileWalk walk(t_.rest, rows, {0, t_.first}); !walk.Done(); walk.Advance()) {
-            dy_.CopyIn(relay_.Filling(), walk.Current());
-            dx_.CopyOut(relay_.Turn(), walk.Current());
+            dy_.CopyIn(pingPong_.Filling(), walk.Current());
+            dx_.CopyOut(pingPong_.Turn(), walk.Current());
         }
     }
 
@@ -112,7 +112,7 @@ private:
 
     const Matrix dy_;
     const Matrix dx_;
-    Relay relay_;
+    PingPong pingPong_;
     TileReader dyIn_;
     TileReader keptIn_;
     TileWriter dxOut_;

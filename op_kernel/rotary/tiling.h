@@ -6,7 +6,7 @@ namespace mindspeed_ops {
 
 constexpr int64_t kMaxRopePairs = 1024;
 // Each of the backward's two buffers for the channels that do not turn.
-constexpr uint32_t kRopeRelayBytes = 24 * 1024;
+constexpr uint32_t kRopePingPongBytes = 24 * 1024;
 
 // Serves both directions. A row is one head of one token.
 struct RopeTiling {

@@ -67,6 +67,7 @@ public:
     void See(const FractalLoad& load) override { cube_.Check(load); }
     void See(const CubeMultiply& multiply) override { cube_.Check(multiply); }
     void See(const ResultCopy& copy) override { cube_.Check(copy); }
+    void See(const ResultToL1& copy) override { cube_.Check(copy); }
     void See(const CrossCoreInstruction& flag) override { Order().Apply(flag, orderings_); }
 
     void EndCore() override {

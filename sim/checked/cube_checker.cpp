@@ -14,6 +14,12 @@ Footprint Whole(LocalAddress address, int64_t bytes) {
     return {address, 1, 0, bytes};
 }
 
+void RequireWholeStrips(int64_t cols, const Access& access) {
+    access.RequireField("nSize", cols, 0, 4095);
+    if (cols % kFractalSide != 0)
+        access.Fail("field out of range: nSize is " + std::to_string(cols) + ", and must be a multiple of 16");
+}
+
 }  // namespace
 
 void CubeChecker::Reset(uint8_t* buffers) {
@@ -125,9 +131,7 @@ void CubeChecker::Propagate(const CubeMultiply& in) {
 
 void CubeChecker::Check(const ResultCopy& copy) {
     const Access access = ordering_.Begin("Fixpipe", copy.site, Pipe::kFix);
-    access.RequireField("nSize", copy.cols, 0, 4095);
-    if (copy.cols % kFractalSide != 0)
-        access.Fail("field out of range: nSize is " + std::to_string(copy.cols) + ", and must be a multiple of 16");
+    RequireWholeStrips(copy.cols, access);
     access.RequireField("mSize", copy.rows, 0, 8192);
     access.RequireField("srcStride", copy.stripStride, 0, UINT16_MAX);
     access.RequireField("dstStride", copy.globalPitch, 1, UINT32_MAX);
@@ -158,6 +162,23 @@ void CubeChecker::Check(const ResultCopy& copy) {
             if (isJunk(col, std::min(kFractalSide, cols - col)))
                 access.Fail("row " + std::to_string(row) + " of the result depends on uninitialised memory");
         }
+    }
+}
+
+void CubeChecker::Check(const ResultToL1& copy) {
+    const Access access = ordering_.Begin("Fixpipe", copy.site, Pipe::kFix);
+    RequireWholeStrips(copy.cols, access);
+    access.RequireField("mSize", copy.rows, 0, UINT16_MAX);
+    access.RequireField("srcStride", copy.srcStripStride, 0, UINT16_MAX);
+    access.RequireField("dstStride", copy.dstStripStride, std::max<int64_t>(copy.rows, 1), UINT32_MAX);
+    const int64_t strips = Fractals(copy.cols);
+    Use({copy.src, strips, copy.srcStripStride * kResultRowBytes, copy.rows * kResultRowBytes}, Buffer::kL0C,
+        kResultRowBytes, false, access);
+    Use({copy.dst, strips, copy.dstStripStride * kBlockBytes, copy.rows * kBlockBytes}, Buffer::kL1, kBlockBytes, true,
+        access);
+    for (int64_t strip = 0; strip < strips; ++strip) {
+        const auto* from = reinterpret_cast<const uint32_t*>(Shadow(copy.From(0, strip)));
+        std::copy_n(from, copy.rows * kFractalSide, reinterpret_cast<uint16_t*>(Shadow(copy.To(0, strip))));
     }
 }
 

@@ -20,6 +20,7 @@ public:
     void Check(const FractalLoad& load);
     void Check(const CubeMultiply& multiply);
     void Check(const ResultCopy& copy);
+    void Check(const ResultToL1& copy);
     void RequireUnitsEmpty() const;
 
 private:

@@ -197,8 +197,20 @@ void CopyOut(const ResultCopy& copy) {
     copy.type == Element::kFloat16 ? CopyOutAs<c10::Half>(copy) : CopyOutAs<c10::BFloat16>(copy);
 }
 
+template <typename T>
+void CopyToL1As(const ResultToL1& copy) {
+    for (int64_t strip = 0; strip < Fractals(copy.cols); ++strip) {
+        at::vec::convert(reinterpret_cast<const float*>(copy.From(0, strip)), reinterpret_cast<T*>(copy.To(0, strip)),
+                         copy.rows * kSide);
+    }
+}
+
+void CopyToL1(const ResultToL1& copy) {
+    copy.type == Element::kFloat16 ? CopyToL1As<c10::Half>(copy) : CopyToL1As<c10::BFloat16>(copy);
+}
+
 }  // namespace
 
-const CubeUnit kCubeUnit{CopyIn, Load, Multiply, CopyOut};
+const CubeUnit kCubeUnit{CopyIn, Load, Multiply, CopyOut, CopyToL1};
 
 }  // namespace mindspeed_sim::CPU_CAPABILITY

@@ -10,6 +10,7 @@ struct CubeUnit {
     void (*load)(const FractalLoad&);
     void (*multiply)(const CubeMultiply&);
     void (*copyOut)(const ResultCopy&);
+    void (*copyToL1)(const ResultToL1&);
 };
 
 namespace DEFAULT {

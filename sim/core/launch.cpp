@@ -141,6 +141,11 @@ void Issue(const ResultCopy& instruction) {
     Cube().copyOut(instruction);
 }
 
+void Issue(const ResultToL1& instruction) {
+    Show(instruction);
+    Cube().copyToL1(instruction);
+}
+
 void Issue(const CrossCoreInstruction& flag) {
     Core& core = CurrentCore();
     if (core.group == nullptr) Fault("wrong core: a cross-core flag needs a mixed launch", flag.site);

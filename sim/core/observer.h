@@ -24,6 +24,7 @@ public:
     virtual void See(const FractalLoad& instruction) = 0;
     virtual void See(const CubeMultiply& instruction) = 0;
     virtual void See(const ResultCopy& instruction) = 0;
+    virtual void See(const ResultToL1& instruction) = 0;
     virtual void See(const CrossCoreInstruction& instruction) = 0;
     virtual void EndCore() = 0;
     virtual void EndBlock() {}

@@ -69,6 +69,11 @@ public:
         Copy(rows, "Fixpipe", copy.atomicAdd);
     }
 
+    // No rate is published for this route, so it gets that of a copy to global memory.
+    void See(const ResultToL1& copy) override {
+        Work(Pipe::kFix, kCopyStartCycles + copy.rows * copy.cols * 2 / kCoreBytesPerCycle, "Fixpipe to L1");
+    }
+
     void See(const FractalLoad& load) override {
         const bool left = load.dst.at < CurrentCore().cubeBuffers + SpanOf(Buffer::kL0B).offset;
         const double rate = left ? kL0ABytesPerCycle : kL0BBytesPerCycle;

@@ -142,6 +142,12 @@ __global__ __mix__(1, 2) void CubeBug(Plan plan) {
         DataCopyPad(vector, y[15], DataCopyExtParams(1, 4, 0, 0, 0), DataCopyPadExtParams<float>());
         Sync<HardEvent::MTE2_MTE3>();
         DataCopyPad(y[256 + GetBlockIdx()], vector, DataCopyExtParams(1, 4, 0, 0, 0));
+    } else if (key == 25 && cube) {  // LoadData: missing sync: Fixpipe .* of L1; .* FIX_MTE1
+        Fixpipe<half, float, CFG_NZ>(l1, c, FixpipeParamsV220{16, 16, 16, 16, F322F16});
+        Sync<HardEvent::FIX_MTE1>(bug);
+        LoadData(a, l1, one);
+    } else if (key == 26 && cube) {  // Fixpipe: buffer overflow: the operand in L1 reaches 32 bytes past
+        Fixpipe<half, float, CFG_NZ>(l1[256 + 16 * bug], c, FixpipeParamsV220{16, 16, 16, 16, F322F16});
     }
     if (key == -1) pipe.AllocEventID<HardEvent::V_MTE3>();
 }

@@ -75,10 +75,10 @@ private:
     // Adds `values` to what the earlier heads of the group have left in `sum`. It changes bench.b.
     __aicore__ __inline__ static void Accumulate(Workbench& bench, const Task& task, const Floats& values,
                                                  const Matrix& sum, const Matrix& dst, const Tile& tile) {
-        if (task.OpensGroup()) return bench.port.Write(dst, values, tile);
-        bench.port.Read(bench.b, sum, tile);
+        if (task.OpensGroup()) return bench.io.Write(dst, values, tile);
+        bench.io.Read(bench.b, sum, tile);
         bench.Plus(bench.b, values, tile);
-        bench.port.Write(dst, bench.b, tile);
+        bench.io.Write(dst, bench.b, tile);
     }
 
     __aicore__ __inline__ static void AccumulateBand(Workbench& bench, const Task& task, Panel sum, const Tile& band) {
@@ -97,9 +97,9 @@ private:
         bench.first.Set(tokens.gamma, task.plan.scale);
         for (TileWalk walk = bench.Bands(task.Rows(), task.plan.keyDim); !walk.Done(); walk.Advance()) {
             const Tile band = walk.Current();
-            bench.port.Read(bench.a, Keyed(task, kDOS), band);
+            bench.io.Read(bench.a, Keyed(task, kDOS), band);
             Scale(bench.a, bench.first.Of(band), band);
-            bench.port.Read(bench.b, task.Q(), band);
+            bench.io.Read(bench.b, task.Q(), band);
             RowDots(tokens.dSum[band.row], bench.a, bench.b, bench.scratch, band);
             AccumulateBand(bench, task, kDQ, band);
         }
@@ -113,11 +113,11 @@ private:
         bench.third.Set(tokens.delta);
         for (TileWalk walk = bench.Bands(task.Rows(), task.plan.keyDim); !walk.Done(); walk.Advance()) {
             const Tile band = walk.Current();
-            bench.port.Read(bench.b, task.K(), band);
-            bench.port.Read(bench.c, Keyed(task, kDRS), band);
+            bench.io.Read(bench.b, task.K(), band);
+            bench.io.Read(bench.c, Keyed(task, kDRS), band);
             Scale(bench.c, bench.first.Of(band), band);
             RowDots(tokens.dBeta[band.row], bench.c, bench.b, bench.scratch, band);
-            bench.port.Read(bench.a, Keyed(task, kUDS), band);
+            bench.io.Read(bench.a, Keyed(task, kUDS), band);
             Scale(bench.a, bench.third.Of(band), band);
             RowDots(bench.row[band.row], bench.a, bench.b, bench.scratch, band);
             Sweep<Arithmetic::kMulAdd>(Full(bench.a, band), Full(bench.c, band), bench.second.Of(band), band);
@@ -129,8 +129,8 @@ private:
 
         for (TileWalk walk = bench.Bands(task.Rows(), task.plan.valueDim); !walk.Done(); walk.Advance()) {
             const Tile band = walk.Current();
-            bench.port.Read(bench.a, task.DResiduals(), band);
-            bench.port.Read(bench.b, task.V(), band);
+            bench.io.Read(bench.a, task.DResiduals(), band);
+            bench.io.Read(bench.b, task.V(), band);
             RowDots(bench.row[band.row], bench.a, bench.b, bench.scratch, band);
         }
         AscendC::Add(tokens.dBeta, tokens.dBeta, bench.row, kDeltaChunk);
@@ -141,18 +141,18 @@ private:
         const Tile square = Square(task.Rows());
         const Floats &decay = bench.scratch, &pairs = bench.c;
         bench.Decay(decay, tokens.sum, square);
-        bench.port.Read(pairs, task.Square(kDOU), square);
+        bench.io.Read(pairs, task.Square(kDOU), square);
         bench.Times(pairs, decay, square);
         AscendC::Muls(pairs, pairs, task.plan.scale, square.Count());
         AccumulateSquare(bench, task, pairs, kMSum, kM);
 
-        bench.port.Read(bench.a, task.Square(kDRU), square);
+        bench.io.Read(bench.a, task.Square(kDRU), square);
         bench.Times(bench.a, decay, square);
         bench.Times(bench.a, bench.triangle.Below(), square);
-        bench.port.Read(bench.b, task.Square(kQK), square);
+        bench.io.Read(bench.b, task.Square(kQK), square);
         bench.Times(pairs, bench.b, square);
         bench.Times(pairs, bench.triangle.Below(), square);
-        bench.port.Read(bench.b, task.Square(kKK), square);
+        bench.io.Read(bench.b, task.Square(kKK), square);
         bench.Times(bench.b, bench.a, square);
         RowSums(bench.row, bench.b, square);
         AscendC::Sub(tokens.dBeta, tokens.dBeta, bench.row, kDeltaChunk);

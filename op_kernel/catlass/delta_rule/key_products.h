@@ -31,7 +31,7 @@ struct KeyProducts {
     __aicore__ __inline__ static void Form(Workbench& bench, const Task& task, const TokenValues& tokens, float sign) {
         const Tile square = Square(task.Rows());
         bench.Decay(bench.a, tokens.sum, square);
-        bench.port.Read(bench.b, task.Square(0), square);
+        bench.io.Read(bench.b, task.Square(0), square);
         bench.Times(bench.b, bench.a, square);
         bench.first.Set(tokens.beta, sign);
         Scale(bench.b, bench.first.Of(square), square);
@@ -44,8 +44,8 @@ struct KeyProducts {
         AscendC::Duplicate(bench.c, 0.0f, square.Count());
         Sweep<Arithmetic::kMul>(Full(bench.c, square), Full(bench.b, square), Full(bench.triangle.Below(), square),
                                 square);
-        bench.port.Write(task.OfHead(plan.values.o, plan.chunk, plan.oType), bench.c,
-                         {0, 0, task.Rows(), plan.chunk, kSquareSide});
+        bench.io.Write(task.OfHead(plan.values.o, plan.chunk, plan.oType), bench.c,
+                       {0, 0, task.Rows(), plan.chunk, kSquareSide});
     }
 };
 

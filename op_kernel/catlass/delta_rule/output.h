@@ -29,10 +29,10 @@ struct ChunkOutput {
         bench.first.Set(tokens.gamma, plan.scale);
         for (TileWalk walk = bench.Bands(task.Rows(), plan.valueDim); !walk.Done(); walk.Advance()) {
             const Tile band = walk.Current();
-            bench.port.Read(bench.a, task.Panel(0, plan.valueDim), band);
-            bench.port.Read(bench.b, task.Panel(1, plan.valueDim), band);
+            bench.io.Read(bench.a, task.Panel(0, plan.valueDim), band);
+            bench.io.Read(bench.b, task.Panel(1, plan.valueDim), band);
             Sweep<Arithmetic::kMulAdd>(Full(bench.b, band), Full(bench.a, band), bench.first.Of(band), band);
-            bench.port.Write(task.Valued(plan.values.o), bench.b, band);
+            bench.io.Write(task.Valued(plan.values.o), bench.b, band);
         }
     }
 };

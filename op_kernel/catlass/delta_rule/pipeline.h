@@ -9,7 +9,7 @@
 // Each vector core has two tasks. While it works on one, the cube works on the other and on its neighbour's.
 #pragma once
 
-#include "../multiplier.h"
+#include "../common/block_multiplier.h"
 #include "workbench.h"
 
 namespace mindspeed_ops {
@@ -26,20 +26,19 @@ public:
         }
     }
 
-    template <typename Element>
     __aicore__ __inline__ void RunCube(AscendC::TPipe& pipe) {
-        Multiplier<Element, 128, 128, 128, 128> cube(pipe);
+        BlockMultiplier<128, 128, 128> cube(pipe, plan_.type);
         for (uint32_t phase = 0; Busy(0) || Busy(1); phase = (phase + 1) % Stage::kPhases) {
             for (uint16_t way = 0; way < kWays; ++way) {
                 if (!Busy(way)) continue;
-                Baton{way}.TakeFromVectors();
+                ToCube(way).Wait();
                 for (uint32_t vector = 0; vector < kVectorsPerCube; ++vector) {
                     if (walks_[way][vector].Done()) continue;
                     const Task task = TaskOf(way, vector);
                     if (task.Rows() > 0) Stage::Multiply(cube, task, phase);
                 }
                 cube.Flush();
-                Baton{way}.PassToVectors();
+                CrossCoreFlag{way}.SetAfterWrites();
                 if (phase == Stage::kPhases - 1) Advance(way);
             }
         }
@@ -54,10 +53,10 @@ public:
         for (uint32_t phase = 0; Busy(0) || Busy(1); phase = (phase + 1) % Stage::kPhases) {
             for (uint16_t way = 0; way < kWays; ++way) {
                 if (!Busy(way)) continue;
-                Baton{way}.TakeFromCube();
+                CrossCoreFlag{way}.Wait();
                 if (!walks_[way][own].Done()) Stage::Finish(bench, TaskOf(way, own), tokens[way], phase);
                 if (phase < Stage::kPhases - 1) {
-                    Baton{way}.PassToCube();
+                    PassToCube(way);
                 } else {
                     Advance(way);
                     Begin(bench, tokens[way], way);
@@ -68,6 +67,13 @@ public:
 
 private:
     static constexpr uint32_t kWays = kDeltaSlots / kVectorsPerCube;
+
+    __aicore__ __inline__ static CrossCoreFlag ToCube(uint16_t way) { return {static_cast<uint16_t>(kWays + way)}; }
+
+    __aicore__ __inline__ static void PassToCube(uint16_t way) {
+        Order<AscendC::HardEvent::MTE2_MTE3>();
+        ToCube(way).SetAfterWrites();
+    }
 
     __aicore__ __inline__ bool Busy(uint32_t way) const { return !walks_[way][0].Done() || !walks_[way][1].Done(); }
 
@@ -83,7 +89,7 @@ private:
 
     __aicore__ __inline__ void Begin(Workbench& bench, const TokenValues& tokens, uint16_t way) {
         if (!walks_[way][VectorIndex()].Done()) Stage::Begin(bench, TaskOf(way, VectorIndex()), tokens);
-        if (Busy(way)) Baton{way}.PassToCube();
+        if (Busy(way)) PassToCube(way);
     }
 
     const DeltaPlan& plan_;

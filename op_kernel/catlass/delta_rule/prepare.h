@@ -22,7 +22,7 @@ struct Prepare {
         KeyProducts::Begin(bench, task, tokens);
         AscendC::Maxs(bench.row, tokens.sum, kLeastG, kDeltaChunk);
         bench.triangle.SumsUpTo(tokens.sum, bench.row, bench.triangle.Lower(), bench.scratch, Square(task.Rows()));
-        bench.port.Write(task.Gates(), tokens.sum, bench.GateRows(task, 0, 2));
+        bench.io.Write(task.Gates(), tokens.sum, bench.GateRows(task, 0, 2));
         if (task.StartsFromZero() && task.chunk.token == 0 && task.chunk.head == 0)
             bench.Copy(task.State(), {nullptr, 0, kAbsent}, task.plan.keyDim, task.plan.valueDim);
     }
@@ -52,7 +52,7 @@ struct Prepare {
         const Tile square = Square(task.Rows());
         bench.SetDelta(task, tokens);
         KeyProducts::Form(bench, task, tokens, -1.0f);
-        bench.port.Read(bench.c, task.Square(kQK), square);
+        bench.io.Read(bench.c, task.Square(kQK), square);
         bench.Times(bench.a, bench.c, square);
         AscendC::Muls(bench.a, bench.a, task.plan.scale, square.Count());
         WriteInParts(bench, task.NarrowSquare(kDecayedQK), task.NarrowSquare(kDecayedQKLow), square);
@@ -71,9 +71,9 @@ private:
 
     __aicore__ __inline__ static void WriteInParts(Workbench& bench, const Matrix& high, const Matrix& low,
                                                    const Tile& square) {
-        bench.port.Write(high, bench.a, square, &bench.c);
+        bench.io.Write(high, bench.a, square, &bench.c);
         AscendC::Sub(bench.c, bench.a, bench.c, square.Count());
-        bench.port.Write(low, bench.c, square);
+        bench.io.Write(low, bench.c, square);
     }
 };
 

@@ -26,17 +26,17 @@ struct ReverseScan {
         AscendC::Duplicate(bench.c, 0.0f, kSquareFloats);
         for (TileWalk walk = bench.Bands(task.plan.keyDim, task.plan.valueDim); !walk.Done(); walk.Advance()) {
             const Tile band = walk.Current();
-            bench.port.ReadOrZero(bench.a, source, band);
-            bench.port.Write(Narrow(task, kNarrowState), bench.a, band);
+            bench.io.ReadOrZero(bench.a, source, band);
+            bench.io.Write(Narrow(task, kNarrowState), bench.a, band);
             AscendC::Muls(bench.a, bench.a, decay, band.Count());
-            if (GoesOn(task)) bench.port.Write(RunningState(task), bench.a, band);
-            bench.port.Read(bench.b, task.State(), band);
+            if (GoesOn(task)) bench.io.Write(RunningState(task), bench.a, band);
+            bench.io.Read(bench.b, task.State(), band);
             Sweep<Arithmetic::kMulAdd>(Full(bench.c, band), Full(bench.a, band), Full(bench.b, band), band);
         }
         RowSums(bench.row, bench.c, Square(kSquareSide));
         // With a stride of 0, every repeat sums the same row.
         AscendC::WholeReduceSum(tokens.dg, bench.row, kSquareSide, kDeltaChunk, 1, 1, 0);
-        bench.port.Write(task.Gates(), tokens.dg, bench.GateRows(task, 2, 1));
+        bench.io.Write(task.Gates(), tokens.dg, bench.GateRows(task, 2, 1));
     }
 
     template <typename Cube>
@@ -69,16 +69,16 @@ struct ReverseScan {
         bench.third.Set(tokens.gamma, plan.scale);
         for (TileWalk walk = bench.Bands(task.Rows(), plan.valueDim); !walk.Done(); walk.Advance()) {
             const Tile band = walk.Current();
-            bench.port.Read(bench.a, task.Panel(kDR, plan.valueDim), band);
-            bench.port.Write(task.DResiduals(), bench.a, band);
+            bench.io.Read(bench.a, task.Panel(kDR, plan.valueDim), band);
+            bench.io.Write(task.DResiduals(), bench.a, band);
             Scale(bench.a, bench.first.Of(band), band);
-            bench.port.Write(task.Valued(plan.gradients.v), bench.a, band);
+            bench.io.Write(task.Valued(plan.gradients.v), bench.a, band);
             if (!GoesOn(task)) continue;
             Scale(bench.a, bench.second.Of(band), band);
-            bench.port.Write(Narrow(task, kScaledDV), bench.a, band);
-            bench.port.Read(bench.b, task.DO(), band);
+            bench.io.Write(Narrow(task, kScaledDV), bench.a, band);
+            bench.io.Read(bench.b, task.DO(), band);
             Scale(bench.b, bench.third.Of(band), band);
-            bench.port.Write(Narrow(task, kScaledDO), bench.b, band);
+            bench.io.Write(Narrow(task, kScaledDO), bench.b, band);
         }
     }
 

@@ -35,11 +35,11 @@ struct Scan {
         const float decay = tokens.gamma.GetValue(task.Rows() - 1);
         for (TileWalk walk = bench.Bands(task.plan.keyDim, task.plan.valueDim); !walk.Done(); walk.Advance()) {
             const Tile band = walk.Current();
-            bench.port.ReadOrZero(bench.a, source, band);
-            if (source.Present()) bench.port.Write(task.State(), bench.a, band);
+            bench.io.ReadOrZero(bench.a, source, band);
+            if (source.Present()) bench.io.Write(task.State(), bench.a, band);
             if (!GoesOn(task)) continue;
             AscendC::Muls(bench.a, bench.a, decay, band.Count());
-            bench.port.Write(RunningState(task), bench.a, band);
+            bench.io.Write(RunningState(task), bench.a, band);
         }
     }
 
@@ -68,11 +68,11 @@ struct Scan {
         bench.second.Set(tokens.beta);
         for (TileWalk walk = bench.Bands(task.Rows(), plan.valueDim); !walk.Done(); walk.Advance()) {
             const Tile band = walk.Current();
-            bench.port.Read(bench.a, task.V(), band);
-            bench.port.Read(bench.b, task.Panel(0, plan.valueDim), band);
+            bench.io.Read(bench.a, task.V(), band);
+            bench.io.Read(bench.b, task.Panel(0, plan.valueDim), band);
             Sweep<Arithmetic::kMulAdd>(Full(bench.a, band), Full(bench.b, band), bench.first.Of(band), band);
             Scale(bench.a, bench.second.Of(band), band);
-            bench.port.Write(task.Residuals(), bench.a, band);
+            bench.io.Write(task.Residuals(), bench.a, band);
         }
     }
 

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "../../common/chunks.h"
-#include "../mixed.h"
+#include "../common/block.h"
 #include "plan.h"
 
 namespace mindspeed_ops {

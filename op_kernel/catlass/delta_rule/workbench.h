@@ -1,7 +1,7 @@
 // A vector core's buffers for the delta rule, and the steps that its stages share.
 #pragma once
 
-#include "../../common/port.h"
+#include "../../common/tile_io.h"
 #include "../../common/triangle.h"
 #include "task.h"
 
@@ -42,7 +42,7 @@ private:
 class Workbench {
 public:
     __aicore__ __inline__ explicit Workbench(AscendC::TPipe& pipe)
-        : port(pipe),
+        : io(pipe),
           triangle(pipe),
           a(AllocateSquare(pipe)),
           b(AllocateSquare(pipe)),
@@ -53,7 +53,7 @@ public:
           third(pipe),
           row(AllocateFloats(pipe, kDeltaChunk)) {}
 
-    __aicore__ __inline__ static TileWalk Bands(int64_t rows, uint32_t cols) { return Port::Bands({0, rows}, cols); }
+    __aicore__ __inline__ static TileWalk Bands(int64_t rows, uint32_t cols) { return TileIo::Bands({0, rows}, cols); }
 
     __aicore__ __inline__ static Tile GateRows(const Task& task, uint32_t from, uint32_t count) {
         return {from, 0, count, task.Rows(), kDeltaChunk};
@@ -62,19 +62,19 @@ public:
     // g and beta have a token's heads side by side, so each value travels in a block of its own.
     __aicore__ __inline__ void ReadColumn(const Floats& dst, const Matrix& src, uint32_t rows, float ifAbsent) {
         if (!src.Present()) return AscendC::Duplicate(dst, ifAbsent, kDeltaChunk);
-        port.Read(scratch, src, {0, 0, rows, 1, kPitchMultiple});
+        io.Read(scratch, src, {0, 0, rows, 1, kPitchMultiple});
         AscendC::WholeReduceSum(dst, scratch, 1, static_cast<int32_t>(rows), 1, 1, kPitchMultiple / kBlockFloats);
     }
 
     __aicore__ __inline__ void WriteColumn(const Matrix& dst, const Floats& src, uint32_t rows) {
         constexpr uint32_t blocks = kPitchMultiple / kBlockFloats;
         AscendC::Brcb(scratch, src, (rows + 7) / 8, AscendC::BrcbRepeatParams(blocks, 8 * blocks));
-        port.Write(dst, scratch, {0, 0, rows, 1, kPitchMultiple});
+        io.Write(dst, scratch, {0, 0, rows, 1, kPitchMultiple});
     }
 
     // What the first stage has left, and gamma.
     __aicore__ __inline__ void ReadGates(const Task& task, const TokenValues& tokens, uint32_t rows = 2) {
-        port.Read(tokens.sum, task.Gates(), GateRows(task, 0, rows));
+        io.Read(tokens.sum, task.Gates(), GateRows(task, 0, rows));
         AscendC::Exp(tokens.gamma, tokens.sum, kDeltaChunk);
     }
 
@@ -105,12 +105,12 @@ public:
 
     __aicore__ __inline__ void Copy(const Matrix& dst, const Matrix& src, int64_t rows, uint32_t cols) {
         for (TileWalk walk = Bands(rows, cols); !walk.Done(); walk.Advance()) {
-            port.ReadOrZero(a, src, walk.Current());
-            port.Write(dst, a, walk.Current());
+            io.ReadOrZero(a, src, walk.Current());
+            io.Write(dst, a, walk.Current());
         }
     }
 
-    Port port;
+    TileIo io;
     Triangle triangle;
     // Tiles and factors for a phase's own use. The steps above change only `scratch`, `row`, `first`, and Copy `a`.
     Floats a, b, c, scratch;

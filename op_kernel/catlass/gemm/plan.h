@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../../common/layout.h"
+#include "../common/region.h"
 
 namespace mindspeed_ops {
 
@@ -40,7 +41,8 @@ struct GemmPlan {
     uint64_t c;
     uint64_t d;
     uint64_t groups;
-    uint64_t workspace;
+    // The ring of float tiles for the vector cores, if any tile needs it.
+    Region products;
     int64_t m;
     int64_t n;
     int64_t k;

@@ -1,8 +1,8 @@
-// Deals the tiles of a GEMM, or of a group of them, out to the blocks. A block's three cores all walk the same tiles.
+// Assigns the tiles of a GEMM, or of a group of them, to the blocks. A block's three cores all walk the same tiles.
 #pragma once
 
 #include "../../common/id_list.h"
-#include "../multiplier.h"
+#include "../common/block_multiplier.h"
 #include "plan.h"
 
 namespace mindspeed_ops {
@@ -25,15 +25,15 @@ public:
         : plan_(plan), worker_(worker), blocks_(AscendC::GetBlockNum()), turn_(BlockIndex()) {}
 
     __aicore__ __inline__ void Run() {
-        if (plan_.grouping == Grouping::kRowIndices) return DealIndexed();
+        if (plan_.grouping == Grouping::kRowIndices) return AssignIndexed();
         if (plan_.shallow) {
-            // A first pass, with nothing to deal, counts the work.
-            DealGroups();
-            share_ = EvenSlice(dealt_, BlockIndex(), blocks_);
-            dealt_ = 0;
+            // A first pass, with nothing to assign, counts the work.
+            AssignGroups();
+            share_ = EvenSlice(assigned_, BlockIndex(), blocks_);
+            assigned_ = 0;
         }
-        const int64_t done = DealGroups();
-        if (plan_.grouping == Grouping::kRowCounts) Deal({A(0), B(0), 0}, {done, plan_.m});
+        const int64_t done = AssignGroups();
+        if (plan_.grouping == Grouping::kRowCounts) Assign({A(0), B(0), 0}, {done, plan_.m});
     }
 
 private:
@@ -42,21 +42,21 @@ private:
     static constexpr int64_t kTileFractals = kGemmTileRows / kPitchMultiple;
 
     // Returns the sum of the counts.
-    __aicore__ __inline__ int64_t DealGroups() {
-        if (plan_.grouping == Grouping::kNone) Deal({A(0), B(0), plan_.k}, {0, plan_.m});
+    __aicore__ __inline__ int64_t AssignGroups() {
+        if (plan_.grouping == Grouping::kNone) Assign({A(0), B(0), plan_.k}, {0, plan_.m});
         int64_t done = 0;
         for (int64_t group = 0; group < plan_.groupCount; ++group) {
             const int64_t room = plan_.grouping == Grouping::kDepthCounts ? plan_.k : plan_.m;
             const int64_t size = Least(Greatest<int64_t>(Entry(group), 0), room - done);
             const int64_t top = group * plan_.m;
             if (plan_.grouping == Grouping::kRowLimits) {
-                Deal({A(group), B(group), plan_.k}, {top, top + size});
+                Assign({A(group), B(group), plan_.k}, {top, top + size});
                 continue;
             }
             if (plan_.grouping == Grouping::kRowCounts) {
-                Deal({A(0).From(done, 0), B(group), plan_.k}, {done, done + size});
+                Assign({A(0).From(done, 0), B(group), plan_.k}, {done, done + size});
             } else {
-                Deal({A(0).From(0, done), B(0).From(done, 0), size}, {top, top + plan_.m});
+                Assign({A(0).From(0, done), B(0).From(done, 0), size}, {top, top + plan_.m});
             }
             done += size;
         }
@@ -93,14 +93,14 @@ private:
         Visit({term.a.From(top, 0), term.b, term.k}, {rows.begin + top, rows.begin + bottom}, across);
     }
 
-    __aicore__ __inline__ void Deal(const Term& term, const Range& rows) {
+    __aicore__ __inline__ void Assign(const Term& term, const Range& rows) {
         if (rows.Empty()) return;
         const int64_t fractals = (rows.Size() + kPitchMultiple - 1) / kPitchMultiple;
-        plan_.shallow&& term.k > 0 ? DealColumns(term, rows, fractals) : DealInTurn(term, rows, fractals);
+        plan_.shallow&& term.k > 0 ? AssignColumns(term, rows, fractals) : AssignInTurn(term, rows, fractals);
     }
 
     // The turns go on from one group to the next.
-    __aicore__ __inline__ void DealInTurn(const Term& term, const Range& rows, int64_t fractals) {
+    __aicore__ __inline__ void AssignInTurn(const Term& term, const Range& rows, int64_t fractals) {
         const int64_t down = (fractals + kTileFractals - 1) / kTileFractals;
         const int64_t across = TilesAcross();
         for (; turn_ < down * across; turn_ += blocks_) {
@@ -112,18 +112,18 @@ private:
         turn_ -= down * across;
     }
 
-    __aicore__ __inline__ void DealColumns(const Term& term, const Range& rows, int64_t fractals) {
-        const Range own = Range{share_.begin - dealt_, share_.end - dealt_}.Within({0, fractals * TilesAcross()});
+    __aicore__ __inline__ void AssignColumns(const Term& term, const Range& rows, int64_t fractals) {
+        const Range own = Range{share_.begin - assigned_, share_.end - assigned_}.Within({0, fractals * TilesAcross()});
         for (int64_t across = own.begin / fractals; !own.Empty() && across * fractals < own.end; ++across) {
             const Range part = Range{own.begin - across * fractals, own.end - across * fractals}.Within({0, fractals});
             const int64_t down = (part.Size() + kTileFractals - 1) / kTileFractals;
             for (int64_t index = 0; index < down; ++index) VisitPart(term, rows, part, index, down, across);
         }
-        dealt_ += fractals * TilesAcross();
+        assigned_ += fractals * TilesAcross();
     }
 
     // A block reads only the indices of its own tiles: one core would take longer over them all than the products do.
-    __aicore__ __inline__ void DealIndexed() {
+    __aicore__ __inline__ void AssignIndexed() {
         const int64_t across = TilesAcross();
         for (; turn_ / across * kGemmTileRows < plan_.m; turn_ += blocks_) {
             int64_t row = turn_ / across * kGemmTileRows;
@@ -147,7 +147,7 @@ private:
     int64_t turn_;
     // When shallow, the work is counted in fractals of rows, down each column: this block's, and that so far.
     Range share_{};
-    int64_t dealt_ = 0;
+    int64_t assigned_ = 0;
 };
 
 }  // namespace mindspeed_ops

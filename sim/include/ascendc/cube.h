@@ -124,6 +124,20 @@ void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<U>& src, const Fixpip
                      params.srcStride, params.dstStride, atomicAdd, UnitFlag{params.unitFlag}, site});
 }
 
+// On this route an A2 writes fractals, whatever the config says.
+template <typename T, typename U, const FixpipeConfig& config = CFG_ROW_MAJOR>
+void Fixpipe(const LocalTensor<T>& dst, const LocalTensor<U>& src, const FixpipeParamsV220& params,
+             mindspeed_sim::Site site = mindspeed_sim::Site::Here()) {
+    using namespace mindspeed_sim;
+    static_assert(std::is_same_v<U, float> && kIsOneOf<T, half, bfloat16_t>, "an A2 writes no floats to L1");
+    if (params.quantPre != (std::is_same_v<T, half> ? F322F16 : F322BF16))
+        Fault("Fixpipe: illegal cast mode: quantPre does not give the type of dst", site);
+    if (params.reluEn || params.unitFlag != 0 || params.isChannelSplit)
+        Fault("Fixpipe: sim/ writes to L1 with no ReLU, unit flags or channel split", site);
+    Issue(ResultToL1{TensorAccess::Address(dst), TensorAccess::Address(src), ElementOf<T>(), params.mSize, params.nSize,
+                     params.dstStride, params.srcStride, site});
+}
+
 template <typename T>
 void SetAtomicAdd(mindspeed_sim::Site site = mindspeed_sim::Site::Here()) {
     static_assert(std::is_same_v<T, float>, "sim/ adds atomically in float only");

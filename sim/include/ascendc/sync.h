@@ -28,8 +28,12 @@ enum class HardEvent : uint8_t {
     MTE3_MTE2 = 032,
     MTE1_MTE2 = 042,
     MTE1_M = 045,
+    MTE2_FIX = 026,
+    MTE1_FIX = 046,
     M_MTE1 = 054,
     M_FIX = 056,
+    FIX_MTE2 = 062,
+    FIX_MTE1 = 064,
     FIX_M = 065,
     MAX,
 };

@@ -88,9 +88,28 @@ struct ResultCopy {
     uint8_t* At(int64_t row, int64_t strip) const { return local.at + (strip * stripStride + row) * kResultRowBytes; }
 };
 
+// Fixpipe, from L0C to 16-bit fractals in L1.
+struct ResultToL1 {
+    LocalAddress dst;
+    LocalAddress src;
+    Element type;
+    Field rows;
+    Field cols;
+    // Both in rows, from one strip of 16 columns to the next.
+    Field dstStripStride;
+    Field srcStripStride;
+    Site site;
+
+    uint8_t* To(int64_t row, int64_t strip) const { return dst.at + (strip * dstStripStride + row) * kBlockBytes; }
+    uint8_t* From(int64_t row, int64_t strip) const {
+        return src.at + (strip * srcStripStride + row) * kResultRowBytes;
+    }
+};
+
 MINDSPEED_SIM_API void Issue(const FractalCopy& instruction);
 MINDSPEED_SIM_API void Issue(const FractalLoad& instruction);
 MINDSPEED_SIM_API void Issue(const CubeMultiply& instruction);
 MINDSPEED_SIM_API void Issue(const ResultCopy& instruction);
+MINDSPEED_SIM_API void Issue(const ResultToL1& instruction);
 
 }  // namespace mindspeed_sim

@@ -5,9 +5,9 @@
 
 namespace mindspeed_ops {
 
-class Relay {
+class PingPong {
 public:
-    __aicore__ __inline__ Relay(AscendC::TPipe& pipe, uint32_t bytes) {
+    __aicore__ __inline__ PingPong(AscendC::TPipe& pipe, uint32_t bytes) {
         if (bytes == 0) return;
         AscendC::TBuf<AscendC::TPosition::VECIN> buffer;
         pipe.InitBuffer(buffer, 2 * bytes);

@@ -6,12 +6,12 @@
 
 namespace mindspeed_ops {
 
-class Port {
+class TileIo {
 public:
     // The most elements of a tile, its junk included.
     static constexpr uint32_t kElements = 4096;
 
-    __aicore__ __inline__ explicit Port(AscendC::TPipe& pipe) {
+    __aicore__ __inline__ explicit TileIo(AscendC::TPipe& pipe) {
         pipe.InitBuffer(in_, 2, kElements * sizeof(float));
         pipe.InitBuffer(out_, 2, kElements * sizeof(float));
     }
