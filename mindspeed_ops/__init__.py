@@ -3,6 +3,12 @@
 # _bootstrap loads the libraries, and must come before anything that imports torch.
 from . import _bootstrap, _sharding, sim
 from ._dispatch import InPlaceError
+from ._exports_attention import *  # noqa: F403
+from ._exports_fp8 import *  # noqa: F403
+from ._exports_infllm import *  # noqa: F403
+from ._exports_kda import *  # noqa: F403
+from ._exports_mixing import *  # noqa: F403
+from ._exports_routing import *  # noqa: F403
 from ._status import preload_kernels, status
 from .integrations.transformers import patch_transformers
 from .ops._cube import get_num_cores, set_num_cores

@@ -1,0 +1,3 @@
+"""The public names of the fp8 operators."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The public names of the infllm operators."""
+
+__all__: list[str] = []

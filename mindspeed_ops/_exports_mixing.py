@@ -1,0 +1,3 @@
+"""The public names of the mixing operators."""
+
+__all__: list[str] = []
