@@ -1,7 +1,8 @@
-// MindspeedRecurrentGatedDeltaRule and MindspeedGdnPackedDecode: definitions, shape inference and tiling.
+// MindspeedRecurrentGatedDeltaRule, MindspeedRecurrentKda and MindspeedGdnPackedDecode: definitions, shape inference
+// and tiling.
 #include <cmath>
 
-#include "../op_kernel/gates/tiling.h"
+#include "common/channel_gate.h"
 #include "common/mixed_types.h"
 #include "common/pool.h"
 #include "common/sequences.h"
@@ -27,7 +28,7 @@ uint32_t StripCols(const Heads& heads, int64_t sequences, int64_t cores) {
 }
 
 // What DeltaState and DeltaTokens allocate. Their tiles have three widths, which BufferPlan cannot describe.
-int64_t BufferBytes(const RecurrenceTiling& t, int64_t rows) {
+int64_t BufferBytes(const RecurrenceTiling& t, int64_t rows, bool perChannel) {
     const auto bytesOf = [](FloatType type) -> int64_t { return type == kFloat32 ? 4 : 2; };
     const int64_t keyPitch = t.keyTile.pitch;
     const int64_t valuePitch = t.valueTile.pitch;
@@ -37,13 +38,16 @@ int64_t BufferBytes(const RecurrenceTiling& t, int64_t rows) {
     const int64_t fixed = (5 + kGateScratchTiles) * kBankSkewFloats + kGateParameterRows * kPitchMultiple;
     const int64_t streams =
         2 * (keyPitch + valuePitch) * bytesOf(t.type) + kPitchMultiple * (bytesOf(t.gType) + bytesOf(t.betaType));
-    return 4 * (state + tiles + perRow + fixed) + rows * streams;
+    const int64_t channelTiles = 1 + (t.channelGate.form != kNoGate) * kGateScratchTiles;
+    const int64_t channels = keyPitch * (rows * (4 * channelTiles + bytesOf(t.gType)) + 4);
+    return 4 * (state + tiles + perRow + fixed) + rows * streams + perChannel * channels;
 }
 
-ge::graphStatus Finish(gert::TilingContext* context, RecurrenceTiling& tiling, const Heads& heads) {
+ge::graphStatus Finish(gert::TilingContext* context, RecurrenceTiling& tiling, const Heads& heads,
+                       bool perChannel = false) {
     const Platform platform(context);
     if (!heads.Valid() || !CoversTokens(tiling.sequences) ||
-        std::max(tiling.keyWidth, tiling.valueWidth) > kMaxMatrixCols) {
+        std::max({tiling.keyWidth, tiling.valueWidth, perChannel * heads.value * heads.keyDim}) > kMaxMatrixCols) {
         return ge::GRAPH_FAILED;
     }
     tiling.valueHeads = heads.value;
@@ -56,7 +60,7 @@ ge::graphStatus Finish(gert::TilingContext* context, RecurrenceTiling& tiling, c
 
     const int64_t length = std::max<int64_t>(tiling.sequences.tokens, 1);
     auto rows = static_cast<uint32_t>(std::min<int64_t>(length, kMaxTileRows));
-    while (rows > 0 && BufferBytes(tiling, rows) > platform.bufferBytes) --rows;
+    while (rows > 0 && BufferBytes(tiling, rows, perChannel) > platform.bufferBytes) --rows;
     if (rows == 0) return ge::GRAPH_FAILED;
     tiling.keyTile.rows = tiling.valueTile.rows = tiling.gateTile.rows = rows;
     return SetLaunch(context, std::min(heads.value * CeilDiv(heads.valueDim, strip) * length, platform.vectorCores));
@@ -64,8 +68,9 @@ ge::graphStatus Finish(gert::TilingContext* context, RecurrenceTiling& tiling, c
 
 namespace recurrent {
 
-enum Input : size_t { kQ, kK, kV, kG, kBeta, kInitialState, kCuSeqlens };
-enum Attribute : size_t { kScale, kNormalise, kKeepFinalState };
+// Only KDA has the last two inputs and the last three attributes.
+enum Input : size_t { kQ, kK, kV, kG, kBeta, kInitialState, kCuSeqlens, kALog, kDtBias };
+enum Attribute : size_t { kScale, kNormalise, kKeepFinalState, kGateForm, kBound, kBetaTop };
 enum Output : size_t { kO, kFinalState };
 
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
@@ -79,6 +84,7 @@ ge::graphStatus InferShape(gert::InferShapeContext* context) {
     return ge::GRAPH_SUCCESS;
 }
 
+template <bool perChannel>
 ge::graphStatus Tiling(gert::TilingContext* context) {
     const gert::Shape& q = InputShape(context, kQ);
     const gert::Shape& v = InputShape(context, kV);
@@ -96,7 +102,11 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
     tiling.betaType = InputType(context, kBeta);
     tiling.initialType = InputType(context, kInitialState);
     tiling.finalType = OutputType(context, kFinalState, *context->GetAttrs()->GetBool(kKeepFinalState));
-    return Finish(context, tiling, heads);
+    if (perChannel) {
+        tiling.channelGate = ChannelGateOf(context, kALog, kGateForm);
+        tiling.betaTop = *context->GetAttrs()->GetFloat(kBetaTop);
+    }
+    return Finish(context, tiling, heads, perChannel);
 }
 
 }  // namespace recurrent
@@ -141,8 +151,9 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
 
 }  // namespace packed
 
-struct MindspeedRecurrentGatedDeltaRule : TypedOpDef<MixedTypes> {
-    explicit MindspeedRecurrentGatedDeltaRule(const char* name) : TypedOpDef(name, MixedCombinations()) {
+template <bool perChannel>
+struct RecurrentDef : TypedOpDef<MixedTypes> {
+    explicit RecurrentDef(const char* name) : TypedOpDef(name, MixedCombinations()) {
         for (const char* tensor : {"q", "k", "v"}) Required(tensor, &MixedTypes::x);
         Required("g", &MixedTypes::first);
         Required("beta", &MixedTypes::second);
@@ -151,11 +162,19 @@ struct MindspeedRecurrentGatedDeltaRule : TypedOpDef<MixedTypes> {
         Attr("scale").Float();
         Attr("normalise").Bool();
         Attr("keep_final_state").Bool();
+        if (perChannel) {
+            for (const char* parameter : {"a_log", "dt_bias"}) Optional(parameter, &MixedTypes::wide);
+            Attr("gate_form").Int();
+            for (const char* attribute : {"bound", "beta_top"}) Attr(attribute).Float();
+        }
         Result("o", &MixedTypes::x);
         Result("final_state", &MixedTypes::wide);
-        Implement(recurrent::InferShape, recurrent::Tiling);
+        Implement(recurrent::InferShape, recurrent::Tiling<perChannel>);
     }
 };
+
+using MindspeedRecurrentGatedDeltaRule = RecurrentDef<false>;
+using MindspeedRecurrentKda = RecurrentDef<true>;
 
 struct MindspeedGdnPackedDecode : TypedOpDef<MixedTypes> {
     explicit MindspeedGdnPackedDecode(const char* name) : TypedOpDef(name, MixedCombinations()) {
@@ -174,6 +193,7 @@ struct MindspeedGdnPackedDecode : TypedOpDef<MixedTypes> {
 }  // namespace
 
 OP_ADD(MindspeedRecurrentGatedDeltaRule);
+OP_ADD(MindspeedRecurrentKda);
 OP_ADD(MindspeedGdnPackedDecode);
 
 }  // namespace mindspeed_ops

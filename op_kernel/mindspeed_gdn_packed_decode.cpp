@@ -15,7 +15,7 @@ extern "C" __global__ __aicore__ void mindspeed_gdn_packed_decode(GM_ADDR state,
     REGISTER_TILING_DEFAULT(mindspeed_ops::RecurrenceTiling);
     GET_TILING_DATA(plan, tiling);
     AscendC::TPipe pipe;
-    mindspeed_ops::Recurrence kernel(pipe, plan, {qkv, qkv, qkv, a, b, aLog, dtBias, o},
-                                     {state, stateOut, nullptr, stateIndices});
+    mindspeed_ops::Recurrence<false> kernel(pipe, plan, {qkv, qkv, qkv, a, b, aLog, dtBias, o},
+                                            {state, stateOut, nullptr, stateIndices});
     kernel.Run();
 }

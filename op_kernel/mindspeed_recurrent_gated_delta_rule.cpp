@@ -14,7 +14,7 @@ extern "C" __global__ __aicore__ void mindspeed_recurrent_gated_delta_rule(GM_AD
     REGISTER_TILING_DEFAULT(mindspeed_ops::RecurrenceTiling);
     GET_TILING_DATA(plan, tiling);
     AscendC::TPipe pipe;
-    mindspeed_ops::Recurrence kernel(pipe, plan, {q, k, v, g, beta, nullptr, nullptr, o},
-                                     {initialState, finalState, cuSeqlens, nullptr});
+    mindspeed_ops::Recurrence<false> kernel(pipe, plan, {q, k, v, g, beta, nullptr, nullptr, o},
+                                            {initialState, finalState, cuSeqlens, nullptr});
     kernel.Run();
 }

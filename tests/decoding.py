@@ -22,6 +22,14 @@ def gates(b, a, A_log, dt_bias):
     return 1 / (1 + torch.exp(-b)), -torch.exp(A_log) * torch.logaddexp(a + dt_bias, torch.zeros_like(a))
 
 
+def kda_gate(g, A_log=None, dt_bias=None, lower_bound=None, output_dtype=None):
+    x = g if dt_bias is None else g + dt_bias.view(g.shape[-2:])
+    rate = 1 if A_log is None else A_log.flatten().exp()[:, None]
+    if lower_bound is None:
+        return -rate * torch.logaddexp(x, torch.zeros_like(x))
+    return lower_bound * (1 + torch.tanh(rate * x / 2)) / 2
+
+
 def delta_rule(
     q,
     k,
@@ -34,7 +42,7 @@ def delta_rule(
     use_qk_l2norm_in_kernel=False,
     cu_seqlens=None,
 ):
-    """One token of one sequence at a time."""
+    """One token of one sequence at a time. For KDA, g has a value for each channel."""
     batch, length, heads, value_dim = v.shape
     key_dim = q.shape[3]
     if use_qk_l2norm_in_kernel:
@@ -49,7 +57,7 @@ def delta_rule(
     for state, (row, begin, end) in zip(states, spans, strict=True):
         for t in range(begin, end):
             key = k[row, t, key_head, None]
-            state *= g[row, t].exp().view(-1, 1, 1)
+            state *= g[row, t].exp().reshape(heads, key_dim if g.dim() == 4 else 1, 1)
             state += key.mT @ (beta[row, t].view(-1, 1, 1) * (v[row, t, :, None] - key @ state))
             o[row, t] = (q[row, t, key_head, None] @ state)[:, 0]
     return o * (key_dim**-0.5 if scale is None else scale), states if output_final_state else None

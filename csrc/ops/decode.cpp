@@ -6,6 +6,7 @@
 #include "aclnn_mindspeed_gdn_packed_decode.h"
 #include "aclnn_mindspeed_gdn_qk_map.h"
 #include "aclnn_mindspeed_recurrent_gated_delta_rule.h"
+#include "aclnn_mindspeed_recurrent_kda.h"
 #include "op_kernel/decode/tiling.h"
 #include "operator.h"
 
@@ -35,18 +36,39 @@ Tensor ConvUpdate(const Tensor& x, const Tensor& state, const Tensor& weight, co
     return y;
 }
 
+std::tuple<Tensor, Tensor> RecurrentOutputs(const Tensor& q, const Tensor& v, const OptionalTensor& cuSeqlens,
+                                            bool keepFinalState) {
+    return {Output(q, v.sym_sizes(), q.scalar_type()),
+            Output(q, {CountSequences(q, cuSeqlens), v.sym_size(2), q.sym_size(3), v.sym_size(3)}, at::kFloat,
+                   keepFinalState)};
+}
+
 std::tuple<Tensor, Tensor> Recurrent(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
                                      const Tensor& beta, const OptionalTensor& initialState,
                                      const OptionalTensor& cuSeqlens, std::optional<double> scale, bool normalise,
                                      bool keepFinalState) {
-    const Tensor o = Output(q, v.sym_sizes(), q.scalar_type());
-    const Tensor finalState = Output(q, {CountSequences(q, cuSeqlens), v.sym_size(2), q.sym_size(3), v.sym_size(3)},
-                                     at::kFloat, keepFinalState);
+    const auto [o, finalState] = RecurrentOutputs(q, v, cuSeqlens, keepFinalState);
     if (q.is_meta()) return {o, finalState};
 
     MINDSPEED_LAUNCH(aclnnMindspeedRecurrentGatedDeltaRule, Dense(q), Dense(k), Dense(v), Dense(g), Dense(beta),
                      Dense(initialState), Dense(cuSeqlens), scale.value_or(1 / std::sqrt(q.size(3))), normalise,
                      keepFinalState, o, finalState);
+    return {o, finalState};
+}
+
+std::tuple<Tensor, Tensor> RecurrentKda(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
+                                        const Tensor& beta, const OptionalTensor& aLog, const OptionalTensor& dtBias,
+                                        const OptionalTensor& initialState, const OptionalTensor& cuSeqlens,
+                                        std::optional<double> scale, bool normalise, bool keepFinalState, bool gate,
+                                        std::optional<double> bound, std::optional<double> betaTop) {
+    const auto [o, finalState] = RecurrentOutputs(q, v, cuSeqlens, keepFinalState);
+    if (q.is_meta()) return {o, finalState};
+
+    const int64_t form = !gate ? kNoGate : bound ? kBoundedGate : kSoftplusGate;
+    MINDSPEED_LAUNCH(aclnnMindspeedRecurrentKda, Dense(q), Dense(k), Dense(v), Dense(g), Dense(beta),
+                     Dense(initialState), Dense(cuSeqlens), Dense(aLog), Dense(dtBias),
+                     scale.value_or(1 / std::sqrt(q.size(3))), normalise, keepFinalState, form, bound.value_or(0),
+                     betaTop.value_or(0), o, finalState);
     return {o, finalState};
 }
 
@@ -97,6 +119,13 @@ TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
                       "Tensor? initial_state, Tensor? cu_seqlens, float? scale, bool normalise, bool keep_final_state) "
                       "-> (Tensor o, Tensor final_state)")
         .Limits({{"K", 1, kMaxKeyDim}, {"Hk*K+G*Hk*V", 0, kMaxMatrixCols}});
+    Define<RecurrentKda>(
+        library, "fused_recurrent_kda",
+        "fused_recurrent_kda.kernel(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? A_log, "
+        "Tensor? dt_bias, Tensor? initial_state, Tensor? cu_seqlens, float? scale, bool normalise, "
+        "bool keep_final_state, bool gate, float? lower_bound, float? beta_top) "
+        "-> (Tensor o, Tensor final_state)")
+        .Limits({{"K", 1, kMaxKeyDim}, {"G*Hk*K+G*Hk*V", 0, kMaxMatrixCols}});
     Define<PackedDecode>(
         library, kPackedDecode,
         "gdn_packed_decode.kernel(Tensor(a!) state, Tensor packed_qkv, Tensor b, Tensor a, Tensor A_log, "

@@ -117,7 +117,7 @@ def causal_conv1d_update(
     return y.squeeze(1) if is_one_token else y
 
 
-def _recurrent_sample(s: Samples) -> dict[str, Any]:
+def recurrent_sample(s: Samples) -> dict[str, Any]:
     return {
         "q": s.floats(1, 20, 2, 40, grad=False),
         "k": s.floats(1, 20, 2, 40, grad=False),
@@ -152,7 +152,7 @@ def _recurrent_default_overload(
 @operator(
     reference.fused_recurrent_gated_delta_rule,
     RECURRENT.kernels,
-    _recurrent_sample,
+    recurrent_sample,
     default_overload=(
         _recurrent_default_overload,
         "(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None, Tensor? cu_seqlens=None, "

@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from ._ids import blocks_at, readable, refuse, within
 from ._opaque import opaque
 from ._precision import wide
 from ._sequences import empty_rule_results, spans_of
-from .gates import gdn_beta_decay
+from .gates import beta_sigmoid, fused_kda_gate, gdn_beta_decay
 
 
 def slots_of(op: str, pool: Tensor, state_indices: Tensor | None) -> Tensor:
@@ -59,11 +61,45 @@ def _token_loop(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta:
     """For sequences of one length, with a q and a k for each value head."""
     outputs = [v[:, :0]]
     for t in range(q.shape[1]):
-        state = state * g[:, t, :, None, None].exp()
+        state = state * g[:, t, :, :, None].exp()
         delta = beta[:, t, :, None] * (v[:, t] - (state * k[:, t, :, :, None]).sum(-2))
         state = state + k[:, t, :, :, None] * delta[:, :, None]
         outputs.append((state * q[:, t, :, :, None]).sum(-2)[:, None])
     return torch.cat(outputs, dim=1), state
+
+
+def _recurrence(
+    op: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    use_qk_l2norm_in_kernel: bool,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """The last dimension of g has a value for each channel, or one for all."""
+    dtype, heads = v.dtype, v.shape[2]
+    q, k, v, g, beta = map(wide, (q, k, v, g, beta))
+    if use_qk_l2norm_in_kernel:
+        q, k = _unit(q), _unit(k)
+    q = q * (q.shape[3] ** -0.5 if scale is None else scale)
+    q, k = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (q, k))
+    count = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    states = v.new_zeros(count, heads, q.shape[3], v.shape[3]) if initial_state is None else wide(initial_state).clone()
+    if cu_seqlens is None:
+        o, states = _token_loop(states, q, k, v, g, beta)
+    else:
+        outputs, finals = [v[:, :0]], [states[:0]]
+        for index, (begin, end) in enumerate(spans_of(op, cu_seqlens, q.shape[1])):
+            o, final = _token_loop(states[index : index + 1], *(x[:, begin:end] for x in (q, k, v, g, beta)))
+            outputs.append(o)
+            finals.append(final)
+        o, states = torch.cat(outputs, dim=1), torch.cat(finals)
+    return o.to(dtype), states if output_final_state else None
 
 
 @opaque(empty_rule_results)
@@ -80,24 +116,63 @@ def fused_recurrent_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The token loop. Unlike the kernel, it can be differentiated."""
-    dtype, heads = v.dtype, v.shape[2]
-    q, k, v, g, beta = map(wide, (q, k, v, g, beta))
-    if use_qk_l2norm_in_kernel:
-        q, k = _unit(q), _unit(k)
-    q = q * (q.shape[3] ** -0.5 if scale is None else scale)
-    q, k = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (q, k))
-    count = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    states = v.new_zeros(count, heads, q.shape[3], v.shape[3]) if initial_state is None else wide(initial_state).clone()
-    if cu_seqlens is None:
-        o, states = _token_loop(states, q, k, v, g, beta)
-    else:
-        outputs, finals = [v[:, :0]], [states[:0]]
-        for index, (begin, end) in enumerate(spans_of("fused_recurrent_gated_delta_rule", cu_seqlens, q.shape[1])):
-            o, final = _token_loop(states[index : index + 1], *(x[:, begin:end] for x in (q, k, v, g, beta)))
-            outputs.append(o)
-            finals.append(final)
-        o, states = torch.cat(outputs, dim=1), torch.cat(finals)
-    return o.to(dtype), states if output_final_state else None
+    op = "fused_recurrent_gated_delta_rule"
+    return _recurrence(
+        op, q, k, v, g[..., None], beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
+    )
+
+
+@opaque(empty_rule_results)
+def _recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    use_qk_l2norm_in_kernel: bool,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    op = "fused_recurrent_kda"
+    return _recurrence(
+        op, q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
+    )
+
+
+def fused_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """The token loop. Unlike the kernel, it can be differentiated."""
+    v_first = state_v_first or kwargs.get("transpose_state_layout", False)
+    if use_gate_in_kernel:
+        g = fused_kda_gate(wide(g), A_log, dt_bias, lower_bound, None)
+    if use_beta_sigmoid_in_kernel:
+        beta = beta_sigmoid(beta, allow_neg_eigval)
+    if v_first and initial_state is not None:
+        initial_state = initial_state.mT
+    o, state = _recurrent_kda(
+        q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
+    )
+    return o, state.mT.contiguous() if v_first and state is not None else state
 
 
 def gdn_packed_decode(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .. import _checks as check
 from .._tensors import Tensors, floats
 from ..ops import convolution, decode, delta_rule, gates, norms
-from ..reference._precision import wide
+from ..reference.gates import beta_sigmoid
 from ..utils import get_available_device
 
 Results = tuple[Tensor, Tensor | None]
@@ -28,13 +28,12 @@ def _gates(
     use_sigmoid: bool,
     allow_neg_eigval: bool,
 ) -> tuple[Tensor, Tensor]:
-    if allow_neg_eigval and not use_sigmoid:
-        raise ValueError(f"{op}: allow_neg_eigval doubles the sigmoid, so it needs use_beta_sigmoid_in_kernel=True")
+    gates.check_beta_flags(op, use_sigmoid, allow_neg_eigval)
     if use_gate:
         if A_log is None:
             raise ValueError(f"{op}: use_gate_in_kernel needs A_log, got None")
         g = gates.gdn_beta_decay(g, g, A_log, torch.zeros_like(A_log) if dt_bias is None else dt_bias)[1]
-    return g, wide(beta).sigmoid() * (2 if allow_neg_eigval else 1) if use_sigmoid else beta
+    return g, beta_sigmoid(beta, allow_neg_eigval) if use_sigmoid else beta
 
 
 def _with_state(rule: Callable[[Tensor | None], Results], initial_state: Tensor | None, v_first: bool) -> Results:

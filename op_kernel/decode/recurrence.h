@@ -1,4 +1,4 @@
-// The gated delta rule, token by token: what the recurrent form and the packed step both run.
+// The gated delta rule, token by token: what the recurrent forms and the packed step all run.
 //
 // A lane is a strip of one value head's columns, over all the tokens. A core runs the sequences that start in its slice
 // of the lanes, and keeps each one's state in the unified buffer from its first token to its last.
@@ -18,6 +18,8 @@ struct StateTensors {
     GM_ADDR stateIndices;
 };
 
+// With `perChannel`, g has a value for each channel of k.
+template <bool perChannel>
 class Recurrence {
 public:
     __aicore__ __inline__ Recurrence(AscendC::TPipe& pipe, const RecurrenceTiling& tiling, const TokenTensors& tokens,
@@ -56,7 +58,7 @@ private:
             for (int64_t index = own.begin; index < own.end; ++index) {
                 const DeltaToken token = tokens_.Take(index, Greatest(own.end, slice.end));
                 if (slot != kPadding) {
-                    state_.Step(token, t_.scale);
+                    state_.Step<perChannel>(token, t_.scale);
                 } else {
                     AscendC::Duplicate(token.v, 0.0f, static_cast<int32_t>(cols));
                 }
@@ -69,7 +71,7 @@ private:
     const RecurrenceTiling& t_;
     const StateTensors states_;
     DeltaState state_;
-    DeltaTokens tokens_;
+    DeltaTokens<perChannel> tokens_;
 };
 
 }  // namespace mindspeed_ops

@@ -2,6 +2,7 @@
 //
 //   S = decay * S        S += k (x) beta * (v - S^T k)        o = scale * S^T q
 //
+// In KDA each row of S has a decay of its own.
 // No column of S depends on another, so a core holds a strip of the columns, and changes it where it was copied in.
 #pragma once
 
@@ -16,8 +17,9 @@ struct DeltaToken {
     Floats k;
     // The strip's part of v. The step leaves o here.
     Floats v;
-    // Each fills a block.
+    // A value for each channel, or one that fills a block.
     Floats decay;
+    // It fills a block.
     Floats beta;
 };
 
@@ -52,10 +54,13 @@ public:
         if (target.Present()) target.CopyOut(state_.ReinterpretCast<uint8_t>(), strip_);
     }
 
+    template <bool perChannel>
     __aicore__ __inline__ void Step(const DeltaToken& token, float scale) {
         const int32_t cols = static_cast<int32_t>(strip_.cols);
+        if constexpr (perChannel) Spread(spread_, token.decay, strip_);
         for (uint32_t row = 0; row < strip_.rows; row += kSweepRows) {
-            Scale(state_[row * strip_.pitch], Everywhere(token.decay), Band(row, kSweepRows));
+            Scale(state_[row * strip_.pitch], perChannel ? SpreadFrom(row) : Everywhere(token.decay),
+                  Band(row, kSweepRows));
         }
         Project(token.k);
         AscendC::Sub(token.v, token.v, sums_, cols);

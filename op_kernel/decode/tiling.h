@@ -2,6 +2,7 @@
 
 #include "../common/layout.h"
 #include "../convolution/tiling.h"
+#include "../gates/tiling.h"
 
 namespace mindspeed_ops {
 
@@ -55,6 +56,9 @@ struct RecurrenceTiling {
     FloatType dtBiasType;
     FloatType initialType;
     FloatType finalType;
+    // Only for KDA, whose g has a value for each channel of k. Unless `betaTop` is 0, it scales the sigmoid of beta.
+    ChannelGateLayout channelGate;
+    float betaTop;
 };
 
 struct QkMapTiling {
