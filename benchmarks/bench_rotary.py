@@ -7,6 +7,7 @@ from case import Case, Estimate, Work, floats, ones
 from torch import Tensor
 
 from mindspeed_ops import inplace_rope
+from mindspeed_ops.ops.rotary import apply_rotary
 
 # DeepSeek-V4.
 HEADS, CHANNELS, HALF = 64, 512, 32
@@ -62,8 +63,38 @@ def estimate(name: str, shape: tuple[int, int, int], half: int, learned: bool, g
     )
 
 
-CASES = [case("rope", learned=False), case("rope, learned tables", learned=True)]
+def eager_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    """As Llama's code writes it, on the transposed queries and in their type."""
+    x, (first, second) = x.transpose(1, 2), x.transpose(1, 2).chunk(2, dim=-1)
+    return ((x * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]).transpose(1, 2),)
+
+
+def rotary_inputs(tokens: int, heads: int, channels: int) -> list[Tensor]:
+    return [*floats((1, tokens, heads, channels)), *(table.bfloat16() for table in tables(tokens, channels, False))]
+
+
+def rotary_estimate(shape: tuple[int, int, int], rotary: int, interleaved: bool, goal: float) -> Estimate:
+    tokens, heads, channels = shape
+    work = Work(2 * 2 * tokens * (heads * channels + rotary), goal)
+    return Estimate(
+        "apply_rotary, interleaved" if interleaved else "apply_rotary",
+        f"{tokens}x{heads}x{channels}, {rotary} rotary",
+        lambda *tensors: (apply_rotary(*tensors, interleaved),),
+        lambda: [*ones((1, *shape)), *ones((1, tokens, rotary), (1, tokens, rotary), grad=False)],
+        work,
+        work,
+    )
+
+
+CASES = [
+    Case("apply_rotary", lambda *x: (apply_rotary(*x),), eager_rotary, lambda rows: rotary_inputs(rows, 32, 128), 1024),
+    case("rope", learned=False),
+    case("rope, learned tables", learned=True),
+]
 ESTIMATES = [
+    rotary_estimate((8192, 32, 128), 128, False, 0.92),
+    rotary_estimate((8192, 16, 256), 64, False, 0.92),
+    rotary_estimate((8192, 32, 64), 64, True, 0.60),
     estimate("rope", (4096, HEADS, CHANNELS), HALF, False, (0.66, 0.70)),
     estimate("rope, learned tables", (4096, HEADS, CHANNELS), HALF, True, (0.70, 0.70)),
     estimate("rope", (4096, HEADS, 128), 64, False, (0.70, 0.70)),

@@ -1,4 +1,4 @@
-"""The rotary embedding of a head's last channels, in place."""
+"""The rotary embedding: of a head's first channels out of place, and of its last ones in place."""
 
 from __future__ import annotations
 
@@ -19,6 +19,51 @@ TENSORS = Tensors(
     {"x dy": floats("B,S,H,D"), "cos_half sin_half": floats("B,S,half"), "kept": floats("B,S,H,2*half")},
     kernels=("rope_rotate", "rope_backward"),
 )
+APPLY_TENSORS = Tensors(
+    {"x dy": floats("B,S,H,D"), "cos sin": floats("B,S,R")},
+    kernels=("rotary_forward", "rotary_backward", "rotary_table_backward"),
+    rows=["B", "S", "H"],
+)
+
+
+def _apply_sample(s: Samples) -> dict[str, Any]:
+    return {
+        "x": s.floats(2, 21, 5, 72),
+        "cos": s.floats(2, 21, 48, through=torch.cos),
+        "sin": s.floats(2, 21, 48, through=torch.sin),
+    }
+
+
+@operator(reference.apply_rotary, APPLY_TENSORS.kernels, _apply_sample)
+def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """Returns x `[B, S, H, D]` with its first R channels rotated, for cos and sin of `[B or 1, S, R]`.
+
+    A pair is a channel from each half of those, or with `interleaved` two adjacent ones. Channel c meets entry c of
+    the tables.
+    """
+    op = "apply_rotary"
+    cos, sin = _for_each_batch(x, cos), _for_each_batch(x, sin)
+    call = Call(op, APPLY_TENSORS, x=x, cos=cos, sin=sin)
+    if cos.shape[2] % 2 != 0 or cos.shape[2] > x.shape[3]:
+        raise ValueError(
+            f"{op}: cos must have an even number of channels, and at most the {x.shape[3]} of x, got {cos.shape[2]}"
+        )
+    if not call.has_kernel():
+        return reference.apply_rotary(x, cos, sin, interleaved)
+    y: Tensor = torch.ops.mindspeed_ops.rotary_forward(x, *parameters_for(x, cos, sin), bool(interleaved))
+    return y
+
+
+def _for_each_batch(x: Tensor, table: Tensor) -> Tensor:
+    """Expands a table that the batch shares. What is malformed passes, for the call's check to name."""
+    if not (isinstance(x, Tensor) and isinstance(table, Tensor) and x.dim() == 4 and table.dim() == 3):
+        return table
+    if table.shape[0] != 1 or x.shape[0] == 1:
+        return table
+    if table.requires_grad:
+        # Its gradient is then summed over the batch before it is rounded.
+        table = table.to(torch.promote_types(table.dtype, torch.float32))
+    return table.expand(x.shape[0], -1, -1)
 
 
 def _sample(s: Samples) -> dict[str, Any]:
