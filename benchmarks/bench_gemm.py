@@ -39,8 +39,7 @@ def grouped(n: int, k: int, goals: tuple[float, float]) -> Estimate:
         lambda *arguments: (ops.grouped_matmul(*arguments),),
         lambda: [*ones((rows, k), (experts, n, k)), uneven(experts, 512)],
         Work(x + weight + y, goals[0], flops),
-        # Each of the two launches starts with an empty cache, so dy is read twice.
-        Work(2 * x + 2 * weight + y, goals[1], 2 * flops, most_traffic=1.3),
+        Work(2 * x + 2 * weight + y, goals[1], 2 * flops),
     )
 
 
@@ -64,15 +63,15 @@ ESTIMATES = [
         "4096x4096x4096",
         gemm,
         lambda: ones((SIDE, SIDE), (SIDE, SIDE), grad=False),
-        Work(6 * SIDE**2, 0.80, 2 * SIDE**3),
+        Work(6 * SIDE**2, 0.84, 2 * SIDE**3),
     ),
     Estimate(
         "matmul_add",
         "4096 rows into 2048x2048",
         matmul_add,
         lambda: [*ones((SIDE, 2048), (SIDE, 2048), grad=False), torch.zeros(2048, 2048)],
-        Work(4 * SIDE * 2048 + 8 * 2048**2, 0.60, 2 * SIDE * 2048**2),
+        Work(4 * SIDE * 2048 + 8 * 2048**2, 0.70, 2 * SIDE * 2048**2, most_traffic=1.1),
     ),
-    grouped(2048, 512, (0.68, 0.60)),
-    grouped(512, 2048, (0.67, 0.61)),
+    grouped(2048, 512, (0.74, 0.73)),
+    grouped(512, 2048, (0.76, 0.73)),
 ]

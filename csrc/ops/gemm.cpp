@@ -1,8 +1,8 @@
+#include "gemm.h"
+
 #include <vector>
 
 #include "in_place.h"
-#include "op_kernel/catlass/gemm/plan.h"
-#include "workspace.h"
 
 namespace mindspeed_ops::gemm {
 
@@ -20,51 +20,96 @@ GemmOperand Describe(DirectCall& call, const char* name, const Tensor& given) {
     return {call.Reads(name, tensor), pitch, tensor.dim() == 3 ? tensor.stride(0) : 0, transposed};
 }
 
-struct Gemm {
-    Tensor a;
-    Tensor b;
-    Tensor d;
-    OptionalTensor c = {};
-    Grouping grouping = Grouping::kNone;
-    OptionalTensor groups = {};
-};
+// Blocks that walk strips may each be at a group of their own, so the L2 cache must hold that many streamed factors.
+bool IsShallow(const GemmPlan& plan) {
+    constexpr int64_t kCachedElements = 32 << 20, kMostBlocks = 24;
+    if (plan.grouping == Grouping::kRowIndices || plan.grouping == Grouping::kDepthCounts) return false;
+    if (plan.terms > 1 || plan.k > kGemmStages * kGemmDepth) return false;
+    const int64_t groups = plan.grouping == Grouping::kSplitHeads ? 1 : std::max<int64_t>(plan.groupCount, 1);
+    const int64_t m = plan.grouping == Grouping::kRowCounts ? plan.m / groups : plan.m;
+    const bool readOnce = std::min(m, plan.n) <= kGemmWideSide;
+    return readOnce || std::max(m, plan.n) * plan.k * std::min(groups, kMostBlocks) <= kCachedElements;
+}
 
-// The shapes have been checked, and c and d are dense.
-void Run(const char* op, const Gemm& gemm) {
-    const auto& [a, b, d, c, grouping, groups] = gemm;
-    if (d.numel() == 0) return;
-    DirectCall call(op, a);
+// Groups with fewer rows than a tile wait for HBM whatever is done, and a vector core that finishes tiles is not ahead.
+bool Prefetches(const GemmPlan& plan) {
+    if (plan.grouping != Grouping::kRowCounts && plan.grouping != Grouping::kDepthCounts) return false;
+    const int64_t rows = plan.grouping == Grouping::kRowCounts ? plan.m : plan.k;
+    return rows > plan.groupCount * kGemmNarrowSide && !HandsOver(plan) &&
+           std::max(plan.a.pitch, plan.b.pitch) <= kMaxMatrixCols;
+}
+
+// An atomic add holds the cube's one accumulator while d comes from HBM. That costs nothing if k is so short that HBM
+// binds in any case. Otherwise the vector cores add.
+bool AddsToD(const GemmPlan& plan) {
+    const int64_t groups = plan.grouping == Grouping::kDepthCounts ? plan.groupCount : 1;
+    return plan.c == plan.d.address && plan.dType == kFloat32 && plan.k * plan.terms <= groups * 2 * kGemmDepth;
+}
+
+GemmPlan Plan(DirectCall& call, const char* op, const Gemm& gemm) {
+    const auto& [a, b, d, c, grouping, groups, runningTotals, heads] = gemm;
     GemmPlan plan{};
     plan.m = a.size(-2);
     plan.n = b.size(-1);
     plan.k = a.size(-1);
-    TORCH_CHECK_VALUE(plan.n <= kMaxMatrixCols, op, ": the result must have fewer than 2**30 columns, got ", plan.n);
+    TORCH_CHECK_VALUE(d.size(-1) <= kMaxMatrixCols, op, ": the result must have fewer than 2**30 columns, got ",
+                      d.size(-1));
     plan.a = Describe(call, "a", a);
     plan.b = Describe(call, "b", b);
     plan.c = call.Reads("c", c);
-    plan.d = call.Writes("d", d);
+    plan.d = {call.Writes("d", d), plan.m > 1 ? d.stride(-2) : d.size(-1), d.dim() == 3 ? d.stride(0) : 0, false};
     plan.groups = call.Reads("the groups", Dense(groups));
-    plan.groupCount = grouping == Grouping::kRowIndices ? b.size(0) : groups ? groups->numel() : 0;
+    plan.groupCount = grouping == Grouping::kSplitHeads ? plan.n / (heads.left + heads.right)
+                      : d.dim() == 3                    ? d.size(0)
+                      : groups                          ? b.size(0)
+                                                        : 1;
+    plan.terms = a.dim() > d.dim() ? a.size(0) : 1;
+    if (plan.terms == 0) plan.k = 0;
     plan.indexBytes = call.IndexBytes(groups);
+    plan.runningTotals = runningTotals;
+    plan.heads = heads;
     plan.grouping = grouping;
-    plan.operandType = call.TypeOf("a", a);
     plan.dType = call.TypeOf("d", d);
-    plan.addToD = plan.c == plan.d && plan.dType == kFloat32;
-    plan.cType = plan.addToD ? kAbsent : call.TypeOf("c", c);
-    plan.shallow = plan.k > 0 && plan.k <= 2 * kGemmDepth && grouping != Grouping::kDepthCounts &&
-                   grouping != Grouping::kRowIndices;
-    const int64_t tiles = (plan.m + kGemmTileRows - 1) / kGemmTileRows * ((plan.n + kGemmTileCols - 1) / kGemmTileCols);
-    const int64_t blocks =
-        call.Blocks(grouping == Grouping::kRowIndices ? tiles : tiles * std::max<int64_t>(plan.groupCount, 1));
-    if (plan.cType != kAbsent || plan.n % kPitchMultiple != 0) {
-        Workspace(blocks)
-            .Add(plan.products, kGemmHandOvers, kGemmTileRows * kGemmTileCols * sizeof(float))
-            .Allocate(call, a);
-    }
-    call.Launch(MINDSPEED_CATLASS(gemm), plan, blocks);
+    plan.cType = call.TypeOf("c", c);
+    plan.addsToD = AddsToD(plan);
+    plan.shallow = IsShallow(plan);
+    plan.prefetches = Prefetches(plan);
+    return plan;
 }
 
-void RunInPlace(const char* op, Gemm gemm) {
+int64_t CountTasks(const GemmPlan& plan) {
+    const int64_t tiles = CeilDiv(plan.m, kGemmNarrowSide) * CeilDiv(plan.n, kGemmWideSide);
+    if (plan.grouping == Grouping::kRowIndices) return tiles;
+    // A small tile is not worth cutting.
+    const int64_t parts = std::min<int64_t>(kGemmMostParts, CeilDiv(std::max(plan.m, plan.n), 64));
+    return tiles * std::max<int64_t>(plan.groupCount, 1) * parts;
+}
+
+bool HandsOver(const GemmPlan& plan) {
+    return (plan.cType != kAbsent && !plan.addsToD) ||
+           (plan.n | plan.heads.left | plan.heads.right) % kPitchMultiple != 0;
+}
+
+void Run(const char* op, std::initializer_list<Gemm> gemms) {
+    const Tensor& first = gemms.begin()->a;
+    DirectCall call(op, first);
+    GemmLaunch launch{};
+    int64_t tasks = 0;
+    bool handsOver = false;
+    for (const Gemm& gemm : gemms) {
+        if (gemm.d.numel() == 0) continue;
+        GemmPlan& plan = launch.plans[launch.count++] = Plan(call, op, gemm);
+        plan.operandType = call.TypeOf("a", gemm.a);
+        tasks = std::max(tasks, CountTasks(plan));
+        handsOver |= HandsOver(plan);
+    }
+    if (launch.count == 0) return;
+    const int64_t blocks = call.Blocks(tasks);
+    if (handsOver) Workspace(blocks).Add(launch.products, kGemmHandOvers, kHandOverBytes).Allocate(call, first);
+    call.Launch(MINDSPEED_CATLASS(gemm), launch, blocks);
+}
+
+void RunInPlace(const char* op, Gemm gemm, const std::function<void(const Gemm&)>& run) {
     const Tensor d = gemm.d;
     if (d.is_meta()) return;
     const bool same = gemm.c && gemm.c->const_data_ptr() == d.const_data_ptr() && gemm.c->strides() == d.strides() &&
@@ -77,8 +122,30 @@ void RunInPlace(const char* op, Gemm gemm) {
     ChangeInPlace(d, [&](const Tensor& dense) {
         gemm.c = same ? dense : Dense(gemm.c);
         gemm.d = dense;
-        Run(op, gemm);
+        run(gemm);
     });
+}
+
+void RunInPlace(const char* op, const Gemm& gemm) {
+    RunInPlace(op, gemm, [op](const Gemm& dense) { Run(op, {dense}); });
+}
+
+void CheckIndices(const char* op, const Tensor& indices, int64_t groups) {
+    if (!indices.is_cpu()) return;
+    std::vector<bool> seen(groups);
+    int64_t last = -1;
+    for (const int64_t group : EntriesOf(indices)) {
+        TORCH_CHECK_VALUE(group >= -1 && group < groups, op, ": m_indices must be -1 or a group below ", groups,
+                          ", got ", group);
+        TORCH_CHECK_VALUE(group == -1 || group == last || !seen[group], op,
+                          ": in m_indices the rows of a group must lie together, and those of ", group, " do not");
+        if ((last = group) >= 0) seen[group] = true;
+    }
+}
+
+void CheckLimits(const char* op, const Tensor& limits, int64_t rows) {
+    for (const int64_t limit : EntriesOf(limits))
+        TORCH_CHECK_VALUE(limit >= 0 && limit <= rows, op, ": masked_m must be 0 to ", rows, ", got ", limit);
 }
 
 constexpr const char* kIndexed = "m_grouped_bf16_gemm_nt_contiguous";
@@ -91,24 +158,12 @@ void Multiply(const Tensor& a, const Tensor& b, const Tensor& d, const OptionalT
 }
 
 void MultiplyIndexed(const Tensor& a, const Tensor& b, const Tensor& d, const Tensor& indices) {
-    if (indices.is_cpu()) {
-        std::vector<bool> seen(b.size(0));
-        int64_t last = -1;
-        for (const int64_t group : EntriesOf(indices)) {
-            TORCH_CHECK_VALUE(group >= -1 && group < b.size(0), kIndexed, ": m_indices must be -1 or a group below ",
-                              b.size(0), ", got ", group);
-            TORCH_CHECK_VALUE(group == -1 || group == last || !seen[group], kIndexed,
-                              ": in m_indices the rows of a group must lie together, and those of ", group, " do not");
-            if ((last = group) >= 0) seen[group] = true;
-        }
-    }
+    if (!d.is_meta()) CheckIndices(kIndexed, indices, b.size(0));
     RunInPlace(kIndexed, {a, b, d, {}, Grouping::kRowIndices, indices});
 }
 
 void MultiplyMasked(const Tensor& a, const Tensor& b, const Tensor& d, const Tensor& limits) {
-    for (const int64_t rows : EntriesOf(limits))
-        TORCH_CHECK_VALUE(rows >= 0 && rows <= a.size(1), kMasked, ": masked_m must be 0 to ", a.size(1), ", got ",
-                          rows);
+    if (!d.is_meta()) CheckLimits(kMasked, limits, a.size(1));
     RunInPlace(kMasked, {a, b, d, {}, Grouping::kRowLimits, limits});
 }
 
@@ -127,7 +182,7 @@ void CheckGroups(const Tensor& x, const Tensor& weight, const Tensor& sizes) {
 Tensor Grouped(const Tensor& x, const Tensor& weight, const Tensor& sizes) {
     CheckGroups(x, weight, sizes);
     const Tensor y = Output(x, {x.sym_size(0), weight.sym_size(1)}, x.scalar_type());
-    if (!x.is_meta()) Run(kGrouped, {x, weight.transpose(1, 2), y, {}, Grouping::kRowCounts, sizes});
+    if (!x.is_meta()) Run(kGrouped, {{x, weight.transpose(1, 2), y, {}, Grouping::kRowCounts, sizes}});
     return y;
 }
 
@@ -137,8 +192,8 @@ std::tuple<Tensor, Tensor> GroupedGradients(const Tensor& dy, const Tensor& x, c
     const Tensor dx = OutputLike(x, forX);
     const Tensor dweight = OutputLike(weight, forWeight);
     if (!x.is_meta()) {
-        Run(kGrouped, {dy, weight, dx, {}, Grouping::kRowCounts, sizes});
-        Run(kGrouped, {dy.t(), x, dweight, {}, Grouping::kDepthCounts, sizes});
+        Run(kGrouped, {{dy, weight, dx, {}, Grouping::kRowCounts, sizes},
+                       {dy.t(), x, dweight, {}, Grouping::kDepthCounts, sizes}});
     }
     return {dx, dweight};
 }

@@ -1,110 +1,89 @@
 // d = c + a b, for one product or a group of them, with 16-bit a and b and sums in float.
 //
-// The cube writes d itself, or adds to a d of floats. It hands a tile of floats to the vector cores, which take half
-// the rows each, if another c must be added before the one rounding, or if the tile ends inside a fractal. They also
-// write what has no product.
-#include "../common/tile_io.h"
-#include "common/workspace.h"
+// The cube reads a and b where they lie. The vector cores finish the tiles that it cannot, or else fetch ahead of it.
+#include "gemm/epilogue.h"
+#include "gemm/prefetch.h"
 #include "gemm/scheduler.h"
 
 namespace mindspeed_ops {
 namespace {
 
-// The tiles that the cube cannot finish go to the vector cores through a ring.
-class HandOver : public CrossCoreRing {
-public:
-    __aicore__ __inline__ explicit HandOver(const GemmPlan& plan) : CrossCoreRing(0, kGemmHandOvers), plan_(plan) {}
-
-    __aicore__ __inline__ bool Takes(const GemmTile& tile) const {
-        return plan_.cType != kAbsent || tile.n % kPitchMultiple != 0;
-    }
-
-    __aicore__ __inline__ Matrix Next() { return SlotOf(plan_.products, NextSlot(), kGemmTileCols, kFloat32); }
-
-private:
-    const GemmPlan& plan_;
-};
+__aicore__ __inline__ Factor FactorOf(const GemmOperand& operand, int64_t group) {
+    return {At(operand.address) + 2 * group * operand.groupStride, operand.pitch, operand.transposed};
+}
 
 class CubeWorker {
 public:
-    __aicore__ __inline__ CubeWorker(AscendC::TPipe& pipe, const GemmPlan& plan)
-        : plan_(plan), handOver_(plan), cube_(pipe, plan.operandType) {}
+    __aicore__ __inline__ CubeWorker(AscendC::TPipe& pipe, const GemmLaunch& launch)
+        : cube_(pipe, launch.plans[0].operandType), handOver_(launch.products), pace_(PrefetchPace()) {}
 
-    __aicore__ __inline__ void Run() {
-        GemmScheduler<CubeWorker>(plan_, *this).Run();
+    __aicore__ __inline__ void Visit(const GemmPlan& plan, const GemmTile& tile, const GemmTile&) {
+        if (tile.depth.Empty()) return;
+        const Destination result = handOver_.DestinationOf(plan, tile);
+        for (int64_t i = 0; i < plan.terms; ++i) {
+            const Factor a = FactorOf(plan.a, tile.aGroup + i).From(tile.rows.begin, 0);
+            const Factor b = FactorOf(plan.b, tile.bGroup + i).From(0, tile.cols.begin);
+            for (int64_t front = tile.depth.begin; front < tile.depth.end; front += kPrefetchDepth) {
+                const int64_t k = Least(kPrefetchDepth, tile.depth.end - front);
+                const TermPlace place{i == 0 && front == tile.depth.begin,
+                                      i == plan.terms - 1 && front + k == tile.depth.end};
+                if (plan.prefetches) pace_.BeginDrain();
+                cube_.AddTerm(result, tile.M(), tile.N(), {a.From(0, front), b.From(front, 0), k}, place);
+                if (plan.prefetches) pace_.EndDrain();
+            }
+        }
+    }
+
+    __aicore__ __inline__ void Close() {
         cube_.Close();
         handOver_.Close();
     }
 
-    __aicore__ __inline__ void Visit(const GemmTile& tile) {
-        if (tile.term.k == 0) return;
-        Destination result{Matrix{At(plan_.d), plan_.n, plan_.dType}.From(tile.row, tile.col), plan_.addToD};
-        if (handOver_.Takes(tile)) result = {handOver_.Next(), false, &handOver_};
-        cube_.Multiply(result, tile.m, tile.n, tile.term);
-    }
-
 private:
-    const GemmPlan& plan_;
+    BlockMultiplier<kGemmNarrowSide, kGemmWideSide, kGemmDepth, kGemmStages> cube_;
     HandOver handOver_;
-    BlockMultiplier<kGemmTileRows, kGemmTileCols, kGemmDepth> cube_;
+    CrossCoreRing pace_;
 };
 
 class VectorWorker {
 public:
-    __aicore__ __inline__ VectorWorker(AscendC::TPipe& pipe, const GemmPlan& plan)
-        : plan_(plan),
-          handOver_(plan),
-          io_(pipe),
-          sum_(AllocateFloats(pipe, TileIo::kElements + kBankSkewFloats)),
-          product_(AllocateFloats(pipe, TileIo::kElements)) {}
+    __aicore__ __inline__ VectorWorker(AscendC::TPipe& pipe, const GemmLaunch& launch)
+        : epilogue_(pipe, launch.products), prefetcher_(pipe) {}
 
-    __aicore__ __inline__ void Run() {
-        if (!plan_.addToD || plan_.products.address != 0) GemmScheduler<VectorWorker>(plan_, *this).Run();
+    __aicore__ __inline__ void Visit(const GemmPlan& plan, const GemmTile& tile, const GemmTile& product) {
+        if (plan.prefetches) prefetcher_.Fetch(plan, tile, product);
+        epilogue_.Finish(plan, tile);
     }
 
-    __aicore__ __inline__ void Visit(const GemmTile& tile) {
-        if (tile.term.k == 0 && !plan_.addToD) Finish(tile, {nullptr, 0, kAbsent});
-        if (tile.term.k == 0 || !handOver_.Takes(tile)) return;
-        handOver_.BeginDrain();
-        Finish(tile, handOver_.Next());
-        handOver_.EndDrain();
-    }
+    __aicore__ __inline__ void Close() { prefetcher_.Close(); }
 
 private:
-    __aicore__ __inline__ void Finish(const GemmTile& tile, const Matrix& product) {
-        const Matrix c = Matrix{At(plan_.c), plan_.n, plan_.cType}.From(tile.row, tile.col);
-        const Matrix d = Matrix{At(plan_.d), plan_.n, plan_.dType}.From(tile.row, tile.col);
-        const Range rows = EvenSlice(tile.m, VectorIndex(), kVectorsPerCube);
-        for (TileWalk walk = TileIo::Bands(rows, tile.n); !walk.Done(); walk.Advance()) {
-            const Tile band = walk.Current();
-            io_.ReadOrZero(sum_, plan_.addToD ? d : c, band);
-            if (product.Present()) {
-                io_.Read(product_, product, band);
-                AscendC::Add(sum_, sum_, product_, band.Count());
-            }
-            io_.Write(d, sum_, band);
-        }
-    }
-
-    const GemmPlan& plan_;
-    HandOver handOver_;
-    TileIo io_;
-    Floats sum_;
-    Floats product_;
+    Epilogue epilogue_;
+    Prefetcher prefetcher_;
 };
+
+template <typename Worker>
+__aicore__ __inline__ void Run(AscendC::TPipe& pipe, const GemmLaunch& launch) {
+    Worker worker(pipe, launch);
+    for (uint32_t i = 0; i < launch.count; ++i) {
+        GemmScheduler scheduler(launch.plans[i]);
+        for (GemmTile tile; scheduler.Next(tile);) worker.Visit(launch.plans[i], tile, scheduler.Product());
+    }
+    worker.Close();
+}
 
 }  // namespace
 }  // namespace mindspeed_ops
 
-__global__ __mix__(1, 2) void MindspeedGemm(mindspeed_ops::GemmPlan plan) {
+__global__ __mix__(1, 2) void MindspeedGemm(mindspeed_ops::GemmLaunch launch) {
     AscendC::TPipe pipe;
     if ASCEND_IS_AIC {
-        mindspeed_ops::CubeWorker(pipe, plan).Run();
+        mindspeed_ops::Run<mindspeed_ops::CubeWorker>(pipe, launch);
     } else {
-        mindspeed_ops::VectorWorker(pipe, plan).Run();
+        mindspeed_ops::Run<mindspeed_ops::VectorWorker>(pipe, launch);
     }
 }
 
-void mindspeed_catlass_gemm(const mindspeed_ops::GemmPlan* plan, uint32_t blocks, void* stream) {
-    MindspeedGemm<<<blocks, nullptr, stream>>>(*plan);
+void mindspeed_catlass_gemm(const mindspeed_ops::GemmLaunch* launch, uint32_t blocks, void* stream) {
+    MindspeedGemm<<<blocks, nullptr, stream>>>(*launch);
 }

@@ -213,6 +213,31 @@ def test_a_cap_on_the_cores_changes_no_bit():
     assert_same([capped], [d])
 
 
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [("nt", (700, 300, 300)), ("tn", (200, 720, 600)), ("nn", (530, 130, 520)), ("tt", (256, 330, 1030))],
+)
+def test_strips_and_waves_of_either_orientation_give_the_same_bits_on_any_cores(kind, shape):
+    m, n, k = shape
+    a, b = randn(m, k, dtype=BF16), randn(k, n, dtype=BF16)
+    stored = [(x.t() if letter == "t" else x).contiguous().to(DEVICE) for x, letter in zip((a, b), kind, strict=True)]
+    results = [junk(m, n) for _ in range(3)]
+    try:
+        for cores, d in zip((None, 1, 5), results, strict=True):
+            ops.set_num_cores(cores)
+            getattr(ops, f"bf16_gemm_{kind}")(*stored, d)
+    finally:
+        ops.set_num_cores(None)
+    assert_accurate(results[0], a.double() @ b.double())
+    assert_same(results[1:], results[:2])
+
+
+@pytest.mark.parametrize(("n", "k"), [(272, 48), (32, 1040)])
+def test_groups_large_enough_to_be_fetched_ahead(n, k):
+    x, weight = randn(900, k, dtype=BF16), randn(4, n, k, dtype=BF16)
+    check(ops.grouped_matmul, grouped_oracle, {"x": x, "weight": weight, "group_sizes": torch.tensor([600, 0, 1, 270])})
+
+
 def ones(*shape, dtype=BF16):
     return lay_out(torch.ones(shape, dtype=dtype))
 

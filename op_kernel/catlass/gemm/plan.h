@@ -6,16 +6,24 @@
 
 namespace mindspeed_ops {
 
-constexpr uint32_t kGemmTileRows = 128;
-constexpr uint32_t kGemmTileCols = 256;
+// The sides of a tile, which may lie either way.
+constexpr uint32_t kGemmNarrowSide = 128;
+constexpr uint32_t kGemmWideSide = 256;
 // A step in k. It copies whole 512-byte lines.
 constexpr uint32_t kGemmDepth = 256;
+// L1 holds this many steps of a tile's narrow factor, and two of its wide one.
+constexpr uint32_t kGemmStages = 4;
+// A tile of the last wave is cut into at most this many parts.
+constexpr uint32_t kGemmMostParts = 4;
 // Each block passes the tiles that the cube cannot finish to the vector cores, through this many buffers.
 constexpr uint32_t kGemmHandOvers = 2;
 
-// What `groups` holds, and so which products there are.
+// Which products there are. From kRowCounts on, `groups` tells their sizes.
 enum class Grouping : uint32_t {
-    kNone,
+    // Each group has its own a, b and d.
+    kBatch,
+    // One product whose columns are heads. In d, each has a gap between its left and its right part.
+    kSplitHeads,
     // How many rows of a and d each b has, one group after another. The rows left over are zero.
     kRowCounts,
     // How many steps of k each d has, one group after another.
@@ -34,31 +42,50 @@ struct GemmOperand {
     bool transposed;
 };
 
-// d [m, n] = c + a [m, k] b [k, n]. c and d are dense, and c may be absent.
+struct HeadSplit {
+    int64_t left;
+    int64_t gap;
+    int64_t right;
+};
+
+// d [m, n] = c + a [m, k] b [k, n]. c lies as d does, and may be d or absent.
 struct GemmPlan {
     GemmOperand a;
     GemmOperand b;
+    GemmOperand d;
     uint64_t c;
-    uint64_t d;
     uint64_t groups;
-    // The ring of float tiles for the vector cores, if any tile needs it.
-    Region products;
     int64_t m;
     int64_t n;
     int64_t k;
     int64_t groupCount;
+    // Above one, d is the sum of the products of this many of a's and b's groups.
+    int64_t terms;
     int64_t indexBytes;
+    HeadSplit heads;
     Grouping grouping;
     FloatType operandType;
     FloatType cType;
     FloatType dType;
-    // Whether all of k fits L1. A block then goes down one column of tiles, and its part of b stays there.
+    // Whether the cube itself adds to a d of floats, which is c.
+    bool addsToD;
+    // Whether `groups` holds where each group ends, in place of its count.
+    bool runningTotals;
+    // Whether the vector cores bring the factors into the L2 cache ahead of the cube.
+    bool prefetches;
+    // Whether all of k fits L1, as a rule. A block then walks along a strip of tiles, whose shared factor stays there.
     bool shallow;
-    // Adds to a d of floats, with no c.
-    bool addToD;
+};
+
+// GEMMs of one operand type, of which neither reads what the other writes. A block goes on to the second at once.
+struct GemmLaunch {
+    GemmPlan plans[2];
+    uint32_t count;
+    // The ring of float tiles for the vector cores, if any tile needs it.
+    Region products;
 };
 
 }  // namespace mindspeed_ops
 
-extern "C" __attribute__((visibility("default"))) void mindspeed_catlass_gemm(const mindspeed_ops::GemmPlan* plan,
+extern "C" __attribute__((visibility("default"))) void mindspeed_catlass_gemm(const mindspeed_ops::GemmLaunch* launch,
                                                                               uint32_t blocks, void* stream);

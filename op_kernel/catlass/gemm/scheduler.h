@@ -1,153 +1,174 @@
 // Assigns the tiles of a GEMM, or of a group of them, to the blocks. A block's three cores all walk the same tiles.
+//
+// Deep products are taken in waves, a tile for each block, so that the blocks share their factors in the L2 cache.
+// Shallow ones are cut into strips of tiles with one factor in common, and a block takes a stretch of those.
+// A tile has all of its k, so how the result is cut changes no bit of it.
 #pragma once
 
-#include "../../common/id_list.h"
-#include "../common/block_multiplier.h"
-#include "plan.h"
+#include "products.h"
 
 namespace mindspeed_ops {
 
-// With k = 0 the product is zero.
-struct GemmTile {
-    Term term;
-    // Where it starts in c and d, with the groups of those laid one under another.
-    int64_t row;
-    int64_t col;
-    uint32_t m;
-    uint32_t n;
+__aicore__ __inline__ int64_t CountParts(int64_t total, int64_t part) {
+    return (total + part - 1) / part;
+}
+
+// Rows or columns, in `count` parts that are as even as whole grains allow, and so take equally long.
+struct Cut {
+    Range whole;
+    int64_t grain;
+    int64_t count;
+
+    __aicore__ __inline__ int64_t Grains() const { return CountParts(whole.Size(), grain); }
+
+    __aicore__ __inline__ Range Span(const Range& grains) const {
+        return whole.Within({whole.begin + grains.begin * grain, whole.begin + grains.end * grain});
+    }
+
+    __aicore__ __inline__ Range Part(int64_t index) const { return Span(EvenSlice(Grains(), index, count)); }
 };
 
-// Calls worker.Visit(tile) for each of this block's tiles. `groups` may hold anything.
-template <typename Worker>
 class GemmScheduler {
 public:
-    __aicore__ __inline__ GemmScheduler(const GemmPlan& plan, Worker& worker)
-        : plan_(plan), worker_(worker), blocks_(AscendC::GetBlockNum()), turn_(BlockIndex()) {}
-
-    __aicore__ __inline__ void Run() {
-        if (plan_.grouping == Grouping::kRowIndices) return AssignIndexed();
-        if (plan_.shallow) {
-            // A first pass, with nothing to assign, counts the work.
-            AssignGroups();
-            share_ = EvenSlice(assigned_, BlockIndex(), blocks_);
-            assigned_ = 0;
+    __aicore__ __inline__ explicit GemmScheduler(const GemmPlan& plan)
+        : plan_(plan), blocks_(AscendC::GetBlockNum()), turn_(BlockIndex()) {
+        if (plan.grouping == Grouping::kRowIndices) return;
+        while (NextProduct()) {
         }
-        const int64_t done = AssignGroups();
-        if (plan_.grouping == Grouping::kRowCounts) Assign({A(0), B(0), 0}, {done, plan_.m});
+        total_ = before_ + work_;
+        share_ = EvenSlice(total_, BlockIndex(), blocks_);
+        products_ = {};
+        before_ = work_ = 0;
     }
+
+    // This block's next tile, if it has one.
+    __aicore__ __inline__ bool Next(GemmTile& tile) {
+        if (plan_.grouping == Grouping::kRowIndices) return NextIndexed(tile);
+        while (!(plan_.shallow ? NextOfStrip(tile) : NextOfWave(tile))) {
+            if (!NextProduct()) return false;
+        }
+        return true;
+    }
+
+    // That of the last tile.
+    __aicore__ __inline__ const GemmTile& Product() const { return product_; }
 
 private:
-    // Tiles go down a band of this many before they go across, so the blocks' operands are shared in the L2 cache.
+    // A wave goes down a band of this many tiles before it goes across.
     static constexpr int64_t kBandTiles = 16;
-    static constexpr int64_t kTileFractals = kGemmTileRows / kPitchMultiple;
+    // A copy pays for whole sectors of 128 bytes, so cuts across contiguous elements keep to those.
+    static constexpr int64_t kSectorElements = 64;
+    // Writing a tile takes about as long as this much more of k.
+    static constexpr int64_t kResultDepth = 64;
 
-    // Returns the sum of the counts.
-    __aicore__ __inline__ int64_t AssignGroups() {
-        if (plan_.grouping == Grouping::kNone) Assign({A(0), B(0), plan_.k}, {0, plan_.m});
-        int64_t done = 0;
-        for (int64_t group = 0; group < plan_.groupCount; ++group) {
-            const int64_t room = plan_.grouping == Grouping::kDepthCounts ? plan_.k : plan_.m;
-            const int64_t size = Least(Greatest<int64_t>(Entry(group), 0), room - done);
-            const int64_t top = group * plan_.m;
-            if (plan_.grouping == Grouping::kRowLimits) {
-                Assign({A(group), B(group), plan_.k}, {top, top + size});
-                continue;
-            }
-            if (plan_.grouping == Grouping::kRowCounts) {
-                Assign({A(0).From(done, 0), B(group), plan_.k}, {done, done + size});
-            } else {
-                Assign({A(0).From(0, done), B(0).From(done, 0), size}, {top, top + plan_.m});
-            }
-            done += size;
+    __aicore__ __inline__ int64_t RowGrain() const { return plan_.a.transposed ? kSectorElements : kPitchMultiple; }
+
+    // For each step of k, when the tiles' narrow side runs along the first of these.
+    __aicore__ __inline__ static int64_t Loaded(int64_t first, int64_t second) {
+        return first * CountParts(second, kGemmWideSide) + second * CountParts(first, kGemmNarrowSide);
+    }
+
+    __aicore__ __inline__ bool NextProduct() {
+        if (!products_.Next(plan_, product_)) return false;
+        const int64_t m = product_.rows.Size(), n = product_.cols.Size();
+        // A long strip loads least. But a block that has a group to itself would read most of it in its first strip,
+        // and HBM would be idle during the others.
+        walksDown_ = (m >= n) != plan_.prefetches;
+        // The shared factor is the wide one if L1 holds all of that.
+        const bool tall =
+            plan_.shallow ? walksDown_ != (product_.depth.Size() <= 2 * kGemmDepth) : Loaded(m, n) > Loaded(n, m);
+        down_ = {product_.rows, RowGrain(), CountParts(m, tall ? kGemmWideSide : kGemmNarrowSide)};
+        across_ = {product_.cols, kSectorElements, CountParts(n, tall ? kGemmNarrowSide : kGemmWideSide)};
+        tileSide_ = walksDown_ == tall ? kGemmWideSide : kGemmNarrowSide;
+        before_ += work_;
+        work_ = down_.count * across_.count;
+        if (plan_.shallow && work_ > 0) {
+            const Cut &strips = walksDown_ ? across_ : down_, &length = walksDown_ ? down_ : across_;
+            grainWork_ = CountParts(strips.whole.Size(), strips.count * kPitchMultiple) * length.grain /
+                         kPitchMultiple * CountParts(product_.depth.Size() + kResultDepth, kPitchMultiple);
+            work_ = strips.count * length.Grains() * grainWork_;
         }
-        return done;
+        return true;
     }
 
-    __aicore__ __inline__ static Factor Of(const GemmOperand& operand, int64_t group) {
-        return {At(operand.address) + 2 * group * operand.groupStride, operand.pitch, operand.transposed};
-    }
-
-    __aicore__ __inline__ Factor A(int64_t group) const { return Of(plan_.a, group); }
-    __aicore__ __inline__ Factor B(int64_t group) const { return Of(plan_.b, group); }
-    __aicore__ __inline__ int64_t Entry(int64_t index) const {
-        return IdList{At(plan_.groups), plan_.indexBytes}.At(index);
-    }
-    __aicore__ __inline__ int64_t TilesAcross() const { return (plan_.n + kGemmTileCols - 1) / kGemmTileCols; }
-
-    // term.a starts at the first of the rows.
-    __aicore__ __inline__ void Visit(const Term& term, const Range& rows, int64_t across) {
-        const int64_t col = across * kGemmTileCols;
-        worker_.Visit({{term.a, term.b.From(0, col), term.k},
-                       rows.begin,
-                       col,
-                       static_cast<uint32_t>(rows.Size()),
-                       static_cast<uint32_t>(Least<int64_t>(kGemmTileCols, plan_.n - col))});
-    }
-
-    // Tile `index` of the `count` that share some fractals of the rows evenly, and so take equally long.
-    __aicore__ __inline__ void VisitPart(const Term& term, const Range& rows, const Range& fractals, int64_t index,
-                                         int64_t count, int64_t across) {
-        const Range own = EvenSlice(fractals.Size(), index, count);
-        const int64_t top = (fractals.begin + own.begin) * kPitchMultiple;
-        const int64_t bottom = Least((fractals.begin + own.end) * kPitchMultiple, rows.Size());
-        Visit({term.a.From(top, 0), term.b, term.k}, {rows.begin + top, rows.begin + bottom}, across);
-    }
-
-    __aicore__ __inline__ void Assign(const Term& term, const Range& rows) {
-        if (rows.Empty()) return;
-        const int64_t fractals = (rows.Size() + kPitchMultiple - 1) / kPitchMultiple;
-        plan_.shallow&& term.k > 0 ? AssignColumns(term, rows, fractals) : AssignInTurn(term, rows, fractals);
-    }
-
-    // The turns go on from one group to the next.
-    __aicore__ __inline__ void AssignInTurn(const Term& term, const Range& rows, int64_t fractals) {
-        const int64_t down = (fractals + kTileFractals - 1) / kTileFractals;
-        const int64_t across = TilesAcross();
-        for (; turn_ < down * across; turn_ += blocks_) {
-            const int64_t bandTop = turn_ / (kBandTiles * across) * kBandTiles;
-            const int64_t height = Least(int64_t{kBandTiles}, down - bandTop);
-            const int64_t inBand = turn_ - bandTop * across;
-            VisitPart(term, rows, {0, fractals}, bandTop + inBand % height, down, inBand / height);
+    // The turns go on from one product to the next. Where the last wave would leave blocks idle, its tiles are cut.
+    __aicore__ __inline__ bool NextOfWave(GemmTile& tile) {
+        const int64_t rest = total_ % blocks_, inFullWaves = total_ - rest;
+        const int64_t parts = turn_ < inFullWaves || rest == 0 ? 1 : Least<int64_t>(blocks_ / rest, kGemmMostParts);
+        const int64_t index = inFullWaves + (turn_ - inFullWaves) / parts - before_;
+        if (index >= work_) return false;
+        const int64_t bandTop = index / (kBandTiles * across_.count) * kBandTiles;
+        const int64_t height = Least(int64_t{kBandTiles}, down_.count - bandTop);
+        const int64_t inBand = index - bandTop * across_.count;
+        tile = product_;
+        tile.rows = down_.Part(bandTop + inBand % height);
+        tile.cols = across_.Part(inBand / height);
+        if (parts > 1) {
+            const bool byRows = tile.M() > tile.N();
+            Range& side = byRows ? tile.rows : tile.cols;
+            side = Cut{side, byRows ? RowGrain() : kSectorElements, parts}.Part((turn_ - inFullWaves) % parts);
         }
-        turn_ -= down * across;
+        turn_ += blocks_;
+        // An empty part is in the last wave, so nothing follows it.
+        return !tile.rows.Empty() && !tile.cols.Empty();
     }
 
-    __aicore__ __inline__ void AssignColumns(const Term& term, const Range& rows, int64_t fractals) {
-        const Range own = Range{share_.begin - assigned_, share_.end - assigned_}.Within({0, fractals * TilesAcross()});
-        for (int64_t across = own.begin / fractals; !own.Empty() && across * fractals < own.end; ++across) {
-            const Range part = Range{own.begin - across * fractals, own.end - across * fractals}.Within({0, fractals});
-            const int64_t down = (part.Size() + kTileFractals - 1) / kTileFractals;
-            for (int64_t index = 0; index < down; ++index) VisitPart(term, rows, part, index, down, across);
-        }
-        assigned_ += fractals * TilesAcross();
+    // A grain of a strip belongs to the block in whose share its work begins.
+    __aicore__ __inline__ bool NextOfStrip(GemmTile& tile) {
+        const Range own = Range{share_.begin - before_, share_.end - before_}.Within({0, work_});
+        if (own.Empty()) return false;
+        const int64_t first = CountParts(own.begin, grainWork_), end = CountParts(own.end, grainWork_);
+        if (first == end) return false;
+        const Cut &strips = walksDown_ ? across_ : down_, &length = walksDown_ ? down_ : across_;
+        const int64_t strip = first / length.Grains(), start = first % length.Grains();
+        const int64_t left = Least(end - first, length.Grains() - start);
+        const int64_t grains = CountParts(left, CountParts(left * length.grain, tileSide_));
+        tile = product_;
+        (walksDown_ ? tile.cols : tile.rows) = strips.Part(strip);
+        (walksDown_ ? tile.rows : tile.cols) = length.Span({start, start + grains});
+        share_.begin = before_ + (first + grains) * grainWork_;
+        return true;
     }
 
     // A block reads only the indices of its own tiles: one core would take longer over them all than the products do.
-    __aicore__ __inline__ void AssignIndexed() {
-        const int64_t across = TilesAcross();
-        for (; turn_ / across * kGemmTileRows < plan_.m; turn_ += blocks_) {
-            int64_t row = turn_ / across * kGemmTileRows;
-            const int64_t end = Least<int64_t>(row + kGemmTileRows, plan_.m);
-            while (row < end) {
-                const int64_t group = Entry(row);
-                const bool known = group >= 0 && group < plan_.groupCount;
-                // A group's rows lie together.
-                int64_t next = known && Entry(end - 1) == group ? end : row + 1;
-                while (next < end && Entry(next) == group) ++next;
-                Visit({A(0).From(row, 0), B(known ? group : 0), known ? plan_.k : 0}, {row, next}, turn_ % across);
-                row = next;
-            }
+    __aicore__ __inline__ bool NextIndexed(GemmTile& tile) {
+        Range& rows = product_.rows;
+        if (rows.Empty()) {
+            const Cut across{{0, plan_.n}, kSectorElements, CountParts(plan_.n, kGemmWideSide)};
+            const int64_t top = turn_ / across.count * kGemmNarrowSide;
+            if (top >= plan_.m) return false;
+            rows = {top, Least<int64_t>(top + kGemmNarrowSide, plan_.m)};
+            product_.cols = across.Part(turn_ % across.count);
+            turn_ += blocks_;
         }
+        const int64_t group = GroupEntry(plan_, rows.begin);
+        const bool known = group >= 0 && group < plan_.groupCount;
+        // A group's rows lie together.
+        int64_t next = known && GroupEntry(plan_, rows.end - 1) == group ? rows.end : rows.begin + 1;
+        while (next < rows.end && GroupEntry(plan_, next) == group) ++next;
+        tile = {{rows.begin, next}, product_.cols, {0, known ? plan_.k : 0}, 0, known ? group : 0, 0};
+        rows.begin = next;
+        return true;
     }
 
     const GemmPlan& plan_;
-    Worker& worker_;
     int64_t blocks_;
-    // This block's next tile, counted from the first of the current group.
+    GemmProducts products_;
+    GemmTile product_{};
+    Cut down_{};
+    Cut across_{};
+    // The work of all products, of those before the current one, and of that one. Waves count it in tiles, and strips
+    // in the cube's cycles.
+    int64_t total_ = 0;
+    int64_t before_ = 0;
+    int64_t work_ = 0;
+    // For waves: this block's next place in them.
     int64_t turn_;
-    // When shallow, the work is counted in fractals of rows, down each column: this block's, and that so far.
+    // For strips: what is left of this block's work, their direction, a tile's length along one, and a grain's work.
     Range share_{};
-    int64_t assigned_ = 0;
+    bool walksDown_ = false;
+    int64_t tileSide_ = 0;
+    int64_t grainWork_ = 0;
 };
 
 }  // namespace mindspeed_ops
