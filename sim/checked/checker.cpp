@@ -22,6 +22,11 @@ public:
     void See(const VectorInstruction& instruction) override {
         const Access access = Order().Begin(NameOf(instruction.op), instruction.site, Pipe::kVector);
         const Footprints footprints = CheckRules(instruction, access);
+        for (int64_t i = 0; i < (instruction.lists ? kMergedLists : 0); ++i) {
+            const Footprint entries = CheckRules(instruction.lists[i], instruction, access);
+            Order().Touch(entries, false, access);
+            entries.ForEachRun([&](const uint8_t* at, int64_t bytes) { Defined().Require(at, bytes, access); });
+        }
         Order().Touch(footprints.src0, false, access);
         Order().Touch(footprints.src1, false, access);
         Order().Touch(footprints.bits, false, access);

@@ -2,6 +2,9 @@
 
 #include <cstring>
 
+#include "core/elements.h"
+#include "core/vector_unit.h"
+
 namespace mindspeed_sim {
 namespace {
 
@@ -54,35 +57,94 @@ void Definedness::Elementwise(const Footprints& all, bool readsDst) {
     }
 }
 
+// For the casts between sizes that are too rare to have a loop of their own.
+void Definedness::Cast(const VectorInstruction& in) {
+    const uint32_t from = ElementBits(in.src0.type), to = ElementBits(in.dst.type);
+    // Both int4s of a byte go together.
+    const int64_t together = std::min(from, to) == 4 ? 2 : 1;
+    for (int64_t repeat = 0; repeat < in.repeats; ++repeat) {
+        for (int64_t lane = 0; lane < in.lanes; lane += together) {
+            Mark(in.dst.address.at + BitOf(in.dst, repeat, lane) / 8, together * to / 8,
+                 AllZero(Shadow(in.src0.address.at + BitOf(in.src0, repeat, lane) / 8), together * from / 8));
+        }
+    }
+}
+
+// Bit by bit, since these combine the results of comparisons. A known 0 decides an And, and a known 1 an Or.
+void Definedness::Logic(const VectorInstruction& in, const Footprints& all) {
+    const uint8_t flip = in.op == VectorOp::kOr ? 0xFF : 0;
+    for (int64_t repeat = 0; repeat < in.repeats; ++repeat) {
+        for (int64_t first = 0; first < all.dst.bytes; first += kBlockBytes) {
+            const uint8_t *a = all.src0.At(repeat, first), *b = all.src1.Empty() ? a : all.src1.At(repeat, first);
+            const uint8_t *junkA = Shadow(a), *junkB = Shadow(b);
+            uint8_t* dst = Shadow(all.dst.At(repeat, first));
+            for (int64_t i = 0; i < std::min<int64_t>(kBlockBytes, all.dst.bytes - first); ++i)
+                dst[i] = (junkA[i] & junkB[i]) | (junkA[i] & (b[i] ^ flip)) | (junkB[i] & (a[i] ^ flip));
+        }
+    }
+}
+
+template <typename T>
 void Definedness::Compare(const Footprints& all) {
     const Footprint& second = all.src1.Empty() ? all.src0 : all.src1;
     for (int64_t repeat = 0; repeat < all.dst.repeats; ++repeat) {
-        for (int64_t block = 0; block < all.dst.bytes; ++block) {
-            const uint32_t* a = Shadow<uint32_t>(all.src0.At(repeat, block * kBlockBytes));
-            const uint32_t* b = Shadow<uint32_t>(second.At(repeat, block * kBlockBytes));
+        for (int64_t byte = 0; byte < all.dst.bytes; ++byte) {
+            const T* a = Shadow<T>(all.src0.At(repeat, byte * 8 * sizeof(T)));
+            const T* b = Shadow<T>(second.At(repeat, byte * 8 * sizeof(T)));
             uint8_t bits = 0;
             for (int lane = 0; lane < 8; ++lane) bits |= ((a[lane] | b[lane]) != 0) << lane;
-            *Shadow(all.dst.At(repeat, block)) = bits;
+            *Shadow(all.dst.At(repeat, byte)) = bits;
         }
     }
 }
 
 // Junk on the side that is not chosen does not reach dst.
+template <typename T>
 void Definedness::Select(const Footprints& all) {
     for (int64_t repeat = 0; repeat < all.dst.repeats; ++repeat) {
-        for (int64_t byte = 0; byte < all.dst.bytes; byte += sizeof(float)) {
-            const uint8_t* bits = all.bits.At(repeat, byte / kBlockBytes);
-            const int bit = 1 << byte % kBlockBytes / sizeof(float);
-            const Footprint& chosen = *bits & bit ? all.src0 : all.src1;
-            const bool undefined =
-                (*Shadow(bits) & bit) || (!chosen.Empty() && *Shadow<uint32_t>(chosen.At(repeat, byte)));
-            *Shadow<uint32_t>(all.dst.At(repeat, byte)) = undefined ? kUndefined : 0;
+        for (int64_t first = 0; first < all.dst.bytes; first += 8 * sizeof(T)) {
+            const uint8_t* bits = all.bits.At(repeat, first / (8 * sizeof(T)) % all.bits.bytes);
+            const T* a = Shadow<T>(all.src0.At(repeat, first));
+            const T* b = all.src1.Empty() ? nullptr : Shadow<T>(all.src1.At(repeat, first));
+            T* dst = Shadow<T>(all.dst.At(repeat, first));
+            for (int64_t lane = 0; lane < std::min<int64_t>(8, (all.dst.bytes - first) / sizeof(T)); ++lane) {
+                const T* chosen = *bits >> lane & 1 ? a : b;
+                dst[lane] = (*Shadow(bits) >> lane & 1) || (chosen && chosen[lane]) ? T(kUndefined) : 0;
+            }
         }
     }
 }
 
+void Definedness::Reduce(const VectorInstruction& in, const Footprints& all) {
+    const int64_t group = ReducedLanes(in) * ElementBytes(in.src0.type), bytes = ResultBytes(in);
+    for (int64_t repeat = 0; repeat < in.repeats; ++repeat) {
+        for (int64_t first = 0; first < all.src0.bytes; first += group) {
+            const Footprint joined{
+                {all.src0.At(repeat, first)}, 1, 0, std::min(group, all.src0.bytes - first), all.src0.blockStep};
+            bool defined = true;
+            joined.ForEachRun([&](const uint8_t* at, int64_t count) { defined &= AllZero(Shadow(at), count); });
+            Mark(all.dst.At(repeat, first / group * bytes), bytes, defined);
+        }
+    }
+}
+
+// What only moves elements moves their shadows too. The offsets or bits that steer it must be known.
+void Definedness::Rearrange(VectorInstruction in, const Footprints& all, const Access& access) {
+    all.src1.ForEachRun([&](const uint8_t* at, int64_t bytes) { Require(at, bytes, access); });
+    all.bits.ForEachRun([&](const uint8_t* at, int64_t bytes) {
+        const int last = (1 << in.lanes % 8) - 1;
+        Require(at, bytes - (last != 0 && (*Shadow(at + bytes - 1) & last) == 0), access);
+    });
+    if (all.dst.Empty()) return;
+    static const VectorUnit unit = SelectVectorUnit();
+    Prefetcher idle;
+    in.dst.address.at = Shadow(in.dst.address.at);
+    in.src0.address.at = Shadow(in.src0.address.at);
+    unit.compute(in, idle);
+}
+
 void Definedness::KeepSelectScratchFree(const VectorInstruction& in, const Footprints& all, const Access& access) {
-    selects_ |= IsSelect(in.op);
+    selects_ |= IsSelect(in.op) && !ReusesBits(in);
     for (const Footprint* footprint : {&all.dst, &all.src0, &all.src1, &all.bits}) {
         if (!footprint->Empty()) reach_ = std::max(reach_, footprint->address.end - base_);
     }
@@ -93,10 +155,12 @@ void Definedness::KeepSelectScratchFree(const VectorInstruction& in, const Footp
 }
 
 void Definedness::Propagate(const VectorInstruction& in, const Footprints& all, const Access& access) {
-    if (all.dst.Empty()) return;
+    if (all.dst.Empty() && all.bits.Empty()) return;
     KeepSelectScratchFree(in, all, access);
-    if (IsCompare(in.op)) return Compare(all);
-    if (IsSelect(in.op)) return Select(all);
+    const bool wideSource = ElementBytes(in.src0.type) == 4;
+    if (IsCompare(in.op)) return wideSource ? Compare<uint32_t>(all) : Compare<uint16_t>(all);
+    if (IsSelect(in.op)) return wideSource ? Select<uint32_t>(all) : Select<uint16_t>(all);
+    if (IsReduction(in.op)) return Reduce(in, all);
     switch (in.op) {
         case VectorOp::kSort32:
         case VectorOp::kMrgSort:
@@ -105,35 +169,22 @@ void Definedness::Propagate(const VectorInstruction& in, const Footprints& all, 
                 source.ForEachRun([&](const uint8_t* at, int64_t bytes) { Require(at, bytes, access); });
             [[fallthrough]];
         case VectorOp::kDuplicate:
+        case VectorOp::kCreateVecIndex:
             return all.dst.ForEachRun([this](const uint8_t* at, int64_t bytes) { Mark(at, bytes, true); });
+        case VectorOp::kDataCopy:
         case VectorOp::kCopy:
-            return void(std::memmove(Shadow(all.dst.address.at), Shadow(all.src0.address.at), all.dst.bytes));
         case VectorOp::kBrcb:
-            for (int64_t value = 0; value < in.repeats * kBlocksPerRepeat; ++value) {
-                const uint8_t* block = all.dst.At(value / kBlocksPerRepeat, value % kBlocksPerRepeat * kBlockBytes);
-                Mark(block, kBlockBytes, Shadow<uint32_t>(all.src0.address.at)[value] == 0);
-            }
-            return;
-        case VectorOp::kWholeReduceSum:
-        case VectorOp::kWholeReduceMax:
-            for (int64_t repeat = 0; repeat < in.repeats; ++repeat) {
-                bool defined = true;
-                all.src0.ForEachRun(repeat,
-                                    [&](const uint8_t* at, int64_t bytes) { defined &= AllZero(Shadow(at), bytes); });
-                Mark(all.dst.At(repeat, 0), sizeof(float), defined);
-            }
-            return;
         case VectorOp::kGather:
-            Require(all.src1.address.at, all.src1.bytes, access);
-            for (int64_t lane = 0; lane < in.lanes; ++lane) {
-                const uint32_t offset = reinterpret_cast<const uint32_t*>(all.src1.address.at)[lane];
-                Shadow<uint32_t>(all.dst.address.at)[lane] =
-                    *Shadow<uint32_t>(all.src0.address.at + in.immediate.integer + offset);
-            }
-            return;
+        case VectorOp::kGatherMask:
+        case VectorOp::kTranspose:
+            return Rearrange(in, all, access);
+        case VectorOp::kAnd:
+        case VectorOp::kOr:
+        case VectorOp::kNot:
+            return Logic(in, all);
         default:
+            if (std::max(in.dst.type, in.src0.type) >= Element::kInt8) return Cast(in);
             const bool readsDst = ReadsDestination(in.op);
-            const bool wideSource = ElementBytes(in.src0.type) == 4;
             if (ElementBytes(in.dst.type) == 4) {
                 return wideSource ? Elementwise<uint32_t, uint32_t>(all, readsDst)
                                   : Elementwise<uint32_t, uint16_t>(all, readsDst);

@@ -23,8 +23,14 @@ private:
 
     template <typename Dst, typename Src>
     void Elementwise(const Footprints& footprints, bool readsDst);
+    void Cast(const VectorInstruction& instruction);
+    void Logic(const VectorInstruction& instruction, const Footprints& footprints);
+    template <typename T>
     void Compare(const Footprints& footprints);
+    template <typename T>
     void Select(const Footprints& footprints);
+    void Reduce(const VectorInstruction& instruction, const Footprints& footprints);
+    void Rearrange(VectorInstruction instruction, const Footprints& footprints, const Access& access);
     void KeepSelectScratchFree(const VectorInstruction& instruction, const Footprints& footprints,
                                const Access& access);
 

@@ -9,25 +9,32 @@
 namespace mindspeed_sim {
 namespace {
 
-constexpr int64_t kMaxRepeats = 255;
-
 void CheckFields(const VectorInstruction& in, const Access& access) {
-    const int64_t lanesPerRepeat = kRepeatBytes / std::max(ElementBytes(in.dst.type), ElementBytes(in.src0.type));
+    const int64_t lanesPerRepeat = LanesPerRepeat(in);
     if (IsCompare(in.op) && in.lanes % lanesPerRepeat != 0) {
-        access.Fail("field out of range: a comparison covers whole repeats of 64 lanes, not " +
-                    std::to_string(in.lanes));
+        access.Fail("field out of range: a comparison covers whole repeats of " + std::to_string(lanesPerRepeat) +
+                    " lanes, not " + std::to_string(in.lanes));
     }
+    if (in.op == VectorOp::kShiftLeft || in.op == VectorOp::kShiftRight)
+        access.RequireField("the shift", in.immediate.integer, 0, ElementBits(in.dst.type));
+    if ((in.dst.type == Element::kInt4 || in.src0.type == Element::kInt4) && in.lanes % 2 != 0)
+        access.Fail("field out of range: int4 lanes come in pairs");
     if (in.counted) {
         const int64_t most = in.op == VectorOp::kGather ? kMaxRepeats * lanesPerRepeat : INT32_MAX;
         return access.RequireField("the count", in.lanes, 0, most);
     }
-    if (!IsSort(in.op)) access.RequireField("the mask", in.lanes, IsCompare(in.op), lanesPerRepeat);
-    access.RequireField("the repeat count", in.repeats, 0, kMaxRepeats);
-    const int64_t mostBlockStride = IsBinary(in.op) || IsSelect(in.op) ? UINT8_MAX : UINT16_MAX;
-    const int64_t mostRepeatStride = IsReduction(in.op) || in.op == VectorOp::kBrcb ? UINT16_MAX : UINT8_MAX;
+    const bool packs = in.op == VectorOp::kGatherMask;
+    if (!IsSort(in.op))
+        access.RequireField("the mask", in.lanes, IsCompare(in.op) || packs, packs ? UINT32_MAX : lanesPerRepeat);
+    access.RequireField("the repeat count", in.repeats, 0, packs ? UINT16_MAX : kMaxRepeats);
+    const int64_t mostBlockStride = IsBinary(in.op) || IsSelect(in.op) || packs ? UINT8_MAX : UINT16_MAX;
+    const int64_t mostRepeatStride = IsReduction(in.op) || in.op == VectorOp::kBrcb || packs ? UINT16_MAX
+                                     : in.op == VectorOp::kCopy                              ? 4095
+                                                                                             : UINT8_MAX;
     for (const VectorOperand* operand : {&in.dst, &in.src0, &in.src1}) {
         access.RequireField("a block stride", operand->blockStride, operand == &in.dst, mostBlockStride);
-        access.RequireField("a repeat stride", operand->repeatStride, 0, mostRepeatStride);
+        access.RequireField("a repeat stride", operand->repeatStride, 0,
+                            operand == &in.src1 ? UINT8_MAX : mostRepeatStride);
     }
 }
 
@@ -38,11 +45,12 @@ bool Intersect(const Footprint& a, const Footprint& b) {
 // A repeat's source is its destination or is apart from it, and no repeat reads what an earlier one wrote.
 void CheckOverlap(const Footprint& dst, const Footprint& src, bool mayCoincide, bool mayChain, const Access& access) {
     if (!Intersect(dst, src)) return;
-    const bool sameShape = dst.bytes == src.bytes && dst.blockStep == src.blockStep;
+    // A result that is smaller than its source may take the start of it.
+    const bool fits = dst.bytes <= src.bytes && dst.blockStep == src.blockStep;
     const uint8_t* first = dst.address.at;
     std::vector<int16_t> writtenBy((dst.End() - first) / kBlockBytes + 1, -1);
     for (int64_t repeat = 0; repeat < dst.repeats; ++repeat) {
-        const bool coincide = mayCoincide && sameShape && dst.At(repeat, 0) == src.At(repeat, 0);
+        const bool coincide = mayCoincide && fits && dst.At(repeat, 0) == src.At(repeat, 0);
         const auto refuse = [&](bool sameRepeat, const char* what) {
             src.ForEachRun(repeat, [&](const uint8_t* start, int64_t bytes) {
                 for (const uint8_t* at = start; at < start + bytes; at += kBlockBytes) {
@@ -62,10 +70,18 @@ void CheckOverlap(const Footprint& dst, const Footprint& src, bool mayCoincide, 
 }
 
 void CheckOverlaps(const VectorInstruction& in, const Footprints& all, const Access& access) {
+    if (in.op == VectorOp::kGatherMask) {
+        const bool inPlace = all.dst.address.at == all.src0.address.at && all.src0.blockStep == kBlockBytes &&
+                             (in.repeats == 1 || all.src0.repeatStep * in.repeats >= all.dst.bytes);
+        if ((Intersect(all.dst, all.src0) && !inPlace) || Intersect(all.dst, all.bits))
+            access.Fail("partial overlap of a source and the destination");
+        return;
+    }
     const bool mayCoincide = in.op != VectorOp::kBrcb && in.op != VectorOp::kGather && !IsSort(in.op);
     const bool accumulates = in.op == VectorOp::kAdd || in.op == VectorOp::kSub || in.op == VectorOp::kMul ||
-                             in.op == VectorOp::kMax || in.op == VectorOp::kMin;
-    const bool mayChain = accumulates && (in.dst.repeatStride == 0 || in.src1.repeatStride == 0);
+                             in.op == VectorOp::kMax || in.op == VectorOp::kMin || in.op == VectorOp::kAddRelu;
+    const bool mayChain =
+        accumulates && in.dst.type != Element::kInt16 && (in.dst.repeatStride == 0 || in.src1.repeatStride == 0);
     CheckOverlap(all.dst, all.src0, mayCoincide, false, access);
     CheckOverlap(all.dst, all.src1, mayCoincide, mayChain, access);
     CheckOverlap(all.dst, all.bits, false, false, access);
@@ -78,9 +94,9 @@ Footprint GatherSource(const VectorInstruction& in, const Access& access) {
     int64_t reach = 0;
     for (int64_t lane = 0; lane < in.lanes; ++lane) {
         const int64_t offset = int64_t{offsets[lane]} + static_cast<uint32_t>(in.immediate.integer);
-        if (offset % sizeof(float) != 0)
+        if (offset % ElementBytes(in.dst.type) != 0)
             access.Fail("misaligned address: an offset is no multiple of the element size");
-        reach = std::max<int64_t>(reach, offset + sizeof(float));
+        reach = std::max<int64_t>(reach, offset + ElementBytes(in.dst.type));
     }
     return {in.src0.address, 1, 0, reach};
 }
@@ -89,12 +105,11 @@ Footprint GatherSource(const VectorInstruction& in, const Access& access) {
 void CheckScores(const VectorInstruction& in, const Footprint& src, const Access& access) {
     const bool merges = in.op == VectorOp::kMrgSort;
     const int64_t step = merges ? 2 : 1;
-    for (int64_t repeat = 0; repeat < in.repeats; ++repeat) {
+    for (int64_t repeat = 0; repeat < src.repeats; ++repeat) {
         const float* score = reinterpret_cast<const float*>(src.At(repeat, 0));
-        for (int64_t lane = 0; lane < in.lanes; ++lane, score += step) {
-            if (std::isnan(*score)) access.Fail("undefined order: a score is NaN");
-            if (merges && lane % (in.lanes / kMergedLists) > 0 && *score > score[-step])
-                access.Fail("undefined order: a list is not sorted");
+        for (int64_t i = 0; i < src.bytes / Field{sizeof(float)}; i += step) {
+            if (std::isnan(score[i])) access.Fail("undefined order: a score is NaN");
+            if (merges && i > 0 && score[i] > score[i - step]) access.Fail("undefined order: a list is not sorted");
         }
     }
 }
@@ -104,10 +119,11 @@ struct Alignments {
     uint32_t sources;
 };
 
-Alignments AlignmentsOf(VectorOp op) {
+Alignments AlignmentsOf(const VectorInstruction& in) {
+    const VectorOp op = in.op;
     if (op == VectorOp::kSort32) return {kRepeatBytes, kRepeatBytes / 2};
-    if (op == VectorOp::kMrgSort) return {kBlockBytes, sizeof(SortEntry)};
-    return {IsReduction(op) ? ElementBytes(Element::kFloat32) : kBlockBytes, kBlockBytes};
+    const int64_t results = IsReduction(op) ? LanesPerRepeat(in) / ReducedLanes(in) * ResultBytes(in) : kBlockBytes;
+    return {std::min<uint32_t>(results, kBlockBytes), kBlockBytes};
 }
 
 }  // namespace
@@ -132,15 +148,24 @@ Footprints CheckRules(const VectorInstruction& in, const Access& access) {
     }
     CheckFields(in, access);
     Footprints all = FootprintsOf(in);
-    const Alignments alignments = AlignmentsOf(in.op);
+    const Alignments alignments = AlignmentsOf(in);
     CheckPlacement(all.dst, "dst", alignments.dst, access);
     CheckPlacement(all.src1, "src1", alignments.sources, access);
     CheckPlacement(all.bits, "the bits", kBlockBytes, access);
     if (in.op == VectorOp::kGather) all.src0 = GatherSource(in, access);
     CheckPlacement(all.src0, "src0", alignments.sources, access);
     CheckOverlaps(in, all, access);
-    if (IsSort(in.op)) CheckScores(in, all.src0, access);
+    if (in.op == VectorOp::kSort32) CheckScores(in, all.src0, access);
     return all;
+}
+
+Footprint CheckRules(const SortedList& list, const VectorInstruction& merge, const Access& access) {
+    access.RequireField("a list's length", list.length, 0, 4095);
+    const Footprint entries = FootprintOf(list, merge);
+    CheckPlacement(entries, "a list", sizeof(SortEntry), access);
+    if (Intersect(FootprintsOf(merge).dst, entries)) access.Fail("partial overlap of a source and the destination");
+    CheckScores(merge, entries, access);
+    return entries;
 }
 
 void CheckRules(const CopyInstruction& copy, const Access& access) {

@@ -1,24 +1,13 @@
 // CPU_CAPABILITY names the instruction set of this build of the file.
 #include "cube_unit.h"
 
-#include <ATen/cpu/vec/functional.h>
-#include <ATen/cpu/vec/vec.h>
-
 #include <algorithm>
 #include <cstring>
-#include <memory>
 
-#include "sim/chip.h"
+#include "cube_multiply.h"
 
 namespace mindspeed_sim::CPU_CAPABILITY {
 namespace {
-
-using Vec = at::vec::Vectorized<float>;
-
-constexpr int64_t kSide = kFractalSide;
-constexpr int64_t kFractalElements = kSide * kSide;
-constexpr int64_t kWidth = Vec::size();
-constexpr int64_t kVecsPerRow = kSide / kWidth;
 
 void CopyIn(const FractalCopy& copy) {
     // Rows lie too far apart for the CPU to guess the next.
@@ -72,115 +61,20 @@ void Load(const FractalLoad& load) {
     }
 }
 
-template <typename Narrow>
-C10_ALWAYS_INLINE void WidenFractal(float* dst, int64_t pitch, const uint8_t* fractal) {
-    const auto* src = reinterpret_cast<const Narrow*>(fractal);
-    for (int64_t i = 0; i < kFractalElements; i += 2 * kWidth) {
-        const auto [low, high] = at::vec::convert_to_float<Narrow>(at::vec::Vectorized<Narrow>::loadu(src + i));
-        low.store(dst + i / kSide * pitch + i % kSide);
-        high.store(dst + (i + kWidth) / kSide * pitch + (i + kWidth) % kSide);
-    }
+C10_ALWAYS_INLINE Vec Relu(Vec value) {
+    return at::vec::maximum(value, Vec(0.0f));
 }
 
-template <typename Narrow>
-C10_ALWAYS_INLINE void WidenTransposed(float* dst, const uint8_t* fractal) {
-    constexpr int kHalf = kSide / 2;
-    alignas(64) float staged[kFractalElements];
-    if constexpr (std::is_same_v<Narrow, c10::BFloat16>) {
-        // Moving two steps of k as one float halves the shuffles, and each then widens with a shift or a mask.
-        using Ints = at::vec::Vectorized<int32_t>;
-        for (int64_t row = 0; row < kSide; row += kHalf)
-            at::vec::transpose_mxn<float, kHalf, kHalf>(reinterpret_cast<const float*>(fractal) + row * kHalf, kHalf,
-                                                        staged + row, kSide);
-        for (int64_t i = 0; i < kHalf * kSide; i += kWidth) {
-            const Ints pairs = Ints::loadu(staged + i);
-            float* even = dst + i / kSide * 2 * kSide + i % kSide;
-            (pairs << Ints(16)).store(even);
-            (pairs & Ints(~0xFFFF)).store(even + kSide);
-        }
-    } else {
-        WidenFractal<Narrow>(staged, kSide, fractal);
-        for (int64_t i = 0; i < kSide; i += kHalf) {
-            for (int64_t j = 0; j < kSide; j += kHalf)
-                at::vec::transpose_mxn<float, kHalf, kHalf>(staged + i * kSide + j, kSide, dst + j * kSide + i, kSide);
-        }
-    }
-}
-
-// `rows` rows of one strip of c, kept in registers. Each sum runs in the order of k, so the bits never vary.
-template <int64_t rows>
-C10_ALWAYS_INLINE void MultiplyRows(float* c, const float* a, int64_t pitch, const float* b, int64_t k,
-                                    bool accumulate) {
-    Vec sums[rows * kVecsPerRow];
-#pragma GCC unroll 32
-    for (int64_t i = 0; i < rows * kVecsPerRow; ++i) sums[i] = accumulate ? Vec::loadu(c + i * kWidth) : Vec(0.0f);
-#pragma GCC unroll 4
-    for (int64_t step = 0; step < k; ++step) {
-#pragma GCC unroll 16
-        for (int64_t row = 0; row < rows; ++row) {
-            const Vec factor(a[row * pitch + step]);
-#pragma GCC unroll 4
-            for (int64_t part = 0; part < kVecsPerRow; ++part) {
-                Vec& sum = sums[row * kVecsPerRow + part];
-                sum = at::vec::fmadd(factor, Vec::loadu(b + step * kSide + part * kWidth), sum);
-            }
-        }
-    }
-#pragma GCC unroll 32
-    for (int64_t i = 0; i < rows * kVecsPerRow; ++i) sums[i].store(c + i * kWidth);
-}
-
-// The steps of k that are widened at once. The odd pitch keeps the rows of a in different cache sets.
-constexpr int64_t kDepth = 128;
-constexpr int64_t kPitch = kDepth + kSide;
-constexpr int64_t kMaxRows = 128;
-
-C10_NOINLINE void MultiplyStrip(float* c, const float* a, const float* b, int64_t rows, int64_t k, bool accumulate) {
-    constexpr int64_t kMany = kVecsPerRow == 1 ? 16 : 6;
-    int64_t row = 0;
-    for (; row + kMany <= rows && rows - row != 8; row += kMany)
-        MultiplyRows<kMany>(c + row * kSide, a + row * kPitch, kPitch, b, k, accumulate);
-    for (; row < rows; row += 4) MultiplyRows<4>(c + row * kSide, a + row * kPitch, kPitch, b, k, accumulate);
-}
-
-template <typename Narrow>
-void MultiplyAs(const CubeMultiply& in) {
-    struct alignas(64) Widened {
-        float a[kMaxRows * kPitch];
-        float b[kDepth * kSide];
-    };
-    thread_local const auto widened = std::make_unique<Widened>();
-    auto& [a, b] = *widened;
-    for (int64_t top = 0; top < in.m; top += kMaxRows) {
-        const int64_t rows = std::min(kMaxRows, Fractals(in.m - top) * kSide);
-        for (int64_t front = 0; front < in.k; front += kDepth) {
-            const int64_t k = std::min(kDepth, in.k - front);
-            for (int64_t row = 0; row < rows; row += kSide) {
-                for (int64_t step = 0; step < k; step += kSide)
-                    WidenFractal<Narrow>(a + row * kPitch + step, kPitch, in.A(top + row, (front + step) / kSide));
-            }
-            for (int64_t strip = 0; strip < Fractals(in.n); ++strip) {
-                for (int64_t step = 0; step < k; step += kSide)
-                    WidenTransposed<Narrow>(b + step * kSide, in.B(strip * kSide, (front + step) / kSide));
-                MultiplyStrip(reinterpret_cast<float*>(in.C(top, strip)), a, b, rows, k, in.accumulate || front > 0);
-            }
-        }
-    }
-}
-
-void Multiply(const CubeMultiply& in) {
-    in.type == Element::kFloat16 ? MultiplyAs<c10::Half>(in) : MultiplyAs<c10::BFloat16>(in);
-}
-
-template <typename T>
+template <typename T, bool relu = false>
 void CopyOutAs(const ResultCopy& copy) {
+    if (!relu && copy.relu) return CopyOutAs<T, true>(copy);
     for (int64_t row = 0; row < copy.rows; ++row) {
         T* dst = reinterpret_cast<T*>(copy.global) + row * copy.globalPitch;
         const auto at = [&](int64_t col) { return reinterpret_cast<float*>(copy.At(row, col / kSide)) + col % kSide; };
         int64_t col = 0;
         for (; col + 2 * kWidth <= copy.cols; col += 2 * kWidth) {
-            const Vec low = Vec::loadu(at(col));
-            const Vec high = Vec::loadu(at(col + kWidth));
+            Vec low = Vec::loadu(at(col)), high = Vec::loadu(at(col + kWidth));
+            if constexpr (relu) low = Relu(low), high = Relu(high);
             if constexpr (std::is_same_v<T, float>) {
                 (copy.atomicAdd ? low + Vec::loadu(dst + col) : low).store(dst + col);
                 (copy.atomicAdd ? high + Vec::loadu(dst + col + kWidth) : high).store(dst + col + kWidth);
@@ -188,7 +82,10 @@ void CopyOutAs(const ResultCopy& copy) {
                 at::vec::convert_from_float<T>(low, high).store(dst + col);
             }
         }
-        for (; col < copy.cols; ++col) dst[col] = copy.atomicAdd ? *at(col) + float{dst[col]} : *at(col);
+        for (; col < copy.cols; ++col) {
+            const float value = relu && *at(col) <= 0 ? 0 : *at(col);
+            dst[col] = copy.atomicAdd ? value + float{dst[col]} : value;
+        }
     }
 }
 
@@ -200,8 +97,10 @@ void CopyOut(const ResultCopy& copy) {
 template <typename T>
 void CopyToL1As(const ResultToL1& copy) {
     for (int64_t strip = 0; strip < Fractals(copy.cols); ++strip) {
-        at::vec::convert(reinterpret_cast<const float*>(copy.From(0, strip)), reinterpret_cast<T*>(copy.To(0, strip)),
-                         copy.rows * kSide);
+        const auto* from = reinterpret_cast<const float*>(copy.From(0, strip));
+        T* to = reinterpret_cast<T*>(copy.To(0, strip));
+        at::vec::convert(from, to, copy.rows * kSide);
+        for (int64_t i = 0; copy.relu && i < copy.rows * kSide; ++i) to[i].x = from[i] <= 0 ? 0 : to[i].x;
     }
 }
 

@@ -8,7 +8,47 @@
 
 namespace mindspeed_sim {
 
-constexpr uint32_t kRepeatBytes = kBlockBytes * kBlocksPerRepeat;
+constexpr int64_t kMaxRepeats = 255;
+
+constexpr bool ReadsSource(VectorOp op) {
+    return op != VectorOp::kDuplicate && op != VectorOp::kCreateVecIndex;
+}
+
+inline int64_t LanesPerRepeat(const VectorInstruction& in) {
+    return 8 * kRepeatBytes / std::max(ElementBits(in.dst.type), ReadsSource(in.op) ? ElementBits(in.src0.type) : 0);
+}
+
+// How many lanes a reduction joins into each result.
+inline int64_t ReducedLanes(const VectorInstruction& in) {
+    if (in.op == VectorOp::kPairReduceSum) return 2;
+    return LanesPerRepeat(in) / (in.op >= VectorOp::kBlockReduceSum ? kBlocksPerRepeat : 1);
+}
+
+// The size of one of those results, with its index.
+inline int64_t ResultBytes(const VectorInstruction& in) {
+    const AscendC::ReduceOrder order{in.mode};
+    if (order == AscendC::ReduceOrder::ORDER_ONLY_INDEX) return sizeof(uint32_t);
+    return ElementBytes(in.dst.type) * (order == AscendC::ReduceOrder::ORDER_ONLY_VALUE ? 1 : 2);
+}
+
+inline bool ReusesBits(const VectorInstruction& in) {
+    return in.op == VectorOp::kSelect && AscendC::SELMODE{in.mode} == AscendC::SELMODE::VSEL_CMPMASK_SPR;
+}
+
+// Which bit a comparison writes for a lane, or Select reads.
+inline int64_t BitIndex(const VectorInstruction& in, int64_t repeat, int64_t lane) {
+    return ReusesBits(in) ? lane % LanesPerRepeat(in) : repeat * LanesPerRepeat(in) + lane;
+}
+
+// The lanes that GatherMask's built-in pattern keeps.
+struct Pattern {
+    int64_t first;
+    int64_t step;
+};
+
+inline Pattern PatternOf(const VectorInstruction& in) {
+    return in.mode == 7 ? Pattern{0, 1} : in.mode < 3 ? Pattern{in.mode - 1, 2} : Pattern{in.mode - 3, 4};
+}
 
 // `repeats` runs of `bytes`, each cut into blocks that start `blockStep` apart.
 struct Footprint {
@@ -43,7 +83,8 @@ struct Footprint {
     }
 };
 
-// A source that the instruction lacks is empty. So is Gather's src0, which depends on the offsets' values.
+// A source that the instruction lacks is empty. So are Gather's src0, which depends on the offsets' values, and
+// those of MrgSort, which has four.
 struct Footprints {
     Footprint dst;
     Footprint src0;
@@ -52,6 +93,7 @@ struct Footprints {
 };
 
 Footprints FootprintsOf(const VectorInstruction& instruction);
+Footprint FootprintOf(const SortedList& list, const VectorInstruction& merge);
 
 // In the unified buffer, where a copy covers whole blocks.
 Footprint FootprintOf(const CopyInstruction& copy);

@@ -7,6 +7,7 @@
 
 #include "cube_unit.h"
 #include "group.h"
+#include "masks.h"
 #include "observer.h"
 #include "sim/chip.h"
 #include "sim/direct.h"
@@ -49,6 +50,11 @@ template <typename Instruction>
 void Show(const Instruction& instruction) {
     if (__builtin_expect(currentObservers == nullptr, true)) return;
     for (const auto& observer : *currentObservers) observer->See(instruction);
+}
+
+inline void Execute(const VectorInstruction& instruction) {
+    Show(instruction);
+    Unit().compute(instruction, prefetcher);
 }
 
 }  // namespace
@@ -107,8 +113,13 @@ void Submit(Launch launch, void* stream) {
 }
 
 void Issue(const VectorInstruction& instruction) {
-    Show(instruction);
-    Unit().compute(instruction, prefetcher);
+    if (TakesMask(instruction.op)) {
+        MaskRegister& mask = currentCore->mask;
+        if (__builtin_expect(!instruction.counted && (mask.counts || instruction.lanes == kLanesOfRegister), false))
+            return ApplyMask(instruction, mask, Execute);
+        mask = instruction.counted ? MaskRegister{} : MaskRegister{instruction.lanes};
+    }
+    Execute(instruction);
 }
 
 void Issue(const CopyInstruction& instruction) {

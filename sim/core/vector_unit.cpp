@@ -2,7 +2,9 @@
 #include "vector_unit.h"
 
 #include "vector/arithmetic.h"
+#include "vector/cast.h"
 #include "vector/compare.h"
+#include "vector/integers.h"
 #include "vector/move.h"
 #include "vector/reduce.h"
 #include "vector/sort.h"
@@ -12,9 +14,15 @@ namespace {
 
 void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
     if (in.lanes <= 0) return;
+    if (in.src0.type != Element::kFloat32 && in.op < VectorOp::kCast) {
+        if (in.src0.type == Element::kFloat16) return ComputeHalves(in, prefetcher, Compute);
+        if (!IsCompare(in.op)) return ComputeIntegers(in);
+    }
+    constexpr auto kSum = [](Vec a, Vec b) { return a + b; };
+    constexpr auto kMax = [](Vec a, Vec b) { return Max(a, b); };
+    constexpr auto kMin = [](Vec a, Vec b) { return Min(a, b); };
     switch (in.op) {
         case VectorOp::kAdd:
-            if (in.dst.type == Element::kFloat16) return AddHalves(in);
             return MapBinary(in, prefetcher, [](Vec, Vec a, Vec b) { return a + b; });
         case VectorOp::kSub:
             return MapBinary(in, prefetcher, [](Vec, Vec a, Vec b) { return a - b; });
@@ -25,13 +33,19 @@ void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
         case VectorOp::kMulAddDst:
             return MapBinary(in, prefetcher, [](Vec sum, Vec a, Vec b) { return at::vec::fmadd(a, b, sum); });
         case VectorOp::kAdds:
-            return MapWithScalar(in, prefetcher, [](auto value, auto scalar) { return value + scalar; });
+            return MapWithFloat(in, prefetcher, [](Vec value, Vec scalar) { return value + scalar; });
         case VectorOp::kMuls:
-            return MapWithScalar(in, prefetcher, [](auto value, auto scalar) { return value * scalar; });
+            return MapWithFloat(in, prefetcher, [](Vec value, Vec scalar) { return value * scalar; });
         case VectorOp::kMax:
             return MapBinary(in, prefetcher, [](Vec, Vec a, Vec b) { return Max(a, b); });
         case VectorOp::kMin:
             return MapBinary(in, prefetcher, [](Vec, Vec a, Vec b) { return Min(a, b); });
+        case VectorOp::kAddRelu:
+            return MapBinary(in, prefetcher, [](Vec, Vec a, Vec b) { return Max(a + b, Vec(0.0f)); });
+        case VectorOp::kLeakyRelu:
+            return MapWithFloat(in, prefetcher, [](Vec value, Vec slope) { return LeakyRelu(value, slope); });
+        // Relu's scalar is zero.
+        case VectorOp::kRelu:
         case VectorOp::kMaxs:
             return Bound<true>(in, prefetcher);
         case VectorOp::kMins:
@@ -56,24 +70,42 @@ void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
             return MapUnary(in, prefetcher, [](Vec value) { return Coarse(value.rsqrt()); });
         case VectorOp::kReciprocal:
             return MapUnary(in, prefetcher, [](Vec value) { return Coarse(value.reciprocal()); });
-        case VectorOp::kDuplicate:
-            return Duplicate(in);
         case VectorOp::kCast:
             return Cast(in, prefetcher);
+        case VectorOp::kAnd:
+        case VectorOp::kOr:
+        case VectorOp::kNot:
+        case VectorOp::kShiftLeft:
+        case VectorOp::kShiftRight:
         case VectorOp::kCopy:
+            return ComputeIntegers(in);
+        case VectorOp::kDataCopy:
             return void(std::memmove(Data(in.dst), Data(in.src0), in.lanes * ElementBytes(in.dst.type)));
-        case VectorOp::kBrcb:
-            return Brcb(in);
         case VectorOp::kWholeReduceSum:
-            return WholeReduce(in, 0.0f, [](Vec a, Vec b) { return a + b; });
+            return Reduce<1>(in, 0.0f, kSum);
         case VectorOp::kWholeReduceMax:
-            return WholeReduce(in, -INFINITY, [](Vec a, Vec b) { return Max(a, b); });
+            return Reduce<1>(in, -INFINITY, kMax);
+        case VectorOp::kWholeReduceMin:
+            return Reduce<1>(in, INFINITY, kMin);
+        case VectorOp::kBlockReduceSum:
+            return Reduce<kBlocksPerRepeat>(in, 0.0f, kSum);
+        case VectorOp::kBlockReduceMax:
+            return Reduce<kBlocksPerRepeat>(in, -INFINITY, kMax);
+        case VectorOp::kBlockReduceMin:
+            return Reduce<kBlocksPerRepeat>(in, INFINITY, kMin);
+        case VectorOp::kPairReduceSum:
+            return Reduce<kRepeatLanes / 2>(in, 0.0f, kSum);
         case VectorOp::kSort32:
             return Sort32(in, prefetcher);
         case VectorOp::kMrgSort:
             return MrgSort(in, prefetcher);
+        case VectorOp::kDuplicate:
+        case VectorOp::kCreateVecIndex:
+        case VectorOp::kBrcb:
         case VectorOp::kGather:
-            return Gather(in);
+        case VectorOp::kGatherMask:
+        case VectorOp::kTranspose:
+            return ElementBytes(in.dst.type) == 2 ? Move<uint16_t>(in, prefetcher) : Move<uint32_t>(in, prefetcher);
     }
 }
 

@@ -11,7 +11,7 @@ namespace mindspeed_sim::estimate {
 
 // manual, "theoretical performance of vector instructions": cycles for one repeat of floats.
 constexpr double kSimpleCycles = 1;
-constexpr double kSlowCycles = 2;  // Exp, Ln, Sqrt, MulAddDst
+constexpr double kSlowCycles = 2;  // Exp, Ln, Sqrt, MulAddDst, GatherMask
 constexpr double kReduceCycles = 7;
 constexpr double kGatherCycles = 64.0 / 5;
 // Measured by pto-isa on a 910B3, where the manual says 2.

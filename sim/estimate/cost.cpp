@@ -6,20 +6,28 @@
 namespace mindspeed_sim::estimate {
 namespace {
 
-double CyclesPerRepeat(VectorOp op) {
-    switch (op) {
+double CyclesPerRepeat(const VectorInstruction& in) {
+    // The slow units take as many halves a cycle as floats.
+    const double length = LanesPerRepeat(in) / 64.0;
+    switch (in.op) {
         case VectorOp::kDiv:
-            return kDivCycles;
+            return kDivCycles * length;
         case VectorOp::kExp:
         case VectorOp::kLn:
         case VectorOp::kSqrt:
+            return kSlowCycles * length;
         case VectorOp::kMulAddDst:
             return kSlowCycles;
         case VectorOp::kWholeReduceSum:
         case VectorOp::kWholeReduceMax:
+        case VectorOp::kWholeReduceMin:
             return kReduceCycles;
+        case VectorOp::kBlockReduceSum:
+        case VectorOp::kBlockReduceMax:
+        case VectorOp::kBlockReduceMin:
+            return in.dst.type == Element::kFloat16 ? kReduceCycles : kSimpleCycles;
         case VectorOp::kGather:
-            return kGatherCycles;
+            return kGatherCycles * length;
         default:
             return kSimpleCycles;
     }
@@ -69,11 +77,19 @@ int ConflictCycles(const Footprints& all, int64_t repeat, const uint8_t* unified
 
 double VectorCycles(const VectorInstruction& in, const uint8_t* unifiedBuffer) {
     Footprints all = FootprintsOf(in);
+    if (in.op == VectorOp::kGatherMask)
+        return kVectorStartCycles +
+               kSlowCycles * in.repeats * ((in.lanes + LanesPerRepeat(in) - 1) / LanesPerRepeat(in));
     if (all.dst.Empty()) return kVectorStartCycles;
     if (IsSort(in.op)) return kVectorStartCycles + kSortCyclesPerEntry * in.lanes * in.repeats;
+    // CANN makes each block of the first repeat, and each later repeat, with an Adds on the one before.
+    if (in.op == VectorOp::kCreateVecIndex) {
+        const int64_t blocks = std::min<int64_t>((all.dst.bytes - 1) / kBlockBytes + 1, kBlocksPerRepeat);
+        return (kVectorStartCycles + kSimpleCycles) * (blocks + (all.dst.bytes - 1) / kRepeatBytes);
+    }
     int64_t repeats = in.repeats;
     if (in.counted) {
-        const int64_t lanes = std::min(in.lanes, kRepeatBytes / (std::max(all.dst.bytes, all.src0.bytes) / in.lanes));
+        const int64_t lanes = std::min(in.lanes, LanesPerRepeat(in));
         repeats = (in.lanes + lanes - 1) / lanes;
         for (Footprint* footprint : {&all.dst, &all.src0, &all.src1}) {
             footprint->repeatStep = footprint->bytes = footprint->bytes * lanes / in.lanes;
@@ -86,10 +102,10 @@ double VectorCycles(const VectorInstruction& in, const uint8_t* unifiedBuffer) {
     double cycles = 0;
     for (int64_t sample = 0; sample < samples; ++sample) {
         const int64_t repeat = (repeats > kSamples) + sample * step;
-        cycles += std::max<double>(CyclesPerRepeat(in.op), ConflictCycles(all, repeat, unifiedBuffer));
+        cycles += std::max<double>(CyclesPerRepeat(in), ConflictCycles(all, repeat, unifiedBuffer));
     }
     // Select first issues an instruction that fills its scratch space.
-    return kVectorStartCycles * (1 + IsSelect(in.op)) + cycles / samples * repeats;
+    return (in.continues ? 0 : kVectorStartCycles * (1 + IsSelect(in.op))) + cycles / samples * repeats;
 }
 
 double CopyLoad(const CopyInstruction& copy, const Launch& launch) {

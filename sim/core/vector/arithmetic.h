@@ -104,18 +104,6 @@ void MapWithFloat(const VectorInstruction& in, Prefetcher& prefetcher, Maths mat
     MapUnary(in, prefetcher, [maths, scalar = Vec(in.immediate.real)](Vec value) { return maths(value, scalar); });
 }
 
-template <typename Maths>
-void MapWithScalar(const VectorInstruction& in, Prefetcher& prefetcher, Maths maths) {
-    if (in.dst.type == Element::kFloat32) return MapWithFloat(in, prefetcher, maths);
-    // Unsigned, so that overflow wraps as it does on the chip.
-    const auto scalar = static_cast<uint32_t>(in.immediate.integer);
-    ForEachRun(in, [&](int64_t repeat, int64_t lane, int64_t count) {
-        const uint32_t* src = &Lane<uint32_t>(in.src0, repeat, lane);
-        std::transform(src, src + count, &Lane<uint32_t>(in.dst, repeat, lane),
-                       [=](uint32_t value) { return maths(value, scalar); });
-    });
-}
-
 void Axpy(const VectorInstruction& in, Prefetcher& prefetcher) {
     MapStrided(in, in.dst, in.src0, prefetcher, [scalar = Vec(in.immediate.real)](Vec sum, Vec, Vec value) {
         return at::vec::fmadd(value, scalar, sum);
@@ -147,9 +135,10 @@ Vec Coarse(Vec value) {
     return value & Vec(c10::bit_cast<float>(~uint32_t{0} << 13));
 }
 
-void AddHalves(const VectorInstruction& in) {
-    const auto add = [](auto a, auto b) { return a + b; };
-    at::vec::map2(add, Data<c10::Half>(in.dst), Data<c10::Half>(in.src0), Data<c10::Half>(in.src1), in.lanes);
+// As in the manual, a negative zero is scaled too.
+Vec LeakyRelu(Vec value, Vec slope) {
+    const Vec negative = ((value & Vec(-0.0f)) | Vec(1.0f)) < Vec(0.0f);
+    return Vec::blendv(value, value * slope, negative);
 }
 
 }  // namespace

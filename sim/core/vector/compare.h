@@ -1,6 +1,7 @@
 // Comparisons into bits, and selection by them.
 #pragma once
 
+#include "../footprint.h"
 #include "lanes.h"
 
 namespace mindspeed_sim::CPU_CAPABILITY {
@@ -64,6 +65,11 @@ void Compare(const VectorInstruction& in, Prefetcher& prefetcher, Holds holds) {
 
 void Compare(const VectorInstruction& in, Prefetcher& prefetcher) {
     using AscendC::CMPMODE;
+    if (IsInteger(in.src0.type)) {
+        return Compare(in, prefetcher, [](Vec a, Vec b) {
+            return at::vec::cast<float>(at::vec::cast<int32_t>(a) == at::vec::cast<int32_t>(b));
+        });
+    }
     switch (CMPMODE{in.mode}) {
         case CMPMODE::LT:
             return Compare(in, prefetcher, [](Vec a, Vec b) { return a < b; });
@@ -88,7 +94,7 @@ void Select(const VectorInstruction& in, Prefetcher& prefetcher) {
         const int64_t lanes = std::min(kRepeatLanes, in.lanes - (in.counted ? repeat * kRepeatLanes : 0));
         const float* a = first.Read(repeat, lanes);
         const float* b = second.Read(repeat, lanes);
-        const uint64_t bits = reinterpret_cast<const uint64_t*>(in.bits.at)[repeat];
+        const uint64_t bits = reinterpret_cast<const uint64_t*>(in.bits.at)[ReusesBits(in) ? 0 : repeat];
         const bool whole = dst.blockStride == 1 && lanes == kRepeatLanes;
         float some[kRepeatLanes];
         float* chosen = whole ? &Lane(dst, repeat, 0) : some;

@@ -1,95 +1,94 @@
-// Filling, converting and rearranging.
+// Filling and rearranging. T is an unsigned integer as wide as the elements.
 #pragma once
 
-#include <cmath>
+#include <numeric>
 
+#include "../cube_unit.h"
+#include "cast.h"
 #include "lanes.h"
 
 namespace mindspeed_sim::CPU_CAPABILITY {
 namespace {
 
-template <typename Narrow>
-void Widen(float* dst, const Narrow* src, int64_t count, Prefetcher& prefetcher) {
-    ForEachRepeat(count / kRepeatLanes, prefetcher, [&](int64_t) {
-        for (int64_t lane = 0; lane < kRepeatLanes; lane += 2 * kWidth, src += 2 * kWidth, dst += 2 * kWidth) {
-            const auto [low, high] = at::vec::convert_to_float<Narrow>(at::vec::Vectorized<Narrow>::loadu(src));
-            low.store(dst);
-            high.store(dst + kWidth);
-        }
-    });
-    std::copy_n(src, count % kRepeatLanes, dst);
-}
-
-template <typename Narrow>
-void Round(Narrow* dst, const float* src, int64_t count, Prefetcher& prefetcher) {
-    ForEachRepeat(count / kRepeatLanes, prefetcher, [&](int64_t) {
-        for (int64_t lane = 0; lane < kRepeatLanes; lane += 2 * kWidth, src += 2 * kWidth, dst += 2 * kWidth) {
-            at::vec::convert_from_float<Narrow>(Vec::loadu(src), Vec::loadu(src + kWidth)).store(dst);
-        }
-    });
-    std::copy_n(src, count % kRepeatLanes, dst);
-}
-
-int32_t ToInteger(double value, AscendC::RoundMode mode) {
-    using AscendC::RoundMode;
-    if (std::isnan(value)) return 0;
-    const double whole = mode == RoundMode::CAST_FLOOR   ? std::floor(value)
-                         : mode == RoundMode::CAST_CEIL  ? std::ceil(value)
-                         : mode == RoundMode::CAST_ROUND ? std::round(value)
-                         : mode == RoundMode::CAST_TRUNC ? std::trunc(value)
-                                                         : std::nearbyint(value);
-    return static_cast<int32_t>(std::clamp<double>(whole, INT32_MIN, INT32_MAX));
-}
-
-template <typename To, typename From>
-void Convert(const VectorInstruction& in, Prefetcher& prefetcher) {
-    ForEachRun(in, [&](int64_t repeat, int64_t lane, int64_t count) {
-        To* dst = &Lane<To>(in.dst, repeat, lane);
-        const From* src = &Lane<From>(in.src0, repeat, lane);
-        if constexpr (std::is_same_v<To, int32_t>) {
-            std::transform(src, src + count, dst,
-                           [&](float value) { return ToInteger(value, AscendC::RoundMode{in.mode}); });
-        } else if constexpr (std::is_same_v<From, int32_t>) {
-            std::copy_n(src, count, dst);
-        } else if constexpr (std::is_same_v<To, float>) {
-            Widen(dst, src, count, prefetcher);
-        } else {
-            Round(dst, src, count, prefetcher);
-        }
-    });
-}
-
-void Cast(const VectorInstruction& in, Prefetcher& prefetcher) {
-    if (in.src0.type == Element::kFloat16) return Convert<float, c10::Half>(in, prefetcher);
-    if (in.src0.type == Element::kBFloat16) return Convert<float, c10::BFloat16>(in, prefetcher);
-    if (in.src0.type == Element::kInt32) return Convert<float, int32_t>(in, prefetcher);
-    if (in.dst.type == Element::kFloat16) return Convert<c10::Half, float>(in, prefetcher);
-    if (in.dst.type == Element::kBFloat16) return Convert<c10::BFloat16, float>(in, prefetcher);
-    Convert<int32_t, float>(in, prefetcher);
-}
-
+template <typename T>
 void Duplicate(const VectorInstruction& in) {
     ForEachRun(in, [&](int64_t repeat, int64_t lane, int64_t count) {
-        std::fill_n(&Lane<int32_t>(in.dst, repeat, lane), count, int32_t{in.immediate.integer});
+        std::fill_n(&Lane<T>(in.dst, repeat, lane), count, static_cast<T>(in.immediate.integer));
     });
 }
 
+template <typename T>
+C10_NOINLINE void CreateVecIndex(const VectorInstruction& in, Prefetcher& prefetcher) {
+    if (IsInteger(in.dst.type)) return std::iota(Data<T>(in.dst), Data<T>(in.dst) + in.lanes, T(in.immediate.integer));
+    Staged staged;
+    ForEachPiece(in, Staged::kLanes, [&](int64_t, int32_t first, int32_t count) {
+        for (int32_t lane = 0; lane < count; ++lane) staged.values[lane] = in.immediate.real + (first + lane);
+        staged.Store(in.dst, 0, first, count, prefetcher);
+    });
+}
+
+template <typename T>
 void Brcb(const VectorInstruction& in) {
+    constexpr int64_t kPerBlock = kBlockBytes / sizeof(T);
+    const T* src = Data<T>(in.src0);
     for (int64_t repeat = 0; repeat < in.repeats; ++repeat) {
-        for (int64_t block = 0; block < kBlocksPerRepeat; ++block) {
-            std::fill_n(&Lane(in.dst, repeat, block * kBlockLanes), kBlockLanes, float{Lane(in.src0, repeat, block)});
+        for (int64_t block = 0; block < kBlocksPerRepeat; ++block)
+            std::fill_n(&Lane<T>(in.dst, repeat, block * kPerBlock), kPerBlock, T{*src++});
+    }
+}
+
+template <typename T>
+void Gather(const VectorInstruction& in) {
+    const uint8_t* base = in.src0.address.at + in.immediate.integer;
+    // In locals, since a store through dst could otherwise have changed them.
+    T* const dst = Data<T>(in.dst);
+    const uint32_t* const offsets = Data<uint32_t>(in.src1);
+    const int64_t lanes = in.lanes;
+#pragma GCC unroll 8
+    for (int64_t lane = 0; lane < lanes; ++lane) std::memcpy(dst + lane, base + offsets[lane], sizeof(T));
+}
+
+template <typename T>
+C10_NOINLINE void GatherMask(const VectorInstruction& in) {
+    const VectorOperand src = in.src0;
+    const int64_t lanes = in.lanes;
+    const auto [first, step] = PatternOf(in);
+    T* dst = Data<T>(in.dst);
+    for (int64_t repeat = 0; repeat < in.repeats; ++repeat) {
+        if (in.mode == 0) {
+            const auto* words = &Lane<uint64_t>({in.bits, src.type, 1, in.src1.repeatStride}, repeat, 0);
+            for (int64_t lane = 0; lane < lanes; lane += 64) {
+                uint64_t word = words[lane / 64] & (UINT64_MAX >> std::max<int64_t>(lane + 64 - lanes, 0));
+                for (; word != 0; word &= word - 1) *dst++ = Lane<T>(src, repeat, lane + __builtin_ctzll(word));
+            }
+        } else if (step == 2 && src.blockStride == 1) {
+            const T* from = &Lane<T>(src, repeat, first);
+            const int64_t count = (lanes - first + 1) / 2;
+            for (int64_t i = 0; i < count; ++i) dst[i] = from[2 * i];
+            dst += count;
+        } else {
+            for (int64_t lane = first; lane < lanes; lane += step) *dst++ = Lane<T>(src, repeat, lane);
         }
     }
 }
 
-void Gather(const VectorInstruction& in) {
-    const uint8_t* base = in.src0.address.at + in.immediate.integer;
-    // In locals, since a store through dst could otherwise have changed them.
-    float* const dst = Data(in.dst);
-    const uint32_t* const offsets = Data<uint32_t>(in.src1);
-    const int64_t lanes = in.lanes;
-#pragma GCC unroll 8
-    for (int64_t lane = 0; lane < lanes; ++lane) std::memcpy(dst + lane, base + offsets[lane], sizeof(float));
+template <typename T>
+void Move(const VectorInstruction& in, Prefetcher& prefetcher) {
+    switch (in.op) {
+        case VectorOp::kDuplicate:
+            return Duplicate<T>(in);
+        case VectorOp::kCreateVecIndex:
+            return CreateVecIndex<T>(in, prefetcher);
+        case VectorOp::kBrcb:
+            return Brcb<T>(in);
+        case VectorOp::kGather:
+            return Gather<T>(in);
+        case VectorOp::kGatherMask:
+            return GatherMask<T>(in);
+        default:
+            // Transpose's 16 rows are a fractal.
+            return kCubeUnit.load({in.dst.address, in.src0.address, 1, 0, 0, true, in.site});
+    }
 }
 
 }  // namespace

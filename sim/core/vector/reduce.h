@@ -1,6 +1,7 @@
-// Reducing each repeat to one value.
+// Reducing each repeat, block or pair to one value.
 #pragma once
 
+#include "../elements.h"
 #include "lanes.h"
 
 namespace mindspeed_sim::CPU_CAPABILITY {
@@ -13,8 +14,12 @@ Vec JoinNeighbours(const float* values, Join join) {
 }
 
 // The chip joins neighbours, level by level. Doing a vector's worth of repeats together keeps every level in SIMD.
-template <typename Join>
-void WholeReduce(const VectorInstruction& in, float neutral, Join join) {
+template <int64_t results, typename Join>
+C10_NOINLINE void Reduce(const VectorInstruction& in, float neutral, Join join) {
+    if (in.dst.type != Element::kFloat32 || in.mode != uint8_t(AscendC::ReduceOrder::ORDER_ONLY_VALUE))
+        return ReduceEachLane(in);
+    const int64_t written =
+        results == 1 ? 1 : std::min(results, (in.lanes * results + kRepeatLanes - 1) / kRepeatLanes);
     const bool whole = in.lanes == kRepeatLanes && in.src0.blockStride == 1;
     constexpr int64_t kPairs = kRepeatLanes / 2;
     for (int64_t first = 0; first < in.repeats; first += kWidth) {
@@ -30,12 +35,14 @@ void WholeReduce(const VectorInstruction& in, float neutral, Join join) {
                 JoinNeighbours(lanes + 2 * pair, join).store(joined + repeat * kPairs + pair);
             }
         }
-        for (int64_t left = kPairs / 2; left >= 1; left /= 2) {
+        for (int64_t left = kPairs / 2; left >= results; left /= 2) {
             for (int64_t pair = 0; pair < repeats * left; pair += kWidth)
                 JoinNeighbours(joined + 2 * pair, join).store(joined + pair);
         }
         for (int64_t repeat = 0; repeat < repeats; ++repeat) {
-            Data(in.dst)[(first + repeat) * in.dst.repeatStride] = joined[repeat];
+            float* dst = Data(in.dst) + (first + repeat) * in.dst.repeatStride * results;
+            written == results ? std::memcpy(dst, joined + repeat * results, results * sizeof(float))
+                               : std::memcpy(dst, joined + repeat * results, written * sizeof(float));
         }
     }
 }

@@ -3,10 +3,15 @@
 
 #include <c10/util/bit_cast.h>
 
+#include <vector>
+
 #include "lanes.h"
 
 namespace mindspeed_sim::CPU_CAPABILITY {
 namespace {
+
+// Past this many entries, merging is faster than counting.
+constexpr int64_t kMaxSortEntries = 128;
 
 // An integer that orders as the score does, with room to subtract one. Both zeros are equal.
 C10_ALWAYS_INLINE int32_t SortKey(float score) {
@@ -58,10 +63,30 @@ void Sort32(const VectorInstruction& in, Prefetcher& prefetcher) {
     });
 }
 
+// Picks without a branch, since no CPU could predict it. The first list wins a tie.
+C10_NOINLINE void Merge(SortEntry* dst, const SortEntry* a, int64_t aCount, const SortEntry* b, int64_t bCount) {
+    int64_t i = 0, j = 0;
+    while (i < aCount && j < bCount) {
+        const int64_t later = b[j].score > a[i].score;
+        const SortEntry* const heads[] = {a + i, b + j};
+        *dst++ = *heads[later];
+        i += 1 - later, j += later;
+    }
+    std::copy(b + j, b + bCount, std::copy(a + i, a + aCount, dst));
+}
+
 void MrgSort(const VectorInstruction& in, Prefetcher& prefetcher) {
+    const SortedList* lists = in.lists;
+    const bool counts = in.lanes <= kMaxSortEntries && AreAlikeAndAdjacent(lists);
+    std::vector<SortEntry> pairs(counts ? 0 : in.lanes);
     ForEachRepeat(in.repeats, prefetcher, [&](int64_t repeat) {
-        SortEntries<2>(&Lane<SortEntry>(in.dst, repeat, 0), &Lane(in.src0, repeat, 0),
-                       &Lane<uint32_t>(in.src0, repeat, 1), in.lanes);
+        const auto list = [&](int i) { return reinterpret_cast<SortEntry*>(lists[i].address.at) + repeat * in.lanes; };
+        SortEntry* dst = Data<SortEntry>(in.dst) + repeat * in.lanes;
+        if (counts) return SortEntries<2>(dst, &list(0)->score, &list(0)->index, in.lanes);
+        const int64_t front = lists[0].length + lists[1].length;
+        Merge(pairs.data(), list(0), lists[0].length, list(1), lists[1].length);
+        Merge(pairs.data() + front, list(2), lists[2].length, list(3), lists[3].length);
+        Merge(dst, pairs.data(), front, pairs.data() + front, in.lanes - front);
     });
 }
 

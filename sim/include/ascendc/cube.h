@@ -80,9 +80,16 @@ void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Nd2Nz
               mindspeed_sim::Site site = mindspeed_sim::Site::Here()) {
     using namespace mindspeed_sim;
     RequireCubeOperand<T>();
-    if (params.ndNum != 1) Fault("DataCopy: sim/ copies one matrix at a time", site);
-    Issue(FractalCopy{TensorAccess::Address(dst), TensorAccess::Address(src), params.nValue, params.dValue,
-                      params.srcDValue, params.dstNzNStride, params.dstNzC0Stride, site});
+    const bool fits = params.srcNdMatrixStride >= 0 && params.srcNdMatrixStride <= UINT16_MAX &&
+                      params.dstNzMatrixStride >= 0 && params.dstNzMatrixStride <= 16384;
+    if (params.ndNum < 0 || params.ndNum > 4095 || (params.ndNum > 1 && !fits))
+        Fault("DataCopy Nd2Nz: field out of range: ndNum takes 4095, and its strides 65535 (src) and 16384 (dst)",
+              site);
+    for (Field matrix = 0; matrix < params.ndNum; ++matrix) {
+        Issue(FractalCopy{TensorAccess::Address(dst[matrix * params.dstNzMatrixStride]),
+                          TensorAccess::Address(src[matrix * params.srcNdMatrixStride]), params.nValue, params.dValue,
+                          params.srcDValue, params.dstNzNStride, params.dstNzC0Stride, site});
+    }
 }
 
 template <typename T>
@@ -116,12 +123,12 @@ void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<U>& src, const Fixpip
     static_assert(config.format == CO2Layout::ROW_MAJOR, "sim/ writes results as rows only");
     constexpr QuantMode_t cast = std::is_same_v<T, float> ? NoQuant : std::is_same_v<T, half> ? F322F16 : F322BF16;
     if (params.quantPre != cast) Fault("Fixpipe: illegal cast mode: quantPre does not give the type of dst", site);
-    if (params.reluEn || (params.unitFlag != 0 && params.unitFlag != 3) || params.isChannelSplit)
-        Fault("Fixpipe: sim/ has no ReLU or channel split, and a unitFlag of 0 or 3 only", site);
+    if ((params.unitFlag != 0 && params.unitFlag != 3) || params.isChannelSplit)
+        Fault("Fixpipe: sim/ has no channel split, and a unitFlag of 0 or 3 only", site);
     const bool atomicAdd = CurrentCore().atomicAdd;
     if (atomicAdd && cast != NoQuant) Fault("Fixpipe: the atomic add is set for float, and dst is not", site);
     Issue(ResultCopy{TensorAccess::Address(src), TensorAccess::Address(dst), ElementOf<T>(), params.mSize, params.nSize,
-                     params.srcStride, params.dstStride, atomicAdd, UnitFlag{params.unitFlag}, site});
+                     params.srcStride, params.dstStride, atomicAdd, UnitFlag{params.unitFlag}, site, params.reluEn});
 }
 
 // On this route an A2 writes fractals, whatever the config says.
@@ -132,10 +139,10 @@ void Fixpipe(const LocalTensor<T>& dst, const LocalTensor<U>& src, const Fixpipe
     static_assert(std::is_same_v<U, float> && kIsOneOf<T, half, bfloat16_t>, "an A2 writes no floats to L1");
     if (params.quantPre != (std::is_same_v<T, half> ? F322F16 : F322BF16))
         Fault("Fixpipe: illegal cast mode: quantPre does not give the type of dst", site);
-    if (params.reluEn || params.unitFlag != 0 || params.isChannelSplit)
-        Fault("Fixpipe: sim/ writes to L1 with no ReLU, unit flags or channel split", site);
+    if (params.unitFlag != 0 || params.isChannelSplit)
+        Fault("Fixpipe: sim/ writes to L1 with no unit flags or channel split", site);
     Issue(ResultToL1{TensorAccess::Address(dst), TensorAccess::Address(src), ElementOf<T>(), params.mSize, params.nSize,
-                     params.dstStride, params.srcStride, site});
+                     params.dstStride, params.srcStride, site, params.reluEn});
 }
 
 template <typename T>

@@ -1,31 +1,13 @@
-// Element types, and typed views of the unified buffer and of global memory.
+// Typed views of the unified buffer and of global memory.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 
+#include "ascendc/numbers.h"
 #include "sim/instruction.h"
 
-// Storage only: kernels cast to float before they compute.
-struct half {
-    uint16_t bits;
-};
-struct bfloat16_t {
-    uint16_t bits;
-};
-
 namespace mindspeed_sim {
-
-template <typename T, typename... Candidates>
-constexpr bool kIsOneOf = (std::is_same_v<T, Candidates> || ...);
-
-template <typename T>
-constexpr Element ElementOf() {
-    static_assert(kIsOneOf<T, float, half, bfloat16_t, int32_t, uint32_t>, "the vector unit lacks this element type");
-    if (std::is_same_v<T, float>) return Element::kFloat32;
-    if (std::is_same_v<T, half>) return Element::kFloat16;
-    return std::is_same_v<T, bfloat16_t> ? Element::kBFloat16 : Element::kInt32;
-}
 
 struct TensorAccess;
 
@@ -68,7 +50,9 @@ private:
     friend struct mindspeed_sim::TensorAccess;
 
     explicit LocalTensor(mindspeed_sim::LocalAddress address) : address_(address) {}
-    uint8_t* At(uint32_t index) const { return address_.at + uint64_t{index} * sizeof(T); }
+    uint8_t* At(uint32_t index) const {
+        return address_.at + uint64_t{index} * sizeof(T) / (std::is_same_v<T, int4b_t> ? 2 : 1);
+    }
 
     mindspeed_sim::LocalAddress address_;
 };

@@ -9,8 +9,6 @@
 
 namespace AscendC {
 
-struct int4b_t {};
-
 template <typename T, typename U>
 using IsSameType = std::is_same<T, U>;
 

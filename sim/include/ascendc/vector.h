@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ascendc/vector/arithmetic.h"
+#include "ascendc/vector/cast.h"
 #include "ascendc/vector/compare.h"
 #include "ascendc/vector/move.h"
 #include "ascendc/vector/reduce.h"

@@ -84,6 +84,7 @@ struct ResultCopy {
     bool atomicAdd;
     UnitFlag unit;
     Site site;
+    bool relu;
 
     uint8_t* At(int64_t row, int64_t strip) const { return local.at + (strip * stripStride + row) * kResultRowBytes; }
 };
@@ -99,6 +100,7 @@ struct ResultToL1 {
     Field dstStripStride;
     Field srcStripStride;
     Site site;
+    bool relu;
 
     uint8_t* To(int64_t row, int64_t strip) const { return dst.at + (strip * dstStripStride + row) * kBlockBytes; }
     uint8_t* From(int64_t row, int64_t strip) const {

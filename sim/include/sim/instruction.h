@@ -10,6 +10,7 @@ namespace mindspeed_sim {
 
 constexpr uint32_t kBlockBytes = 32;
 constexpr uint32_t kBlocksPerRepeat = 8;
+constexpr uint32_t kRepeatBytes = kBlockBytes * kBlocksPerRepeat;
 constexpr uint32_t kEventIds = 8;
 constexpr uint32_t kCrossCoreFlags = 16;
 
@@ -34,10 +35,36 @@ constexpr const char* NameOf(Pipe pipe) {
     return kNames[static_cast<int>(pipe)];
 }
 
-enum class Element : uint8_t { kFloat32, kFloat16, kBFloat16, kInt32 };
+enum class Element : uint8_t {
+    kFloat32,
+    kFloat16,
+    kBFloat16,
+    kInt32,
+    kUInt32,
+    kInt16,
+    kUInt16,
+    kInt8,
+    kUInt8,
+    kInt64,
+    kInt4
+};
+
+inline constexpr uint8_t kElementBits[] = {32, 16, 16, 32, 32, 16, 16, 8, 8, 64, 4};
+
+constexpr uint32_t ElementBits(Element type) {
+    return kElementBits[static_cast<int>(type)];
+}
 
 constexpr uint32_t ElementBytes(Element type) {
-    return type == Element::kFloat16 || type == Element::kBFloat16 ? 2 : 4;
+    return ElementBits(type) / 8;
+}
+
+constexpr bool IsInteger(Element type) {
+    return type >= Element::kInt32;
+}
+
+constexpr bool IsUnsigned(Element type) {
+    return type == Element::kUInt32 || type == Element::kUInt16 || type == Element::kUInt8;
 }
 
 // An address in a core's own memory, and the end of the buffer that it came from.

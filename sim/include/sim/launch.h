@@ -50,6 +50,12 @@ constexpr uint32_t kGroupCores = kGroupVectorCores + 1;
 
 class Group;
 
+struct MaskRegister {
+    int64_t lanes = 128;
+    // Whether `lanes` are those of a whole instruction, and not of each repeat.
+    bool counts = false;
+};
+
 // All of a core's state lies here and none in its thread, so that cores can take turns on one thread.
 struct Core {
     const Launch* launch;
@@ -65,6 +71,7 @@ struct Core {
     // Whether the cube finishes a product row by row, and not column by column.
     bool rowMajor = false;
     int32_t allocatedEventIds = 0;
+    MaskRegister mask = {};
 
     bool IsCube() const { return member == kCubeMember; }
 };

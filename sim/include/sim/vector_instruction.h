@@ -5,8 +5,10 @@
 
 namespace AscendC {
 
-enum class RoundMode : uint8_t { CAST_NONE, CAST_RINT, CAST_FLOOR, CAST_CEIL, CAST_ROUND, CAST_TRUNC };
+enum class RoundMode : uint8_t { CAST_NONE, CAST_RINT, CAST_FLOOR, CAST_CEIL, CAST_ROUND, CAST_TRUNC, CAST_ODD };
 enum class CMPMODE : uint8_t { LT, GT, EQ, LE, GE, NE };
+enum class SELMODE : uint8_t { VSEL_CMPMASK_SPR, VSEL_TENSOR_SCALAR_MODE, VSEL_TENSOR_TENSOR_MODE };
+enum class ReduceOrder : uint8_t { ORDER_VALUE_INDEX, ORDER_INDEX_VALUE, ORDER_ONLY_VALUE, ORDER_ONLY_INDEX };
 
 }  // namespace AscendC
 
@@ -29,6 +31,9 @@ enum class VectorOp : uint8_t {
     kMax,
     kMin,
     kMulAddDst,
+    kAddRelu,
+    kAnd,
+    kOr,
     kCompare,
     kSelect,
     // A tensor and a scalar.
@@ -37,6 +42,9 @@ enum class VectorOp : uint8_t {
     kMaxs,
     kMins,
     kAxpy,
+    kLeakyRelu,
+    kShiftLeft,
+    kShiftRight,
     kCompareScalar,
     kSelectScalar,
     // One tensor.
@@ -46,16 +54,28 @@ enum class VectorOp : uint8_t {
     kSqrt,
     kRsqrt,
     kReciprocal,
+    kRelu,
+    kNot,
     kCast,
     kCopy,
     // Not lane by lane.
     kDuplicate,
-    kBrcb,
     kWholeReduceSum,
     kWholeReduceMax,
+    kWholeReduceMin,
+    kBlockReduceSum,
+    kBlockReduceMax,
+    kBlockReduceMin,
+    kPairReduceSum,
+    kCreateVecIndex,
+    kGather,
+    // With no use for the mask register.
+    kDataCopy,
+    kBrcb,
     kSort32,
     kMrgSort,
-    kGather,
+    kGatherMask,
+    kTranspose,
 };
 
 constexpr bool IsBinary(VectorOp op) {
@@ -71,7 +91,15 @@ constexpr bool IsSelect(VectorOp op) {
 }
 
 constexpr bool IsReduction(VectorOp op) {
-    return op == VectorOp::kWholeReduceSum || op == VectorOp::kWholeReduceMax;
+    return op >= VectorOp::kWholeReduceSum && op <= VectorOp::kPairReduceSum;
+}
+
+constexpr bool IsSum(VectorOp op) {
+    return op == VectorOp::kWholeReduceSum || op == VectorOp::kBlockReduceSum || op == VectorOp::kPairReduceSum;
+}
+
+constexpr bool TakesMask(VectorOp op) {
+    return op < VectorOp::kDataCopy;
 }
 
 constexpr bool IsSort(VectorOp op) {
@@ -92,9 +120,24 @@ struct SortEntry {
 };
 
 constexpr int64_t kMergedLists = 4;
-// The chip merges far longer lists than sim/ does.
-constexpr int64_t kMaxSortEntries = 32 * kMergedLists;
 
+struct SortedList {
+    LocalAddress address;
+    Field length;
+};
+
+inline bool AreAlikeAndAdjacent(const SortedList* lists) {
+    for (int64_t i = 1; i < kMergedLists; ++i) {
+        const int64_t gap = lists[i].address.at - lists[i - 1].address.at;
+        if (lists[i].length != lists[0].length || gap != lists[0].length * Field{sizeof(SortEntry)}) return false;
+    }
+    return true;
+}
+
+// In place of an instruction's lanes: those that the mask register holds.
+constexpr Field kLanesOfRegister = INT64_MIN;
+
+// A half's scalar is widened, except for Duplicate. GatherMask's is how many lanes it keeps.
 union Immediate {
     float real;
     int32_t integer;
@@ -111,10 +154,15 @@ struct VectorInstruction {
     VectorOperand src1;
     Immediate immediate;
     Site site;
-    // Cast's RoundMode, or a comparison's CMPMODE.
+    // The call's RoundMode, CMPMODE, SELMODE or ReduceOrder, or GatherMask's built-in pattern.
     uint8_t mode = 0;
-    // Select's bits. Like a comparison's dst, they have one bit for each lane of each repeat, the lowest first.
+    // Of Select or GatherMask. Like a comparison's dst, they have one bit for each lane of each repeat, the lowest
+    // first.
     LocalAddress bits = {};
+    // MrgSort's four sources.
+    const SortedList* lists = nullptr;
+    // Whether the chip runs this as more repeats of the instruction before it.
+    bool continues = false;
 };
 
 MINDSPEED_SIM_API void Issue(const VectorInstruction& instruction);

@@ -1,77 +1,104 @@
-// Arithmetic lane by lane. Each call has a counted form, and one with a mask, repeats and strides.
+// Arithmetic lane by lane. Each call has a counted form, and one with a mask, repeats and strides. Integers wrap round.
 #pragma once
 
 #include "ascendc/vector/operands.h"
 
-#define MINDSPEED_SIM_BINARY(Name)                                                                                     \
+#define MINDSPEED_SIM_BINARY(Name, ...)                                                                                \
     template <typename T>                                                                                              \
     void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, const int32_t& count, \
               MINDSPEED_SIM_SITE) {                                                                                    \
         using namespace mindspeed_sim;                                                                                 \
-        if constexpr (VectorOp::k##Name != VectorOp::kAdd || !std::is_same_v<T, half>) RequireFloat<T>();              \
+        RequireType<T, __VA_ARGS__>();                                                                                 \
         IssueCounted(VectorOp::k##Name, count, OperandOf(dst), OperandOf(src0), OperandOf(src1), {}, site);            \
     }                                                                                                                  \
-    template <typename T>                                                                                              \
-    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, uint64_t mask,        \
-              mindspeed_sim::Field repeatTime, const BinaryRepeatParams& strides, MINDSPEED_SIM_SITE) {                \
+    template <typename T, bool isSetMask = true>                                                                       \
+    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1,                       \
+              mindspeed_sim::Mask mask, mindspeed_sim::Field repeatTime, const BinaryRepeatParams& strides,            \
+              MINDSPEED_SIM_SITE) {                                                                                    \
         using namespace mindspeed_sim;                                                                                 \
-        RequireFloat<T>();                                                                                             \
-        Issue(Strided(VectorOp::k##Name, mask, repeatTime, dst, src0, src1, strides, site));                           \
+        RequireType<T, __VA_ARGS__>();                                                                                 \
+        Issue(Strided(VectorOp::k##Name, mask.Lanes<isSetMask>(site), repeatTime, dst, src0, src1, strides, site));    \
     }
 
-#define MINDSPEED_SIM_UNARY(Name)                                                                                   \
-    template <typename T>                                                                                           \
-    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const int32_t& count, MINDSPEED_SIM_SITE) {     \
-        using namespace mindspeed_sim;                                                                              \
-        RequireFloat<T>();                                                                                          \
-        IssueCounted(VectorOp::k##Name, count, OperandOf(dst), OperandOf(src), {}, {}, site);                       \
-    }                                                                                                               \
-    template <typename T>                                                                                           \
-    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, uint64_t mask, mindspeed_sim::Field repeatTime, \
-              const UnaryRepeatParams& strides, MINDSPEED_SIM_SITE) {                                               \
-        using namespace mindspeed_sim;                                                                              \
-        RequireFloat<T>();                                                                                          \
-        Issue(Strided(VectorOp::k##Name, mask, repeatTime, dst, src, strides, {}, site));                           \
+#define MINDSPEED_SIM_UNARY(Name, ...)                                                                           \
+    template <typename T>                                                                                        \
+    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const int32_t& count, MINDSPEED_SIM_SITE) {  \
+        using namespace mindspeed_sim;                                                                           \
+        RequireType<T, __VA_ARGS__>();                                                                           \
+        IssueCounted(VectorOp::k##Name, count, OperandOf(dst), OperandOf(src), {}, {}, site);                    \
+    }                                                                                                            \
+    template <typename T, bool isSetMask = true>                                                                 \
+    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, mindspeed_sim::Mask mask,                    \
+              mindspeed_sim::Field repeatTime, const UnaryRepeatParams& strides, MINDSPEED_SIM_SITE) {           \
+        using namespace mindspeed_sim;                                                                           \
+        RequireType<T, __VA_ARGS__>();                                                                           \
+        Issue(Strided(VectorOp::k##Name, mask.Lanes<isSetMask>(site), repeatTime, dst, src, strides, {}, site)); \
     }
 
-#define MINDSPEED_SIM_WITH_SCALAR(Name, takesInt32)                                                            \
+#define MINDSPEED_SIM_WITH_SCALAR(Name, ...)                                                                   \
     template <typename T>                                                                                      \
     void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalar, const int32_t& count,     \
               MINDSPEED_SIM_SITE) {                                                                            \
         using namespace mindspeed_sim;                                                                         \
-        if constexpr (!takesInt32) RequireFloat<T>();                                                          \
+        RequireType<T, __VA_ARGS__>();                                                                         \
         IssueCounted(VectorOp::k##Name, count, OperandOf(dst), OperandOf(src), {}, ImmediateOf(scalar), site); \
     }                                                                                                          \
-    template <typename T>                                                                                      \
-    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalar, uint64_t mask,            \
+    template <typename T, bool isSetMask = true>                                                               \
+    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalar, mindspeed_sim::Mask mask, \
               mindspeed_sim::Field repeatTime, const UnaryRepeatParams& strides, MINDSPEED_SIM_SITE) {         \
         using namespace mindspeed_sim;                                                                         \
-        if constexpr (!takesInt32) RequireFloat<T>();                                                          \
-        Issue(Strided(VectorOp::k##Name, mask, repeatTime, dst, src, strides, ImmediateOf(scalar), site));     \
+        RequireType<T, __VA_ARGS__>();                                                                         \
+        Issue(Strided(VectorOp::k##Name, mask.Lanes<isSetMask>(site), repeatTime, dst, src, strides,           \
+                      ImmediateOf(scalar), site));                                                             \
     }
 
 namespace AscendC {
 
-MINDSPEED_SIM_BINARY(Add)
-MINDSPEED_SIM_BINARY(Sub)
-MINDSPEED_SIM_BINARY(Mul)
-MINDSPEED_SIM_BINARY(Div)
-MINDSPEED_SIM_BINARY(MulAddDst)
-MINDSPEED_SIM_UNARY(Abs)
-MINDSPEED_SIM_UNARY(Exp)
-MINDSPEED_SIM_UNARY(Ln)
-MINDSPEED_SIM_UNARY(Sqrt)
-MINDSPEED_SIM_UNARY(Rsqrt)
-MINDSPEED_SIM_UNARY(Reciprocal)
-MINDSPEED_SIM_WITH_SCALAR(Adds, true)
-MINDSPEED_SIM_WITH_SCALAR(Muls, true)
+MINDSPEED_SIM_BINARY(Add, float, half, int32_t, int16_t)
+MINDSPEED_SIM_BINARY(Sub, float, half, int32_t, int16_t)
+MINDSPEED_SIM_BINARY(Mul, float, half, int32_t, int16_t)
+MINDSPEED_SIM_BINARY(Div, float, half)
+MINDSPEED_SIM_BINARY(MulAddDst, float, half)
+MINDSPEED_SIM_BINARY(AddRelu, float, half)
+MINDSPEED_SIM_UNARY(Abs, float, half)
+MINDSPEED_SIM_UNARY(Exp, float, half)
+MINDSPEED_SIM_UNARY(Ln, float, half)
+MINDSPEED_SIM_UNARY(Sqrt, float, half)
+MINDSPEED_SIM_UNARY(Rsqrt, float, half)
+MINDSPEED_SIM_UNARY(Reciprocal, float, half)
+MINDSPEED_SIM_WITH_SCALAR(Adds, float, half, int32_t, int16_t)
+MINDSPEED_SIM_WITH_SCALAR(Muls, float, half, int32_t, int16_t)
+MINDSPEED_SIM_WITH_SCALAR(LeakyRelu, float, half)
+// These five give NaN if either side is NaN, and put -0 below +0.
+MINDSPEED_SIM_BINARY(Max, float, half, int32_t, int16_t)
+MINDSPEED_SIM_BINARY(Min, float, half, int32_t, int16_t)
+MINDSPEED_SIM_WITH_SCALAR(Maxs, float, half, int32_t, int16_t)
+MINDSPEED_SIM_WITH_SCALAR(Mins, float, half, int32_t, int16_t)
+MINDSPEED_SIM_UNARY(Relu, float, half, int32_t)
+MINDSPEED_SIM_BINARY(And, int16_t, uint16_t)
+MINDSPEED_SIM_BINARY(Or, int16_t, uint16_t)
+MINDSPEED_SIM_UNARY(Not, int16_t, uint16_t)
+MINDSPEED_SIM_WITH_SCALAR(ShiftLeft, int16_t, uint16_t, int32_t, uint32_t)
+// A signed type keeps its sign.
+MINDSPEED_SIM_WITH_SCALAR(ShiftRight, int16_t, uint16_t, int32_t, uint32_t)
+
 // dst += src * scalar.
-MINDSPEED_SIM_WITH_SCALAR(Axpy, false)
-// These four give NaN if either side is NaN, and put -0 below +0.
-MINDSPEED_SIM_BINARY(Max)
-MINDSPEED_SIM_BINARY(Min)
-MINDSPEED_SIM_WITH_SCALAR(Maxs, false)
-MINDSPEED_SIM_WITH_SCALAR(Mins, false)
+template <typename T, typename U>
+void Axpy(const LocalTensor<T>& dst, const LocalTensor<U>& src, const U& scalar, const int32_t& count,
+          MINDSPEED_SIM_SITE) {
+    using namespace mindspeed_sim;
+    RequireType<T, float, half>(), RequireType<U, T, half>();
+    IssueCounted(VectorOp::kAxpy, count, OperandOf(dst), OperandOf(src), {}, ImmediateOf(scalar), site);
+}
+
+template <typename T, typename U, bool isSetMask = true>
+void Axpy(const LocalTensor<T>& dst, const LocalTensor<U>& src, const U& scalar, mindspeed_sim::Mask mask,
+          mindspeed_sim::Field repeatTime, const UnaryRepeatParams& strides, MINDSPEED_SIM_SITE) {
+    using namespace mindspeed_sim;
+    RequireType<T, float, half>(), RequireType<U, T, half>();
+    Issue(Strided(VectorOp::kAxpy, mask.Lanes<isSetMask>(site), repeatTime, dst, src, strides, ImmediateOf(scalar),
+                  site));
+}
 
 }  // namespace AscendC
 

@@ -1,34 +1,31 @@
 // Comparisons write one bit for each lane, and Select reads them.
 //
-// A comparison covers whole repeats: its count is a multiple of 64, and its mask is 64. Its bits lie one after the
-// other whatever dst's strides say. Every comparison with NaN is false, NE too. Select needs kSelectScratchBytes left
-// free.
+// A comparison covers whole repeats: its count is a multiple of their lanes, and its mask is full. Its bits lie one
+// after the other whatever dst's strides say. Every comparison with NaN is false, NE too. Select needs
+// kSelectScratchBytes left free.
 #pragma once
 
 #include "ascendc/vector/operands.h"
-
-namespace AscendC {
-
-enum class SELMODE : uint8_t { VSEL_TENSOR_SCALAR_MODE = 1, VSEL_TENSOR_TENSOR_MODE };
-
-}  // namespace AscendC
 
 namespace mindspeed_sim {
 
 template <typename T>
 void IssueCompare(VectorInstruction compare, AscendC::CMPMODE mode) {
-    RequireFloat<T>();
+    RequireType<T, float, half, int32_t>();
+    if (std::is_same_v<T, int32_t> && mode != AscendC::CMPMODE::EQ)
+        Fault("Compare: field out of range: an A2 compares integers with EQ only", compare.site);
     compare.mode = static_cast<uint8_t>(mode);
     Issue(compare);
 }
 
 template <typename T, typename U>
 void IssueSelect(VectorInstruction select, const AscendC::LocalTensor<U>& bits, AscendC::SELMODE mode) {
-    RequireFloat<T>();
+    RequireType<T, float, half>();
     static_assert(kIsOneOf<U, uint8_t, uint16_t, uint32_t, uint64_t>, "Select's bits have an unsigned type");
-    if ((select.op == VectorOp::kSelect) != (mode == AscendC::SELMODE::VSEL_TENSOR_TENSOR_MODE)) {
+    if ((select.op == VectorOp::kSelect) == (mode == AscendC::SELMODE::VSEL_TENSOR_SCALAR_MODE)) {
         Fault("Select: illegal select mode: it does not match the kind of src1", select.site);
     }
+    select.mode = static_cast<uint8_t>(mode);
     select.bits = TensorAccess::Address(bits);
     Issue(select);
 }
@@ -48,9 +45,11 @@ void Compare(const LocalTensor<uint8_t>& dst, const LocalTensor<T>& src0, const 
 
 template <typename T>
 void Compare(const LocalTensor<uint8_t>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, CMPMODE mode,
-             uint64_t mask, mindspeed_sim::Field repeatTime, const BinaryRepeatParams& strides, MINDSPEED_SIM_SITE) {
+             mindspeed_sim::Mask mask, mindspeed_sim::Field repeatTime, const BinaryRepeatParams& strides,
+             MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
-    IssueCompare<T>(Strided(VectorOp::kCompare, mask, repeatTime, dst.ReinterpretCast<T>(), src0, src1, strides, site),
+    IssueCompare<T>(Strided(VectorOp::kCompare, mask.Lanes<true>(site), repeatTime, dst.ReinterpretCast<T>(), src0,
+                            src1, strides, site),
                     mode);
 }
 
@@ -64,15 +63,17 @@ void Compares(const LocalTensor<uint8_t>& dst, const LocalTensor<T>& src, T scal
 }
 
 template <typename T>
-void Compares(const LocalTensor<uint8_t>& dst, const LocalTensor<T>& src, T scalar, CMPMODE mode, uint64_t mask,
-              mindspeed_sim::Field repeatTime, const UnaryRepeatParams& strides, MINDSPEED_SIM_SITE) {
+void Compares(const LocalTensor<uint8_t>& dst, const LocalTensor<T>& src, T scalar, CMPMODE mode,
+              mindspeed_sim::Mask mask, mindspeed_sim::Field repeatTime, const UnaryRepeatParams& strides,
+              MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
-    IssueCompare<T>(Strided(VectorOp::kCompareScalar, mask, repeatTime, dst.ReinterpretCast<T>(), src, strides,
-                            ImmediateOf(scalar), site),
+    IssueCompare<T>(Strided(VectorOp::kCompareScalar, mask.Lanes<true>(site), repeatTime, dst.ReinterpretCast<T>(), src,
+                            strides, ImmediateOf(scalar), site),
                     mode);
 }
 
-// dst is src0 where the bit is set, and src1 elsewhere. Each repeat uses 64 bits, whatever the mask.
+// dst is src0 where the bit is set, and src1 elsewhere. Each repeat uses a bit for each of its lanes, whatever the
+// mask. With VSEL_CMPMASK_SPR, all repeats use the bits of the first.
 template <typename T, typename U>
 void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTensor<T>& src0,
             const LocalTensor<T>& src1, SELMODE mode, uint32_t count, MINDSPEED_SIM_SITE) {
@@ -83,10 +84,11 @@ void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTe
 
 template <typename T, typename U>
 void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTensor<T>& src0,
-            const LocalTensor<T>& src1, SELMODE mode, uint64_t mask, mindspeed_sim::Field repeatTime,
+            const LocalTensor<T>& src1, SELMODE mode, mindspeed_sim::Mask mask, mindspeed_sim::Field repeatTime,
             const BinaryRepeatParams& strides, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
-    IssueSelect<T>(Strided(VectorOp::kSelect, mask, repeatTime, dst, src0, src1, strides, site), bits, mode);
+    IssueSelect<T>(Strided(VectorOp::kSelect, mask.Lanes<true>(site), repeatTime, dst, src0, src1, strides, site), bits,
+                   mode);
 }
 
 template <typename T, typename U>
@@ -100,12 +102,14 @@ void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTe
 
 template <typename T, typename U>
 void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTensor<T>& src0, T src1, SELMODE mode,
-            uint64_t mask, mindspeed_sim::Field repeatTime, const BinaryRepeatParams& strides, MINDSPEED_SIM_SITE) {
+            mindspeed_sim::Mask mask, mindspeed_sim::Field repeatTime, const BinaryRepeatParams& strides,
+            MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
     const UnaryRepeatParams used(strides.dstBlkStride, strides.src0BlkStride, strides.dstRepStride,
                                  strides.src0RepStride);
-    IssueSelect<T>(Strided(VectorOp::kSelectScalar, mask, repeatTime, dst, src0, used, ImmediateOf(src1), site), bits,
-                   mode);
+    IssueSelect<T>(
+        Strided(VectorOp::kSelectScalar, mask.Lanes<true>(site), repeatTime, dst, src0, used, ImmediateOf(src1), site),
+        bits, mode);
 }
 
 }  // namespace AscendC

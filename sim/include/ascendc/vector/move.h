@@ -1,26 +1,64 @@
-// Calls that fill, convert or rearrange.
+// Calls that fill or rearrange.
 #pragma once
 
 #include "ascendc/vector/operands.h"
 
+namespace AscendC {
+
+struct CopyRepeatParams {
+    CopyRepeatParams() = default;
+    CopyRepeatParams(mindspeed_sim::Field dstBlk, mindspeed_sim::Field srcBlk, mindspeed_sim::Field dstRep,
+                     mindspeed_sim::Field srcRep)
+        : dstStride(dstBlk), srcStride(srcBlk), dstRepeatSize(dstRep), srcRepeatSize(srcRep) {}
+
+    mindspeed_sim::Field dstStride = 0;
+    mindspeed_sim::Field srcStride = 0;
+    mindspeed_sim::Field dstRepeatSize = 8;
+    mindspeed_sim::Field srcRepeatSize = 8;
+};
+
+struct GatherMaskParams {
+    GatherMaskParams() = default;
+    GatherMaskParams(mindspeed_sim::Field src0Blk, mindspeed_sim::Field repeats, mindspeed_sim::Field src0Rep,
+                     mindspeed_sim::Field src1Rep)
+        : src0BlockStride(src0Blk), repeatTimes(repeats), src0RepeatStride(src0Rep), src1RepeatStride(src1Rep) {}
+
+    mindspeed_sim::Field src0BlockStride = 1;
+    mindspeed_sim::Field repeatTimes = 0;
+    mindspeed_sim::Field src0RepeatStride = 8;
+    mindspeed_sim::Field src1RepeatStride = 8;
+};
+
+}  // namespace AscendC
+
 namespace mindspeed_sim {
 
-template <typename To, typename From>
-void IssueCast(VectorInstruction cast, AscendC::RoundMode mode) {
-    constexpr bool widens = std::is_same_v<To, float> && kIsOneOf<From, half, bfloat16_t>;
-    constexpr bool toInteger = std::is_same_v<From, float> && std::is_same_v<To, int32_t>;
-    static_assert((std::is_same_v<To, float> && kIsOneOf<From, half, bfloat16_t, int32_t>) ||
-                      (std::is_same_v<From, float> && kIsOneOf<To, half, bfloat16_t, int32_t>),
-                  "sim/ casts between float and half, bfloat16_t or int32_t only");
-    const bool rounds = mode != AscendC::RoundMode::CAST_NONE;
-    if (widens && rounds) Fault("Cast: illegal cast mode: widening takes CAST_NONE", cast.site);
-    if (std::is_same_v<To, bfloat16_t> && !rounds)
-        Fault("Cast: illegal cast mode: float to bf16 needs a rounding mode", cast.site);
-    if (toInteger && !rounds) Fault("Cast: illegal cast mode: float to int32 needs a rounding mode", cast.site);
-    if (!toInteger && mode > AscendC::RoundMode::CAST_RINT)
-        Fault("Cast: sim/ rounds to a float type with CAST_RINT only", cast.site);
-    cast.mode = static_cast<uint8_t>(mode);
-    Issue(cast);
+template <typename T>
+constexpr void RequireMovable() {
+    static_assert(sizeof(T) == 2 || sizeof(T) == 4, "an A2 has this instruction for 16 and 32 bits only");
+}
+
+template <typename T>
+Immediate BitsOf(T value) {
+    RequireMovable<T>();
+    Immediate immediate{};
+    __builtin_memcpy(&immediate, &value, sizeof(T));
+    return immediate;
+}
+
+// Returns how many lanes it keeps.
+MINDSPEED_SIM_API uint64_t IssueGatherMask(VectorInstruction gather);
+
+template <typename T>
+uint64_t IssueGatherMask(const AscendC::LocalTensor<T>& dst, const AscendC::LocalTensor<T>& src, uint8_t pattern,
+                         LocalAddress bits, bool counts, uint32_t mask, const AscendC::GatherMaskParams& params,
+                         Site site) {
+    RequireMovable<T>();
+    const Field lanes = counts ? mask : kRepeatBytes / sizeof(T);
+    return IssueGatherMask({VectorOp::kGatherMask, false, lanes, params.repeatTimes, OperandOf(dst),
+                            OperandOf(src, params.src0BlockStride, params.src0RepeatStride),
+                            VectorOperand{{}, Element::kUInt8, 1, params.src1RepeatStride}, Immediate{}, site, pattern,
+                            bits});
 }
 
 }  // namespace mindspeed_sim
@@ -30,32 +68,24 @@ namespace AscendC {
 template <typename T>
 void Duplicate(const LocalTensor<T>& dst, const T& scalar, const int32_t& count, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
-    IssueCounted(VectorOp::kDuplicate, count, OperandOf(dst), {}, {}, ImmediateOf(scalar), site);
+    IssueCounted(VectorOp::kDuplicate, count, OperandOf(dst), {}, {}, BitsOf(scalar), site);
 }
 
-template <typename T>
-void Duplicate(const LocalTensor<T>& dst, const T& scalar, uint64_t mask, mindspeed_sim::Field repeatTime,
+template <typename T, bool isSetMask = true>
+void Duplicate(const LocalTensor<T>& dst, const T& scalar, mindspeed_sim::Mask mask, mindspeed_sim::Field repeatTime,
                mindspeed_sim::Field dstBlockStride, mindspeed_sim::Field dstRepeatStride, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
-    Issue(VectorInstruction{VectorOp::kDuplicate, false, static_cast<Field>(mask), repeatTime,
+    Issue(VectorInstruction{VectorOp::kDuplicate, false, mask.Lanes<isSetMask>(site), repeatTime,
                             OperandOf(dst, dstBlockStride, dstRepeatStride), VectorOperand{}, VectorOperand{},
-                            ImmediateOf(scalar), site});
+                            BitsOf(scalar), site});
 }
 
-// A cast to int32 saturates, and takes NaN to 0.
-template <typename T, typename U>
-void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, const RoundMode& roundMode, uint32_t count,
-          MINDSPEED_SIM_SITE) {
+// dst[i] is firstValue + i.
+template <typename T>
+void CreateVecIndex(const LocalTensor<T>& dst, const T& firstValue, uint32_t count, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
-    IssueCast<T, U>(Counted(VectorOp::kCast, count, OperandOf(dst), OperandOf(src), {}, {}, site), roundMode);
-}
-
-// A repeat has 64 lanes, which on a 16-bit side are four blocks.
-template <typename T, typename U>
-void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, const RoundMode& roundMode, uint64_t mask,
-          mindspeed_sim::Field repeatTime, const UnaryRepeatParams& strides, MINDSPEED_SIM_SITE) {
-    using namespace mindspeed_sim;
-    IssueCast<T, U>(Strided(VectorOp::kCast, mask, repeatTime, dst, src, strides, {}, site), roundMode);
+    RequireType<T, float, half, int32_t, int16_t>();
+    IssueCounted(VectorOp::kCreateVecIndex, count, OperandOf(dst), {}, {}, ImmediateOf(firstValue), site);
 }
 
 // Within the unified buffer. A tail short of a whole block is dropped.
@@ -63,7 +93,16 @@ template <typename T>
 void DataCopy(const LocalTensor<T>& dst, const LocalTensor<T>& src, uint32_t count, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
     constexpr uint32_t perBlock = kBlockBytes / sizeof(T);
-    IssueCounted(VectorOp::kCopy, count / perBlock * perBlock, OperandOf(dst), OperandOf(src), {}, {}, site);
+    IssueCounted(VectorOp::kDataCopy, count / perBlock * perBlock, OperandOf(dst), OperandOf(src), {}, {}, site);
+}
+
+template <typename T, bool isSetMask = true>
+void Copy(const LocalTensor<T>& dst, const LocalTensor<T>& src, mindspeed_sim::Mask mask,
+          mindspeed_sim::Field repeatTime, const CopyRepeatParams& strides, MINDSPEED_SIM_SITE) {
+    using namespace mindspeed_sim;
+    RequireMovable<T>();
+    Issue(Strided(VectorOp::kCopy, mask.Lanes<isSetMask>(site), repeatTime, dst, src,
+                  {strides.dstStride, strides.srcStride, strides.dstRepeatSize, strides.srcRepeatSize}, {}, site));
 }
 
 // Fills one block of dst with each element of src, eight elements a repeat.
@@ -71,8 +110,8 @@ template <typename T>
 void Brcb(const LocalTensor<T>& dst, const LocalTensor<T>& src, mindspeed_sim::Field repeatTime,
           const BrcbRepeatParams& strides, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
-    RequireFloat<T>();
-    Issue(VectorInstruction{VectorOp::kBrcb, false, 64, repeatTime,
+    RequireMovable<T>();
+    Issue(VectorInstruction{VectorOp::kBrcb, false, kRepeatBytes / sizeof(T), repeatTime,
                             OperandOf(dst, strides.dstBlkStride, strides.dstRepStride), OperandOf(src, 1, 1),
                             VectorOperand{}, Immediate{}, site});
 }
@@ -82,9 +121,35 @@ template <typename T>
 void Gather(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<uint32_t>& srcOffset,
             uint32_t srcBaseAddr, uint32_t count, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
-    RequireFloat<T>();
+    RequireMovable<T>();
     IssueCounted(VectorOp::kGather, count, OperandOf(dst), OperandOf(src), OperandOf(srcOffset),
-                 ImmediateOf(static_cast<int32_t>(srcBaseAddr)), site);
+                 ImmediateOf(srcBaseAddr), site);
+}
+
+// Packs the lanes whose bit is set into dst, and counts them. A repeat is `mask` lanes long if reduceMode is set,
+// however many those are, and 256 bytes otherwise.
+template <typename T, typename U>
+void GatherMask(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<U>& src1Pattern,
+                bool reduceMode, uint32_t mask, const GatherMaskParams& params, uint64_t& rsvdCnt, MINDSPEED_SIM_SITE) {
+    using namespace mindspeed_sim;
+    static_assert(std::is_unsigned_v<U> && sizeof(U) == sizeof(T), "GatherMask's bits are unsigned, and as wide as T");
+    rsvdCnt = IssueGatherMask(dst, src0, 0, TensorAccess::Address(src1Pattern), reduceMode, mask, params, site);
+}
+
+// Patterns 1 and 2 keep the first or second lane of every two, 3 to 6 one of every four, and 7 all.
+template <typename T>
+void GatherMask(const LocalTensor<T>& dst, const LocalTensor<T>& src0, uint8_t src1Pattern, bool reduceMode,
+                uint32_t mask, const GatherMaskParams& params, uint64_t& rsvdCnt, MINDSPEED_SIM_SITE) {
+    if (src1Pattern < 1 || src1Pattern > 7) Fault("GatherMask: field out of range: the patterns are 1 to 7", site);
+    rsvdCnt = IssueGatherMask(dst, src0, src1Pattern, {}, reduceMode, mask, params, site);
+}
+
+// Of 16 rows of 16 elements. dst may be src.
+template <typename T>
+void Transpose(const LocalTensor<T>& dst, const LocalTensor<T>& src, MINDSPEED_SIM_SITE) {
+    using namespace mindspeed_sim;
+    RequireType<T, half, int16_t, uint16_t>();
+    IssueCounted(VectorOp::kTranspose, 256, OperandOf(dst), OperandOf(src), {}, {}, site);
 }
 
 }  // namespace AscendC

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "ascendc/tensor.h"
+#include "ascendc/vector/mask.h"
 #include "sim/vector_instruction.h"
 
 #define MINDSPEED_SIM_SITE mindspeed_sim::Site site = mindspeed_sim::Site::Here()
@@ -72,37 +73,36 @@ inline void IssueCounted(VectorOp op, int64_t count, VectorOperand dst, VectorOp
 }
 
 template <typename T, typename U>
-VectorInstruction Strided(VectorOp op, uint64_t mask, Field repeats, const AscendC::LocalTensor<T>& dst,
+VectorInstruction Strided(VectorOp op, Field lanes, Field repeats, const AscendC::LocalTensor<T>& dst,
                           const AscendC::LocalTensor<U>& src, const AscendC::UnaryRepeatParams& strides,
                           Immediate immediate, Site site) {
     const VectorOperand to = OperandOf(dst, strides.dstBlkStride, strides.dstRepStride);
     const VectorOperand from = OperandOf(src, strides.srcBlkStride, strides.srcRepStride);
-    return {op, false, static_cast<Field>(mask), repeats, to, from, {}, immediate, site};
+    return {op, false, lanes, repeats, to, from, {}, immediate, site};
 }
 
 template <typename T>
-VectorInstruction Strided(VectorOp op, uint64_t mask, Field repeats, const AscendC::LocalTensor<T>& dst,
+VectorInstruction Strided(VectorOp op, Field lanes, Field repeats, const AscendC::LocalTensor<T>& dst,
                           const AscendC::LocalTensor<T>& src0, const AscendC::LocalTensor<T>& src1,
                           const AscendC::BinaryRepeatParams& strides, Site site) {
     const VectorOperand to = OperandOf(dst, strides.dstBlkStride, strides.dstRepStride);
     const VectorOperand first = OperandOf(src0, strides.src0BlkStride, strides.src0RepStride);
     const VectorOperand second = OperandOf(src1, strides.src1BlkStride, strides.src1RepStride);
-    return {op, false, static_cast<Field>(mask), repeats, to, first, second, {}, site};
+    return {op, false, lanes, repeats, to, first, second, {}, site};
 }
 
-template <typename T>
-constexpr void RequireFloat() {
+template <typename T, typename... Taken>
+constexpr void RequireType() {
     static_assert(!std::is_same_v<T, bfloat16_t>, "the A2 vector unit has no bf16 arithmetic: Cast to float first");
-    static_assert(kIsOneOf<T, float, bfloat16_t>, "sim/ implements this instruction for float only");
+    static_assert(kIsOneOf<T, bfloat16_t, Taken...>, "an A2, or sim/, lacks this instruction for this element type");
 }
 
 template <typename T>
 Immediate ImmediateOf(T value) {
     Immediate immediate;
-    if constexpr (std::is_same_v<T, int32_t>) {
-        immediate.integer = value;
+    if constexpr (std::is_integral_v<T>) {
+        immediate.integer = static_cast<int32_t>(value);
     } else {
-        RequireFloat<T>();
         immediate.real = value;
     }
     return immediate;

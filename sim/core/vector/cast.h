@@ -1,0 +1,189 @@
+// Conversions, and the arithmetic on halves, which is that of floats between two of them.
+#pragma once
+
+#include "../elements.h"
+#include "../footprint.h"
+#include "lanes.h"
+
+namespace mindspeed_sim::CPU_CAPABILITY {
+namespace {
+
+using AscendC::RoundMode;
+
+template <typename Narrow>
+void Widen(float* dst, const Narrow* src, int64_t count, Prefetcher& prefetcher) {
+    ForEachRepeat(count / kRepeatLanes, prefetcher, [&](int64_t) {
+        for (int64_t lane = 0; lane < kRepeatLanes; lane += 2 * kWidth, src += 2 * kWidth, dst += 2 * kWidth) {
+            const auto [low, high] = at::vec::convert_to_float<Narrow>(at::vec::Vectorized<Narrow>::loadu(src));
+            low.store(dst);
+            high.store(dst + kWidth);
+        }
+    });
+    std::copy_n(src, count % kRepeatLanes, dst);
+}
+
+template <typename Narrow>
+void Round(Narrow* dst, const float* src, int64_t count, Prefetcher& prefetcher) {
+    ForEachRepeat(count / kRepeatLanes, prefetcher, [&](int64_t) {
+        for (int64_t lane = 0; lane < kRepeatLanes; lane += 2 * kWidth, src += 2 * kWidth, dst += 2 * kWidth) {
+            at::vec::convert_from_float<Narrow>(Vec::loadu(src), Vec::loadu(src + kWidth)).store(dst);
+        }
+    });
+    std::copy_n(src, count % kRepeatLanes, dst);
+}
+
+template <typename To, typename From>
+void Convert(const VectorInstruction& in, Prefetcher& prefetcher) {
+    ForEachRun(in, [&](int64_t repeat, int64_t lane, int64_t count) {
+        To* dst = &Lane<To>(in.dst, repeat, lane);
+        const From* src = &Lane<From>(in.src0, repeat, lane);
+        if constexpr (std::is_same_v<From, int32_t>) {
+            std::copy_n(src, count, dst);
+        } else if constexpr (std::is_same_v<To, float>) {
+            Widen(dst, src, count, prefetcher);
+        } else {
+            Round(dst, src, count, prefetcher);
+        }
+    });
+}
+
+// Some lanes of one repeat, as floats in a row.
+class Staged {
+public:
+    static constexpr int64_t kLanes = 1024;
+
+    alignas(64) float values[kLanes];
+
+    VectorOperand Operand() { return {{reinterpret_cast<uint8_t*>(values)}}; }
+
+    C10_NOINLINE void Load(const VectorOperand& from, int64_t repeat, int64_t lane, int64_t count,
+                           Prefetcher& prefetcher) {
+        const uint8_t* src = from.address.at + BitOf(from, repeat, lane) / 8;
+        alignas(64) uint8_t packed[kRepeatBytes];
+        if (from.blockStride != 1) {
+            for (int64_t byte = 0; byte < count * ElementBytes(from.type); byte += kBlockBytes)
+                std::memcpy(packed + byte, src + byte * from.blockStride, kBlockBytes);
+            src = packed;
+        }
+        switch (from.type) {
+            case Element::kFloat16:
+                return Widen(values, reinterpret_cast<const c10::Half*>(src), count, prefetcher);
+            case Element::kBFloat16:
+                return Widen(values, reinterpret_cast<const c10::BFloat16*>(src), count, prefetcher);
+            case Element::kInt32:
+                return void(std::copy_n(reinterpret_cast<const int32_t*>(src), count, values));
+            case Element::kInt16:
+                return void(std::copy_n(reinterpret_cast<const int16_t*>(src), count, values));
+            case Element::kInt8:
+                return void(std::copy_n(reinterpret_cast<const int8_t*>(src), count, values));
+            case Element::kUInt8:
+                return void(std::copy_n(src, count, values));
+            default:
+                std::memcpy(values, src, count * sizeof(float));
+        }
+    }
+
+    // For an integer type, the values must be whole.
+    C10_NOINLINE void Store(const VectorOperand& to, int64_t repeat, int64_t lane, int64_t count,
+                            Prefetcher& prefetcher) {
+        uint8_t* const start = to.address.at + BitOf(to, repeat, lane) / 8;
+        alignas(64) uint8_t packed[kRepeatBytes];
+        uint8_t* dst = to.blockStride == 1 ? start : packed;
+        const int64_t bytes = count * ElementBytes(to.type);
+        if (IsInteger(to.type)) Saturate(to.type, count);
+        const auto* integers = reinterpret_cast<const int32_t*>(values);
+        if (to.type == Element::kFloat16) {
+            Round(reinterpret_cast<c10::Half*>(dst), values, count, prefetcher);
+        } else if (bytes == count) {
+            std::copy_n(integers, count, dst);
+        } else if (bytes == 2 * count) {
+            std::copy_n(integers, count, reinterpret_cast<int16_t*>(dst));
+        } else {
+            std::memcpy(dst, values, bytes);
+        }
+        for (int64_t byte = 0; dst == packed && byte < bytes; byte += kBlockBytes)
+            std::memcpy(start + byte * to.blockStride, packed + byte, std::min<int64_t>(kBlockBytes, bytes - byte));
+    }
+
+    // Adding zero turns -0 into +0, as the chip does.
+    void MakeWhole(int64_t count, RoundMode mode) {
+        for (float* at = values; at < values + count; at += kWidth) {
+            const Vec x = Vec::loadu(at);
+            const Vec whole = mode == RoundMode::CAST_FLOOR   ? x.floor()
+                              : mode == RoundMode::CAST_CEIL  ? x.ceil()
+                              : mode == RoundMode::CAST_TRUNC ? x.trunc()
+                              : mode == RoundMode::CAST_ROUND ? (x + (Vec(0x1.fffffep-2f) | (x & Vec(-0.0f)))).trunc()
+                                                              : x.round();
+            (whole + Vec(0.0f)).store(at);
+        }
+    }
+
+private:
+    // Leaves int32s in place of the floats. No float equals the largest, whose last seven bits are set apart.
+    void Saturate(Element type, int64_t count) {
+        using Integers = at::vec::Vectorized<int32_t>;
+        const float past = uint64_t{1} << (ElementBits(type) - !IsUnsigned(type));
+        const Vec least(IsUnsigned(type) ? 0 : -past), most(std::min(past - 1, 0x1.fffffep30f));
+        for (float* at = values; at < values + count; at += kWidth) {
+            const Vec x = Vec::loadu(at);
+            const Integers kept = at::vec::convert_to_int_of_same_size(at::vec::clamp(x & (x == x), least, most));
+            (kept | (at::vec::cast<int32_t>(x >= Vec(past)) & Integers(127))).store(at);
+        }
+    }
+};
+
+// Calls visit(repeat, firstLane, count) for pieces of at most `most` lanes.
+template <typename Visit>
+void ForEachPiece(const VectorInstruction& in, int64_t most, Visit visit) {
+    for (int64_t repeat = 0; repeat < in.repeats; ++repeat) {
+        for (int64_t lane = 0; lane < in.lanes; lane += most) visit(repeat, lane, std::min(most, in.lanes - lane));
+    }
+}
+
+C10_NOINLINE void CastThroughFloat(const VectorInstruction& in, Prefetcher& prefetcher) {
+    Staged staged;
+    ForEachPiece(in, in.counted ? Staged::kLanes : LanesPerRepeat(in),
+                 [&](int64_t repeat, int64_t lane, int64_t count) {
+                     staged.Load(in.src0, repeat, lane, count, prefetcher);
+                     if (!IsInteger(in.src0.type)) staged.MakeWhole(count, RoundMode{in.mode});
+                     staged.Store(in.dst, repeat, lane, count, prefetcher);
+                 });
+}
+
+void Cast(const VectorInstruction& in, Prefetcher& prefetcher) {
+    const Element to = in.dst.type, from = in.src0.type;
+    const bool nearest = RoundMode{in.mode} <= RoundMode::CAST_RINT;
+    if (to == Element::kFloat32) {
+        if (from == Element::kFloat16) return Convert<float, c10::Half>(in, prefetcher);
+        if (from == Element::kBFloat16) return Convert<float, c10::BFloat16>(in, prefetcher);
+        if (from == Element::kInt32 && nearest) return Convert<float, int32_t>(in, prefetcher);
+    } else if (from == Element::kFloat32 && nearest) {
+        if (to == Element::kFloat16) return Convert<c10::Half, float>(in, prefetcher);
+        if (to == Element::kBFloat16) return Convert<c10::BFloat16, float>(in, prefetcher);
+    }
+    const bool stages = std::max(to, from) < Element::kInt64 && (IsInteger(to) || to == from || nearest);
+    stages ? CastThroughFloat(in, prefetcher) : CastEachLane(in);
+}
+
+// A float has enough bits that a sum, product, quotient or root of halves comes out as if rounded once.
+C10_NOINLINE void ComputeHalves(const VectorInstruction& in, Prefetcher& prefetcher,
+                                decltype(VectorUnit::compute) compute) {
+    Staged result, first, second;
+    const int64_t most = in.counted && !ReusesBits(in) ? Staged::kLanes : LanesPerRepeat(in);
+    ForEachPiece(in, most, [&](int64_t repeat, int64_t lane, int64_t count) {
+        VectorInstruction wide{in.op,        true,    count,  1, result.Operand(), first.Operand(), second.Operand(),
+                               in.immediate, in.site, in.mode};
+        const int64_t bitsDone = BitIndex(in, repeat, lane) / 8;
+        if (IsCompare(in.op)) wide.dst.address.at = in.dst.address.at + bitsDone;
+        if (IsSelect(in.op))
+            wide.bits.at = in.bits.at + bitsDone, wide.mode = uint8_t(AscendC::SELMODE::VSEL_TENSOR_TENSOR_MODE);
+        first.Load(in.src0, repeat, lane, count, prefetcher);
+        if (IsBinary(in.op)) second.Load(in.src1, repeat, lane, count, prefetcher);
+        if (ReadsDestination(in.op)) result.Load(in.dst, repeat, lane, count, prefetcher);
+        compute(wide, prefetcher);
+        if (!IsCompare(in.op)) result.Store(in.dst, repeat, lane, count, prefetcher);
+    });
+}
+
+}  // namespace
+}  // namespace mindspeed_sim::CPU_CAPABILITY

@@ -1,0 +1,93 @@
+// A table of AscendC's vector calls, which test_calls.py runs by name. a, b and y hold 4 KiB each; y starts as the test
+// gives it, and `junk` as junk. i, j and k are the test's numbers.
+#include "calls.h"
+
+#define BINARY(Name, ...) CALL(#Name, (__VA_ARGS__), Name(y, a, b, i))
+#define UNARY(Name, ...) CALL(#Name, (__VA_ARGS__), Name(y, a, i))
+#define WITH_SCALAR(Name, ...) CALL(#Name, (__VA_ARGS__), Name(y, a, b.GetValue(j), i))
+#define CAST(To, ...) CALL("Cast " #To, (__VA_ARGS__), Cast(As<To>(y), a, RoundMode(j), i))
+
+// clang-format off
+BINARY(Add, half, int16_t, int32_t);
+BINARY(Sub, half, int16_t, int32_t);
+BINARY(Mul, half, int16_t, int32_t);
+BINARY(Max, half, int16_t, int32_t);
+BINARY(Min, half, int16_t, int32_t);
+BINARY(Div, half);
+BINARY(MulAddDst, half);
+BINARY(AddRelu, half, float);
+BINARY(And, int16_t);
+BINARY(Or, int16_t);
+UNARY(Not, int16_t);
+UNARY(Abs, half);
+UNARY(Sqrt, half);
+UNARY(Relu, half, float, int32_t);
+WITH_SCALAR(Adds, half, int16_t, int32_t);
+WITH_SCALAR(Muls, half, int16_t, int32_t);
+WITH_SCALAR(Maxs, half, int16_t, int32_t);
+WITH_SCALAR(Mins, half, int16_t, int32_t);
+WITH_SCALAR(Axpy, half);
+WITH_SCALAR(LeakyRelu, half, float);
+CALL("Duplicate", (half, int16_t), Duplicate(y, b.GetValue(j), i));
+CALL("ShiftLeft", (int16_t, int32_t), ShiftLeft(y, a, T(j), i));
+CALL("ShiftRight", (int16_t, int32_t, uint16_t, uint32_t), ShiftRight(y, a, T(j), i));
+CALL("scalar", (float), for (int n = 0; n < i; ++n) As<half>(y).SetValue(n, a.GetValue(n)));
+CALL("scalar", (half), for (int n = 0; n < i; ++n) As<float>(y).SetValue(n, a.GetValue(n)));
+
+CAST(half, float, int16_t, int8_t, uint8_t);
+CAST(bfloat16_t, float);
+CAST(float, float, int16_t, int32_t, int64_t);
+CAST(int8_t, half);
+CAST(uint8_t, half);
+CAST(int16_t, half, float, int32_t);
+CAST(int32_t, half, bfloat16_t, int64_t);
+CAST(int64_t, float, int32_t);
+CALL("Cast through int4", (half), Cast(As<int4b_t>(junk), a, RoundMode(j), i);
+     Cast(y, As<int4b_t>(junk), RoundMode::CAST_NONE, i));
+CALL("Cast in place", (float), Cast(As<half>(y), y, RoundMode::CAST_RINT, i));
+
+// i lanes in each of 2 repeats, from blocks that lie j apart.
+CALL("strided Add", (half, int16_t, int32_t), Add(y, a, b, i, 2, {2, j, 1, 16, 3, 8}));
+CALL("strided Copy", (half, int32_t), Copy(y, a, i, 2, {2, j, 16, 3}));
+CALL("strided Cast", (half), Cast(As<int8_t>(junk), a, RoundMode::CAST_NONE, i, 2, {3, j, 12, 3});
+     Cast(y, As<int8_t>(junk), RoundMode::CAST_NONE, i, 2, {2, 3, 16, 12}));
+CALL("bit mask", (half), const uint64_t bits[] = {uint64_t(i), uint64_t(j)}; Abs(y, a, bits, 2, {}));
+CALL("mask register", (half), SetVectorMask<T>(i); if (j) Abs(junk, a, j); Abs<T, false>(y, a, MASK_PLACEHOLDER, 2, {}));
+CALL("counter mask", (half), SetMaskCount(); SetVectorMask<T, MaskMode::COUNTER>(i);
+     Abs<T, false>(y, a, MASK_PLACEHOLDER, 1, {1, 1, 8, 16}); SetMaskNorm());
+
+CALL("Select", (half, float), Compare(As<uint8_t>(junk), a, b, CMPMODE::LT, 512); Select(y, As<uint8_t>(junk), a, b, SELMODE(j), i));
+CALL("Compare", (int32_t), Compare(As<uint8_t>(y), a, b, CMPMODE(j), i));
+
+// i lanes in each of 3 repeats, whose results lie 2 apart.
+CALL("repeat sum", (half), ReduceRepeat<ReduceType::SUM>(y, a, i, 3, 2, 1, 8));
+CALL("repeat max", (half, float), WholeReduceMax(y, a, i, 3, 2, 1, 8, ReduceOrder(j)));
+CALL("repeat min", (half, float), WholeReduceMin(y, a, i, 3, 2, 1, 8, ReduceOrder(j)));
+CALL("block sum", (half, float), BlockReduceSum(y[j], a, 3, i, 2, 1, 8));
+CALL("block max", (half, float), BlockReduceMax(y, a, 3, i, 2, 1, 8));
+CALL("block min", (half, float), ReduceDataBlock<ReduceType::MIN>(y, a, i, 3, 2, 1, 8));
+CALL("pair sum", (half, float), PairReduceSum(y, a, 3, i, 2, 1, 8));
+CALL("sum in place", (float), BlockReduceSum(y[j], y, 4, 64, 1, 1, 8));
+
+CALL("CreateVecIndex", (half, float, int16_t, int32_t), CreateVecIndex(y, T(j), i));
+CALL("Transpose", (half), Transpose(y[i], y));
+CALL("Brcb", (half), Brcb(y, a, i, {}));
+CALL("Gather", (half), Gather(y, a, As<uint32_t>(b), j, i));
+// y's last element takes the count.
+CALL("GatherMask", (int16_t, int32_t), uint64_t kept; GatherMask(y[k], y, j, i > 0, i, {1, 3, 16, 0}, kept);
+     y.SetValue(4096 / sizeof(T) - 1, kept));
+CALL("GatherMask by bits", (int16_t, int32_t), uint64_t kept;
+     GatherMask(y, a, As<std::make_unsigned_t<T>>(k ? junk : b), i > 0, i, {1, 3, 16, j}, kept);
+     y.SetValue(4096 / sizeof(T) - 1, kept));
+// Lists of i, j, i and j entries, 1 KiB apart.
+CALL("MrgSort", (float), const uint16_t lengths[] = {uint16_t(i), uint16_t(j), uint16_t(i), uint16_t(j)};
+     MrgSort(y, {a, a[256], a[512], a[768]}, {lengths, false, uint16_t(k), 1}));
+
+// Each of these lets junk reach y if i is 1.
+CALL("junk And", (int16_t), Duplicate(a, T(i), 16); And(y, a, junk, 16));
+CALL("junk Cast", (half), Duplicate(junk, T(1), 31); Cast(As<int8_t>(y), junk, RoundMode::CAST_NONE, 31 + i));
+CALL("junk block sum", (float), Duplicate(junk, T(1), 20); BlockReduceSum(junk[64], junk, 1, 64, 1, 1, 8);
+     Abs(y, junk[64], 2 + i));
+CALL("junk Transpose", (half), Duplicate(junk, T(1), 32); Transpose(junk, junk); Abs(y, junk, 2 + i));
+CALL("junk GatherMask", (float), uint64_t kept; Duplicate(junk, T(1), 7); GatherMask(y, junk, 1 + i, true, 8, {1, 1, 8, 0}, kept));
+// clang-format on
