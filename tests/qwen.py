@@ -1,7 +1,8 @@
-"""Small models of the three families that patch_transformers serves, and ways to compare them."""
+"""Small Qwen models with DeltaNet layers, and ways to compare a patched model with an unpatched one."""
 
 import contextlib
 import inspect
+import sys
 from collections import Counter
 
 import pytest
@@ -77,7 +78,8 @@ def counting():
 
 def gradients(model, loss):
     # Scaled, as any training in fp16 is.
-    return torch.autograd.grad(256 * loss, list(model.parameters()))
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return [each for each in torch.autograd.grad(256 * loss, trained, allow_unused=True) if each is not None]
 
 
 def step(model, ids, **options):
@@ -86,6 +88,17 @@ def step(model, ids, **options):
         loss = model(input_ids=ids, **{"labels": ids, "use_cache": False} | options).loss
         results = [loss, *gradients(model, loss)]
     return results, kernels
+
+
+def snapshot(model):
+    """All of a model that a patch could touch."""
+    modules = [
+        {name: dict(value) if isinstance(value, dict) else id(value) for name, value in vars(module).items()}
+        # generate() sets this one.
+        | {"rope_deltas": None}
+        for module in model.modules()
+    ]
+    return modules, dict(vars(sys.modules[type(model).__module__]))
 
 
 def assert_near(got, expected, tolerance=1e-2):

@@ -1,7 +1,6 @@
 """patch_transformers as a whole: what changes and what does not, precision, checkpointing and compiling."""
 
 import copy
-import io
 import sys
 import warnings
 
@@ -9,41 +8,24 @@ import pytest
 import torch
 import transformers
 from harness import DEVICE, KernelCalls
-from qwen import FAMILIES, HALF, MOE_FAMILIES, SPARSE, assert_near, build, configure, counting, gradients, step, tokens
+from processes import ROOT, python
+from qwen import (
+    FAMILIES,
+    HALF,
+    MOE_FAMILIES,
+    SPARSE,
+    assert_near,
+    build,
+    configure,
+    counting,
+    gradients,
+    snapshot,
+    step,
+    tokens,
+)
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from mindspeed_ops import _dispatch, patch_transformers
-
-
-def snapshot(model):
-    """All that a patch touches."""
-    modules = [
-        {name: dict(value) if isinstance(value, dict) else id(value) for name, value in vars(module).items()}
-        for module in model.modules()
-    ]
-    return modules, dict(vars(sys.modules[type(model).__module__])), list(ALL_EXPERTS_FUNCTIONS)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_logits_and_gradients_match_and_undo_restores(family):
-    model, ids = build(family), tokens(2, 70)
-    expected, logits, keys = step(model, ids)[0], model(ids).logits, list(model.state_dict())
-    before = snapshot(model)
-
-    patch = patch_transformers(model, linear_cross_entropy=True, **HALF)
-    got, kernels = step(model, ids)
-    pairs = {"norm": 10, "causal_conv1d": 1, "delta_rule": 1}
-    if family in MOE_FAMILIES:
-        pairs |= {"moe_topk_softmax": 2, "grouped_matmul": 4, "clipped_swiglu": 2}
-    wanted = {f"{name}_{way}": count for name, count in pairs.items() for way in ("forward", "backward")}
-    assert kernels == wanted | {"linear_cross_entropy_forward": 1, "loss_scale": 2}
-    assert_near([*got, model(ids).logits], [*expected, logits])
-    assert list(model.state_dict()) == keys
-
-    patch.undo()
-    patch.undo()
-    assert snapshot(model) == before
-    assert not step(model, ids)[1]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -52,7 +34,9 @@ def test_float32_is_not_rounded_unasked(family, monkeypatch):
     expected, _ = step(model, ids)
     patch = patch_transformers(model, linear_cross_entropy=True)
     with patch, warnings.catch_warnings(record=True) as caught:
-        with pytest.raises(RuntimeError, match=r"chunk_gated_delta_rule has no kernel .* this call has float32"):
+        with pytest.raises(
+            RuntimeError, match=r"chunk_gated_delta_rule has no kernel .* this call has float32.* cube_dtype="
+        ):
             step(model, ids)
         monkeypatch.setenv("MINDSPEED_OPS_STRICT", "0")
         monkeypatch.setattr(_dispatch, "_warned", set())
@@ -99,21 +83,52 @@ def test_other_models_are_left_alone_though_they_share_the_config():
         assert vars(config) == settings
         earlier.undo()
         assert not step(first, ids)[1]
+        assert "mindspeed_ops" in ALL_EXPERTS_FUNCTIONS.valid_keys()
         kernels = step(second, ids)[1]
+    assert "mindspeed_ops" not in ALL_EXPERTS_FUNCTIONS.valid_keys()
     assert (kernels["delta_rule_forward"], kernels["grouped_matmul_forward"]) == (1, 4)
 
 
-def test_a_copy_of_a_patched_model_trains_its_own_weights():
-    model, ids, file = build(), tokens(1, 9), io.BytesIO()
+def test_a_copy_is_wholly_patched_after_the_undo_and_can_be_patched_anew():
+    model, ids = build(), tokens(1, 9)
+    unpatched, _ = step(model, ids)
     with patch_transformers(model, linear_cross_entropy=True, **HALF):
         expected, kernels = step(model, ids)
-        torch.save(model, file)
-        file.seek(0)
-        for twin in (copy.deepcopy(model), torch.load(file, weights_only=False)):
-            got, twin_kernels = step(twin, ids)
-            assert_near(got, expected, 1e-6)
-            assert twin_kernels == kernels
-    assert_near(step(twin, ids)[0], expected)
+        twin = copy.deepcopy(model)
+    got, twin_kernels = step(twin, ids)
+    assert_near(got, expected, 1e-6)
+    assert twin_kernels == kernels
+    with patch_transformers(twin, **HALF):
+        assert "linear_cross_entropy_forward" not in step(twin, ids)[1]
+    got, twin_kernels = step(twin, ids)
+    assert_near(got, unpatched, 1e-6)
+    assert not twin_kernels
+
+
+def test_a_pickle_is_wholly_patched_in_another_process(tmp_path):
+    model, ids = build(), tokens(1, 9)
+    with patch_transformers(model, linear_cross_entropy=True, **HALF):
+        torch.save((model, ids, step(model, ids)), tmp_path / "model.pt")
+    code = """
+        import torch
+        from qwen import assert_near, step
+
+        model, ids, (expected, kernels) = torch.load("model.pt", weights_only=False)
+        got, own_kernels = step(model, ids)
+        assert own_kernels == kernels
+        assert_near(got, expected, 1e-6)
+    """
+    python(f"import sys; sys.path.append({str(ROOT / 'tests')!r})", code, cwd=tmp_path)
+
+
+def test_what_wraps_a_patched_forward_outlives_the_undo():
+    model, ids, calls = build(), tokens(1, 9), []
+    expected, norm = model(ids).logits, model.model.norm
+    with patch_transformers(model, **HALF):
+        norm.forward = lambda x, ours=norm.forward: calls.append(x) or ours(x)
+    with counting() as kernels:
+        assert torch.equal(model(ids).logits, expected)
+    assert (len(calls), kernels) == (1, {})
 
 
 def test_a_checkpoint_does_not_change(tmp_path):
@@ -159,7 +174,7 @@ def test_a_packed_training_step_compiles_to_one_graph():
 
 
 def test_what_cannot_be_patched():
-    with pytest.raises(ValueError, match=r"must be a Qwen3-Next or Qwen3\.5, got Linear"):
+    with pytest.raises(ValueError, match=r"must be of a family that it knows .* got Linear"):
         patch_transformers(torch.nn.Linear(2, 2))
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, got str"):
         patch_transformers("Qwen/Qwen3-Next")

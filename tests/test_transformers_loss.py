@@ -80,3 +80,41 @@ def test_a_head_or_a_loss_that_it_cannot_stand_in_for():
     with pytest.raises(ValueError, match="needs transformers' own loss_function"):
         fused(model)
     assert not step(model, ids)[1]
+
+
+def test_train_keeps_the_logits_in_evaluation():
+    model, ids = build("Qwen3_5"), tokens(2, 11)
+    with patch_transformers(model, linear_cross_entropy="train", **HALF):
+        training, evaluation = model.train().forward(ids, labels=ids), model.eval()(ids, labels=ids)
+    assert (training.logits, evaluation.logits.shape) == (None, (2, 11, 64))
+    assert_near([training.loss], [evaluation.loss], 3e-4)
+
+
+class Renamed(transformers.Qwen3_5ForCausalLM):
+    pass
+
+
+class AnswersOnly(transformers.Qwen3_5ForCausalLM):
+    def forward(self, *args, labels, **kwargs):
+        return super().forward(*args, labels=labels.masked_fill(labels < 30, -100), **kwargs)
+
+
+@pytest.mark.parametrize("subclass", [Renamed, AnswersOnly])
+def test_a_subclass(subclass):
+    model, ids = stir(subclass(configure("Qwen3_5"))), tokens(2, 11)
+    expected, _ = step(model, ids)
+    with fused(model):
+        got, kernels = step(model, ids)
+    assert kernels["linear_cross_entropy_forward"] == 1
+    assert_near(got, expected)
+
+
+@pytest.mark.parametrize("use", [lambda output: output, lambda output: output.logits.sum()])
+def test_a_subclass_that_needs_the_logits_is_told(use):
+    class OwnLoss(transformers.Qwen3_5ForCausalLM):
+        def forward(self, input_ids, labels):
+            return use(super().forward(input_ids))
+
+    model, ids = stir(OwnLoss(configure("Qwen3_5"))), tokens(2, 11)
+    with fused(model), pytest.raises(RuntimeError, match="the forward of OwnLoss seems to use the logits itself"):
+        model(ids, ids)

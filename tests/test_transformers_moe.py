@@ -46,12 +46,13 @@ def test_the_token_count_picks_the_kernel_without_gradients(count, kernel, toler
     assert set(kernels) & {"moe_w13", "grouped_matmul_forward"} == {kernel}
 
 
-@pytest.mark.parametrize("training", [False, True])
-def test_experts_on_another_rank_add_nothing(training):
-    block, hidden = block_of(), torch.randn(5, 48).to(DEVICE).requires_grad_()
-    # 6 is the sentinel, and nothing goes to experts 1 and 4.
-    ids = torch.tensor([[6, 0], [5, 2], [6, 6], [3, 6], [2, 5]]).to(DEVICE)
-    weights = torch.rand(5, 2).to(DEVICE).requires_grad_()
+@pytest.mark.parametrize("absent", [6, -1])
+@pytest.mark.parametrize(("repeats", "training"), [(1, False), (1, True), (4, False)])
+def test_experts_on_another_rank_add_nothing(absent, repeats, training):
+    block, hidden = block_of(), torch.randn(5 * repeats, 48).to(DEVICE).requires_grad_()
+    # Nothing goes to experts 1 and 4.
+    ids = torch.tensor([[absent, 0], [5, 2], [absent, absent], [3, absent], [2, 5]] * repeats).to(DEVICE)
+    weights = torch.rand(5 * repeats, 2).to(DEVICE).requires_grad_()
 
     @torch.set_grad_enabled(training)
     def results(ids, kept):
@@ -59,10 +60,10 @@ def test_experts_on_another_rank_add_nothing(training):
         assert not output[2].any()
         return [output, *(torch.autograd.grad(output.square().sum(), inputs) if training else ())]
 
-    expected = results(ids % 6, ids < 6)
+    expected = results(ids % 6, ids != absent)
     with patch_transformers(block, **HALF), counting() as kernels:
         assert_near(results(ids, 1), expected, 3e-3)
-    assert kernels["grouped_matmul_backward" if training else "moe_w2_reduce"]
+    assert kernels["grouped_matmul_forward" if training or repeats > 1 else "moe_w2_reduce"]
 
 
 def test_nothing_reads_a_tensor_on_the_host():

@@ -1,18 +1,17 @@
-"""The convolution and the delta rule, called as transformers' layers call their own."""
+"""The convolution and the delta rules, called as transformers' layers call their own."""
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from ...ops.convolution import causal_conv1d
-from ...ops.decode import fused_recurrent_gated_delta_rule
+from ...ops.decode import causal_conv1d_update, fused_recurrent_gated_delta_rule
 from ...ops.delta_rule import chunk_gated_delta_rule
-from ._choice import needs_gradient, type_on_cube
-
-# The keyword that carries cube_dtype.
-MARK = "mindspeed_ops_cube_dtype"
+from ._choice import needs_gradient, type_for
 
 
 def _in_one_row(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
@@ -28,48 +27,97 @@ def convolve(
     return y.view(x.shape).transpose(1, 2)
 
 
-def chunked(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    chunk_size: int = 64,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
-    cu_seqlens: Tensor | None = None,
-    **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
-    if initial_state is not None and needs_gradient(query, key, value, g, beta, initial_state):
-        # The cache overwrites its state before the backward reads it.
-        initial_state = initial_state.clone()
-    dtype = type_on_cube(query, kwargs[MARK])
-    q, k, v = (_in_one_row(x.to(dtype), cu_seqlens) for x in (query, key, value))
-    g, beta = _in_one_row(g, cu_seqlens), _in_one_row(beta, cu_seqlens)
-    o, final_state = chunk_gated_delta_rule(
-        q, k, v, g, beta, None, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens, chunk_size
-    )
-    return o.view(value.shape).to(query.dtype), final_state
+def convolve_with_cache(
+    conv1d: nn.Conv1d,
+    hidden_states: Tensor,
+    cache: Any,
+    layer_idx: int,
+    activation: str | None = None,
+    state_idx: int = 0,
+    cu_seq_lens_q: Tensor | None = None,
+    **_: Any,
+) -> Tensor:
+    """hidden_states is `[B, D, T]`."""
+    tokens, weight, bias = hidden_states.shape[2], conv1d.weight.squeeze(1).t(), conv1d.bias
+    if cache is not None:
+        state = cache.get_conv_state(layer_idx, state_idx=state_idx)
+        is_step = tokens == 1 and state is not None and state.dtype == hidden_states.dtype
+        if (
+            is_step
+            and not cache.is_recording_past(layer_idx)
+            and not needs_gradient(hidden_states, state, weight, bias)
+        ):
+            y = causal_conv1d_update(hidden_states[..., 0], state, weight, bias, activation)
+            cache.increase_count(layer_idx, state_idx)
+            return y[..., None]
+        # This puts the earlier tokens in front.
+        hidden_states = cache.update_conv_state(
+            hidden_states, layer_idx, state_idx=state_idx, conv_kernel_size=weight.shape[0]
+        )
+    y = convolve(hidden_states, weight, bias, activation, cu_seq_lens_q)
+    return y if cache is None else y[..., -tokens:]
 
 
-def recurrent(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
-    **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
-    """Only a layer with a cache comes here, so the batch is not packed."""
-    options: dict[str, Any] = {
-        "initial_state": initial_state,
-        "output_final_state": output_final_state,
-        "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel,
-    }
-    if needs_gradient(query, key, value, g, beta, initial_state):
-        return chunked(query, key, value, g, beta, **options, **kwargs)
-    return fused_recurrent_gated_delta_rule(query, key, value, g, beta, **options)
+@dataclass(frozen=True)
+class GatedDeltaRule:
+    cube_dtype: torch.dtype | None
+
+    # transformers' names for the two forms, and our operators.
+    theirs: ClassVar[tuple[str, str]] = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+    by_chunk: ClassVar[Any] = staticmethod(chunk_gated_delta_rule)
+    by_token: ClassVar[Any] = staticmethod(fused_recurrent_gated_delta_rule)
+
+    def chunked(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        chunk_size: int = 64,
+        initial_state: Tensor | None = None,
+        output_final_state: bool = False,
+        use_qk_l2norm_in_kernel: bool = False,
+        cu_seqlens: Tensor | None = None,
+        cu_seq_lens_q: Tensor | None = None,
+        **_: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        if initial_state is not None and needs_gradient(query, key, value, g, beta, initial_state):
+            # The cache overwrites its state before the backward reads it.
+            initial_state = initial_state.clone()
+        offsets = cu_seq_lens_q if cu_seqlens is None else cu_seqlens
+        dtype = type_for(self.by_chunk.__name__, query, self.cube_dtype)
+        o, final_state = self.by_chunk(
+            *(_in_one_row(x, offsets) for x in (query.to(dtype), key.to(dtype), value.to(dtype), g, beta)),
+            initial_state=initial_state,
+            output_final_state=output_final_state,
+            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+            cu_seqlens=offsets,
+            chunk_size=chunk_size,
+        )
+        return o.view(value.shape).to(query.dtype), final_state
+
+    def recurrent(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        initial_state: Tensor | None = None,
+        output_final_state: bool = False,
+        use_qk_l2norm_in_kernel: bool = False,
+        **_: Any,
+    ) -> Any:
+        """Only a layer with a cache comes here, so the batch is not packed."""
+        rule = self.chunked if needs_gradient(query, key, value, g, beta, initial_state) else self.by_token
+        return rule(
+            query,
+            key,
+            value,
+            g,
+            beta,
+            initial_state=initial_state,
+            output_final_state=output_final_state,
+            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        )

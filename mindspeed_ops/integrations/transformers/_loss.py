@@ -7,31 +7,38 @@ only whole there.
 
 from __future__ import annotations
 
-import functools
 import threading
-from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...ops.lm_head import linear_cross_entropy
-from ._choice import type_on_cube
-from ._swap import by_name, find, forward_name, is_replaced, positional_names, replace, replace_forward, rewrite_calls
+from ._adapter import Adapter, LeftAlone, Part
+from ._choice import type_for
+from ._swap import Swap, by_name, foreign_forward, forward_name, replace, replace_forward, wrap_forward
 
-# What a forward carries from the model to its head, and from there to its loss function.
 _running = threading.local()
 
 
-def _causal_loss(hidden: Tensor, weight: Tensor, call: dict[str, Any], cube_dtype: torch.dtype | None) -> Tensor:
-    ignore_index, labels, items = (
-        call.get("ignore_index", -100),
-        call.get("shift_labels"),
-        call.get("num_items_in_batch"),
-    )
+class _Call:
+    """What a forward carries from the model to its head, and from there to its loss function."""
+
+    def __init__(self, head: nn.Module, arguments: dict[str, Any] | None, cube_dtype: torch.dtype | None) -> None:
+        self.head, self.cube_dtype = head, cube_dtype
+        # The loss function's, if they are known before it is called.
+        self.arguments = arguments
+        self.hidden: Tensor | None = None
+        self.loss: Tensor | None = None
+
+
+def _causal_loss(hidden: Tensor, weight: Tensor, arguments: dict[str, Any], cube_dtype: torch.dtype | None) -> Tensor:
+    ignore_index = arguments.get("ignore_index", -100)
+    labels, items = arguments.get("shift_labels"), arguments.get("num_items_in_batch")
     if labels is None:
-        labels = nn.functional.pad(call["labels"][..., 1:], (0, 1), value=ignore_index)
-    dtype = type_on_cube(hidden, cube_dtype)
+        labels = nn.functional.pad(arguments["labels"][..., 1:], (0, 1), value=ignore_index)
+    dtype = type_for("linear_cross_entropy", hidden, cube_dtype)
     loss = linear_cross_entropy(
         hidden.flatten(0, -2).to(dtype),
         # The operator rounds a float32 weight itself, and keeps its gradient in float32.
@@ -45,67 +52,97 @@ def _causal_loss(hidden: Tensor, weight: Tensor, call: dict[str, Any], cube_dtyp
     return loss / (items.to(loss.device) if isinstance(items, Tensor) else items)
 
 
-def _begin(
-    names: tuple[str, ...], cube_dtype: torch.dtype | None, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
-    call = by_name(names, args, kwargs)
-    if call.get("labels") is None:
-        # An interrupt skips the hook that ends a call.
-        return _end()
-    if not is_replaced(model.lm_head) or model.loss_function is not _loss_from_head:
-        raise RuntimeError(
-            "patch_transformers: lm_head or loss_function has changed since linear_cross_entropy was patched in; "
-            "call undo() before such a change"
-        )
-    _running.request = call, cube_dtype
-
-
 def _head(head: nn.Linear, hidden: Tensor) -> Tensor | None:
-    request = getattr(_running, "request", None)
-    if request is None:
+    call = getattr(_running, "call", None)
+    if call is None:
         return nn.functional.linear(hidden, head.weight)
-    _running.loss = _causal_loss(hidden, head.weight, *request)
+    if call.arguments is None:
+        call.hidden = hidden
+    else:
+        call.loss = _causal_loss(hidden, head.weight, call.arguments, call.cube_dtype)
     return None
 
 
 def _loss_from_head(logits: Tensor | None, *args: Any, **kwargs: Any) -> Any:
-    if logits is None:
-        return _running.loss
-    # A caller with logits of its own, or one that called `forward` itself and so passed the hooks by.
-    from transformers.loss.loss_utils import ForCausalLMLoss
+    if logits is not None:
+        from transformers.loss.loss_utils import ForCausalLMLoss
 
-    return ForCausalLMLoss(logits, *args, **kwargs)
-
-
-def _end(*_: object) -> None:
-    _running.request = _running.loss = None
-
-
-def _check(model: Any) -> None:
-    from transformers.loss.loss_utils import ForCausalLMLoss
-
-    head = model.lm_head
-    forward = getattr(getattr(head, forward_name(head)), "__func__", None)
-    if forward is not nn.Linear.forward or head.bias is not None:
-        raise ValueError(
-            "patch_transformers: linear_cross_entropy needs an lm_head that is a plain Linear with no bias, "
-            f"no adapter and no tensor parallelism, got {head}"
-        )
-    if model.loss_function is not ForCausalLMLoss:
-        raise ValueError(
-            f"patch_transformers: linear_cross_entropy needs transformers' own loss_function, got {model.loss_function}"
-        )
+        return ForCausalLMLoss(logits, *args, **kwargs)
+    call = _running.call
+    if call.arguments is None:
+        names = ("labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels")
+        call.arguments = by_name(names, args, kwargs)
+        call.head(call.hidden)
+        call.arguments = call.hidden = None
+    return call.loss
 
 
-def patch_loss(model: nn.Module, cube_dtype: torch.dtype | None, undo: ExitStack) -> None:
-    owners = find(model, "ForCausalLM", "ForConditionalGeneration")
-    if not owners:
-        raise ValueError(
-            f"patch_transformers: linear_cross_entropy needs a model with an LM head, got {type(model).__name__}"
-        )
-    for owner in owners:
-        _check(owner)
-        replace_forward(owner.lm_head, _head, undo)
-        replace(owner, "_loss_function", _loss_from_head, undo)
-        rewrite_calls(owner, functools.partial(_begin, positional_names(owner), cube_dtype), undo)
-        undo.callback(owner.register_forward_hook(_end, always_call=True).remove)
+def _projections(head: Any) -> list[Any]:
+    """peft's `modules_to_save` keeps the head and a copy for each adapter, and calls one of them."""
+    if hasattr(head, "modules_to_save") and hasattr(head, "original_module"):
+        return [head.original_module, *head.modules_to_save.values()]
+    return [head]
+
+
+@dataclass(frozen=True)
+class _FusedLoss:
+    argument_names: tuple[str, ...]
+    cube_dtype: torch.dtype | None
+    only_in_training: bool
+    # A subclass's forward may give the loss function other labels than it was given.
+    has_known_forward: bool
+
+    def __call__(self, model: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        arguments, call = by_name(self.argument_names, args, kwargs), None
+        if arguments.get("labels") is not None and (model.training or not self.only_in_training):
+            are_ours = [isinstance(getattr(head, forward_name(head)), Swap) for head in _projections(model.lm_head)]
+            if not all(are_ours) or model.loss_function is not _loss_from_head:
+                raise RuntimeError(
+                    "patch_transformers: lm_head or loss_function has changed since linear_cross_entropy was patched "
+                    "in; call undo() before such a change"
+                )
+            call = _Call(model.lm_head, arguments if self.has_known_forward else None, self.cube_dtype)
+        outer, _running.call = getattr(_running, "call", None), call
+        try:
+            output = forward(*args, **kwargs)
+        except (AttributeError, TypeError) as error:
+            if call is None or self.has_known_forward or "NoneType" not in str(error):
+                raise
+            raise _needs_logits(model) from error
+        finally:
+            _running.call = outer
+        if call is not None and call.hidden is not None:
+            raise _needs_logits(model)
+        return output
+
+
+def _needs_logits(model: nn.Module) -> RuntimeError:
+    return RuntimeError(
+        f"patch_transformers: the forward of {type(model).__name__} seems to use the logits itself, and "
+        "linear_cross_entropy makes none; patch without it"
+    )
+
+
+class CausalLM(Adapter):
+    def apply(self, part: Part) -> str | None:
+        from transformers.loss.loss_utils import ForCausalLMLoss
+
+        model, request = part.module, part.request
+        if not request.linear_cross_entropy:
+            raise LeftAlone("its LM head and loss are fused with linear_cross_entropy=True")
+        for head in _projections(model.lm_head):
+            if type(head).forward is not nn.Linear.forward or foreign_forward(head) or head.bias is not None:
+                raise ValueError(
+                    "patch_transformers: linear_cross_entropy needs an lm_head that is a plain Linear with no bias, "
+                    f"no adapter and no tensor parallelism, got {head}"
+                )
+            replace_forward(head, _head)
+        if model.loss_function is not ForCausalLMLoss:
+            raise ValueError(
+                "patch_transformers: linear_cross_entropy needs transformers' own loss_function, "
+                f"got {model.loss_function}"
+            )
+        replace(model, "_loss_function", _loss_from_head)
+        only_in_training, is_known = request.linear_cross_entropy == "train", type(model).forward is part.known.forward
+        wrap_forward(model, _FusedLoss(part.argument_names, request.cube_dtype, only_in_training, is_known))
+        return "linear_cross_entropy" + " in training" * only_in_training

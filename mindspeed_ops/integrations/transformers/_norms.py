@@ -2,26 +2,54 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from ...ops.norms import rms_norm, rms_norm_gated
-from ._swap import find, replace_forward
+from ._adapter import Formula, numbers
 
 
-def _rms_norm(module: Any, x: Tensor) -> Tensor:
-    # These models store the weight less one.
-    return rms_norm(x, 1.0 + module.weight.float(), module.eps)
+class Norm(Formula):
+    """Its result has the type of its input."""
+
+    operator = staticmethod(rms_norm)
+
+    def run(self, operator: Any, norm: Any, /, hidden_states: Tensor) -> Any:
+        return operator(hidden_states, norm.weight, norm.variance_epsilon)
+
+    def example(self, module: Any) -> tuple[dict[str, Any], tuple[Tensor, ...]]:
+        # So small that epsilon counts.
+        return {"weight": numbers(8)}, (numbers(2, 8) / 500,)
 
 
-def _rms_norm_gated(module: Any, hidden_states: Tensor, gate: Tensor) -> Any:
-    activation = getattr(module, "activation", "silu")
-    return rms_norm_gated(hidden_states, gate, module.weight, activation=activation, eps=module.variance_epsilon)
+class PromotingNorm(Norm):
+    """Llama's, whose result is float32 if its weight is."""
+
+    def run(self, operator: Any, norm: Any, /, hidden_states: Tensor) -> Any:
+        y = operator(hidden_states, norm.weight, norm.variance_epsilon)
+        return y if y.dtype == norm.weight.dtype else y.to(torch.promote_types(y.dtype, norm.weight.dtype))
 
 
-def patch_norms(model: nn.Module, undo: ExitStack) -> None:
-    for role, forward in (("RMSNorm", _rms_norm), ("RMSNormGated", _rms_norm_gated)):
-        for module in find(model, role):
-            replace_forward(module, forward, undo)
+class ZeroCentredNorm(Norm):
+    """It stores its weight less one."""
+
+    def run(self, operator: Any, norm: Any, /, x: Tensor) -> Any:
+        return operator(x, 1.0 + norm.weight.float(), norm.eps)
+
+
+class UnweightedNorm(Norm):
+    def run(self, operator: Any, norm: Any, /, x: Tensor) -> Any:
+        return operator(x, None, norm.variance_epsilon)
+
+
+class GatedNorm(Formula):
+    operator = staticmethod(rms_norm_gated)
+
+    def run(self, operator: Any, norm: Any, /, hidden_states: Tensor, gate: Tensor) -> Any:
+        activation = getattr(norm, "activation", "silu")
+        return operator(hidden_states, gate, norm.weight, activation=activation, eps=norm.variance_epsilon)
+
+    def example(self, module: Any) -> tuple[dict[str, Any], tuple[Tensor, ...]]:
+        return {"weight": numbers(8)}, (numbers(3, 8) / 500, numbers(8, 3).T.flip(0))

@@ -1,0 +1,140 @@
+"""The experts of a mixture. Nothing here waits for the device.
+
+They go through transformers' table of implementations, since expert parallelism wraps the module's own forward.
+"""
+
+from __future__ import annotations
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._dispatch import outside_the_graph
+from ...ops.experts import moe_w2_reduce, moe_w13
+from ...ops.gemm import grouped_matmul
+from ...ops.swiglu import clipped_swiglu
+from ._adapter import Adapter, LeftAlone, Part, agree, reference_of, trial
+from ._choice import needs_gradient, type_for
+from ._mlp import around_the_limit
+from ._swap import replace
+
+NAME = "mindspeed_ops"
+# The kernels for a few tokens read an expert once for each token that chose it; the grouped product reads it once.
+FEW_TOKENS = 16
+
+
+def _scatter(rows: Tensor, places: Tensor) -> Tensor:
+    """A permutation whose backward is a gather, where that of indexing would accumulate."""
+    return torch.empty_like(rows).index_copy_(0, places, rows)
+
+
+@dataclass(frozen=True)
+class Experts(Adapter):
+    """`gate_up_proj` is `[E, 2I, H]`, gate first, and `down_proj` is `[E, H, I]`."""
+
+    # The attribute that holds the limit, if gate and up are clipped.
+    limit: str | None = None
+
+    def activate(self, operator: Any, experts: Any, gate_up: Tensor) -> Any:
+        return operator(gate_up, 1.0, math.inf if self.limit is None else getattr(experts, self.limit), 0.0)
+
+    def project(self, experts: Any, name: str, rows: Tensor, sizes: Tensor) -> Tensor:
+        return grouped_matmul(rows, getattr(experts, name).to(rows.dtype), sizes)
+
+    def by_token(self, experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        act = self.activate(clipped_swiglu, experts, moe_w13(hidden, experts.gate_up_proj, ids))
+        return moe_w2_reduce(act, experts.down_proj, ids, weights)
+
+    def by_expert(self, experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
+        count = experts.gate_up_proj.shape[0]
+        # Absent experts sort past the last group, where the products and their gradients are zero.
+        sorted_ids, order = ids.masked_fill(ids < 0, count).flatten().long().sort(stable=True)
+        sizes = torch.searchsorted(sorted_ids, torch.arange(count + 1, device=ids.device)).diff()
+        places = _scatter(torch.arange(order.shape[0], device=ids.device), order)
+        rows = _scatter(hidden.to(dtype).repeat_interleave(ids.shape[1], dim=0), places)
+        act = self.activate(clipped_swiglu, experts, self.project(experts, "gate_up_proj", rows, sizes))
+        # Weighting here spares the backward the wider rows that come out of the second product.
+        act = (act * _scatter(weights.reshape(-1, 1), places)).to(dtype)
+        routed = _scatter(self.project(experts, "down_proj", act, sizes), order)
+        return routed.view(*ids.shape, hidden.shape[1]).sum(1, dtype=hidden.dtype)
+
+    def run(self, experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor, cube_dtype: torch.dtype | None) -> Tensor:
+        """An id below zero or past the last expert stands for one on another rank, and adds nothing."""
+        ids = ids.masked_fill((ids < 0) | (ids >= experts.gate_up_proj.shape[0]), -1)
+        if hidden.shape[0] <= FEW_TOKENS and not needs_gradient(
+            hidden, weights, experts.gate_up_proj, experts.down_proj
+        ):
+            return self.by_token(experts, hidden, ids, weights)
+        return self.by_expert(experts, hidden, ids, weights, type_for("grouped_matmul", hidden, cube_dtype))
+
+    def apply(self, part: Part) -> str | None:
+        experts = part.module
+        if not all(hasattr(experts, name) for name in ("config", "is_transposed", "gate_up_proj", "down_proj")):
+            raise LeftAlone("it does not keep its experts in gate_up_proj and down_proj, behind transformers' table")
+        if experts.is_transposed or experts.has_bias or getattr(experts, "has_post_expert_norm", False):
+            raise LeftAlone("its weights are not laid out as this family's are")
+        with trial():
+            gate_up = around_the_limit(4, 8).repeat(1, 2).roll(1, 1)
+            if not agree(experts._apply_gate(gate_up), self.activate(reference_of(clipped_swiglu), experts, gate_up)):
+                raise LeftAlone("its activation differs from clipped_swiglu")
+        _register_during(part.request.undo)
+        replace(experts, "config", _ExpertsConfig(experts.config, self, part.request.cube_dtype))
+        return "grouped_matmul, clipped_swiglu"
+
+
+def _run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    # A model that is not patched may name this implementation in its config.
+    adapter, cube_dtype = getattr(experts.config, "patched_with", (Experts(), None))
+    return adapter.run(experts, hidden_states, top_k_index, top_k_weights, cube_dtype)
+
+
+# The patches that need the registration.
+_users: set[ExitStack] = set()
+
+
+def _implementations() -> Any:
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    # The interface has no call that takes a function out again.
+    return ALL_EXPERTS_FUNCTIONS._global_mapping
+
+
+@outside_the_graph
+def _register() -> str:
+    _implementations()[NAME] = _run_experts
+    return NAME
+
+
+def _release(user: ExitStack) -> None:
+    _users.remove(user)
+    if not _users:
+        _implementations().pop(NAME, None)
+
+
+def _register_during(undo: ExitStack) -> None:
+    _register()
+    if undo not in _users:
+        _users.add(undo)
+        undo.callback(_release, undo)
+
+
+class _ExpertsConfig:
+    """One module's view of a config, which other models may share."""
+
+    def __init__(self, config: Any, adapter: Experts, cube_dtype: torch.dtype | None) -> None:
+        self.shared, self.patched_with = config, (adapter, cube_dtype)
+
+    @property
+    def _experts_implementation(self) -> str:
+        # A copy of a patched model outlives the patch, or is loaded in another process.
+        return _register()
+
+    def __getattr__(self, name: str) -> Any:
+        # Copying and unpickling look for special methods on an object that is still empty.
+        if name == "shared" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.shared, name)

@@ -1,0 +1,72 @@
+"""The forms of transformers' `apply_rotary_pos_emb`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ops.rotary import apply_rotary
+from ._adapter import LeftAlone, agree, numbers, reference_of, trial
+
+
+class Rotary:
+    """Turns the two halves of the first channels. q and k are `[B, H, S, D]`, and the tables `[B or 1, S, R]`."""
+
+    def turn(self, operator: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        """x is `[B, S, H, D]`."""
+        return operator(x, cos, sin)
+
+    def _heads(self, operator: Any, x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int) -> Any:
+        if unsqueeze_dim == 2:
+            return self.turn(operator, x, cos, sin)
+        return self.turn(operator, x.transpose(1, 2), cos, sin).transpose(1, 2)
+
+    def run(self, operator: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
+        return self._heads(operator, q, cos, sin, unsqueeze_dim), self._heads(operator, k, cos, sin, unsqueeze_dim)
+
+    def example(self) -> tuple[Tensor, ...]:
+        angles = numbers(1, 3, 4).repeat(1, 1, 2)
+        return numbers(2, 2, 3, 8), numbers(2, 1, 3, 8), angles.cos(), angles.sin()
+
+    def require_match(self, theirs: Any) -> None:
+        with trial():
+            if not agree(theirs(*self.example()), self.run(reference_of(apply_rotary), *self.example())):
+                raise LeftAlone("its rotary embedding differs from apply_rotary")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.run(apply_rotary, *args, **kwargs)
+
+
+class HalfTableRotary(Rotary):
+    """gpt-oss's tables hold each angle once."""
+
+    def run(self, operator: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
+        return super().run(operator, q, k, torch.cat([cos, cos], -1), torch.cat([sin, sin], -1), unsqueeze_dim)
+
+    def example(self) -> tuple[Tensor, ...]:
+        q, k, cos, sin = super().example()
+        return q, k, cos[..., :4], sin[..., :4]
+
+
+class DeinterleavingRotary(Rotary):
+    """DeepSeek-V3's takes adjacent pairs, and gives halves."""
+
+    def turn(self, operator: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        return operator(x.unflatten(-1, (-1, 2)).mT.flatten(-2), cos, sin)
+
+
+class TrailingRotary(Rotary):
+    """DeepSeek-V4's turns adjacent pairs of the last channels, of one tensor."""
+
+    def turn(self, operator: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        kept, turned = x.split([x.shape[-1] - cos.shape[-1], cos.shape[-1]], dim=-1)
+        return torch.cat([kept, operator(turned, cos, sin, True)], dim=-1)
+
+    def run(self, operator: Any, x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:  # type: ignore[override]
+        return self._heads(operator, x, cos, sin, unsqueeze_dim)
+
+    def example(self) -> tuple[Tensor, ...]:
+        angles = numbers(1, 3, 2).repeat_interleave(2, dim=-1)
+        return numbers(2, 2, 3, 8), angles.cos(), angles.sin()

@@ -1,0 +1,166 @@
+"""Every row of the table of patch_transformers, held to the unpatched model."""
+
+import copy
+import sys
+
+import pytest
+import torch
+import transformers
+from families import FAMILIES, build
+from harness import DEVICE
+from qwen import HALF, assert_near, counting, gradients, snapshot, step, tokens
+
+from mindspeed_ops import patch_transformers
+from mindspeed_ops.integrations.transformers import _table
+
+
+def test_each_row_has_a_model_here():
+    assert set(FAMILIES) == set(_table.FAMILIES)
+
+
+def generate(model, ids):
+    mask = torch.ones_like(ids)
+    mask[1, :3] = 0
+    options = {"max_new_tokens": 4, "pad_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
+    return model.generate(ids, attention_mask=mask, **options)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_gradients_and_generation_match_and_undo_restores(family):
+    model, ids = build(family).eval(), tokens(2, 70)
+    expected, logits, generated = step(model, ids)[0], model(ids).logits, generate(model, ids[:, :9])
+    before, keys = snapshot(model), list(model.state_dict())
+
+    patch = patch_transformers(model, linear_cross_entropy=True, **HALF)
+    got, kernels = step(model, ids)
+    pairs = FAMILIES[family][1]
+    wanted = {f"{name}_{way}": count for name, count in pairs.items() for way in ("forward", "backward")}
+    assert kernels == wanted | {"linear_cross_entropy_forward": 1, "loss_scale": 2}
+    assert_near([*got, model(ids).logits], [*expected, logits])
+    with counting() as kernels:
+        output = generate(model, ids[:, :9])
+    assert kernels["norm_forward"] > 3 * pairs["norm"]
+    assert torch.equal(output.sequences, generated.sequences)
+    assert_near(output.logits, generated.logits)
+    assert list(model.state_dict()) == keys
+
+    patch.undo()
+    patch.undo()
+    assert snapshot(model) == before
+    assert not step(model, ids)[1]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_a_packed_batch_is_kept_apart_or_refused(family):
+    model, ids = build(family).eval(), tokens(1, 24)
+    expected = torch.cat([model(part).logits for part in ids.split([9, 1, 14], dim=1)], dim=1)
+    packed = {"cu_seqlens": torch.tensor([0, 9, 10, 24]).to(DEVICE)}
+    with patch_transformers(model, **HALF):
+        if family in ("deepseek_v4", "glm5_next") or (family, transformers.__version__) == ("gpt_oss", "5.2.0"):
+            with pytest.raises(ValueError, match="would mix packed sequences"):
+                model(ids, **packed)
+        else:
+            assert_near([model(ids, **packed).logits], [expected])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("autocast", [False, True], ids=["bf16", "autocast"])
+def test_sixteen_bit_types_come_out_as_unpatched(family, autocast):
+    model, ids = build(family).to(torch.float32 if autocast else torch.bfloat16), tokens(1, 20)
+
+    @torch.autocast(DEVICE, torch.bfloat16, enabled=autocast)
+    def results():
+        output = model(ids, use_cache=False, output_hidden_states=True)
+        return [output.logits, *output.hidden_states]
+
+    expected = results()
+    with patch_transformers(model):
+        assert_near(results(), expected, 0.1)
+
+
+def test_the_handle_tells_what_was_patched_and_what_was_left():
+    model = build("llama", hidden_act="gelu")
+    model.model.layers[1].input_layernorm = torch.nn.RMSNorm(48)
+    with patch_transformers(model) as patch:
+        assert [" ".join(line.split()) for line in str(patch).splitlines()] == [
+            "Patched:",
+            "1 LlamaModel packed batches",
+            "2 LlamaAttention apply_rotary",
+            "4 LlamaRMSNorm rms_norm",
+            "Left as it was:",
+            "1 LlamaForCausalLM its LM head and loss are fused with linear_cross_entropy=True",
+            "2 LlamaMLP its maths differs from clipped_swiglu",
+            "1 RMSNorm it is not in the table",
+        ]
+        assert patch.patched["model.norm"] == "rms_norm"
+        assert "model.layers.0.mlp" in patch.left
+
+
+def override(model, monkeypatch):
+    norm = model.model.norm
+    norm.__class__ = type("Doubled", (type(norm),), {"forward": lambda self, x: 2 * x})
+    return "model.norm", "it overrides the forward of Qwen3MoeRMSNorm"
+
+
+def wrap(model, monkeypatch):
+    router = model.model.layers[1].mlp.gate
+    theirs = router.forward
+    router.forward = lambda hidden: theirs(-hidden)
+    return "model.layers.1.mlp.gate", "other code has replaced its forward"
+
+
+def recentre(model, monkeypatch):
+    norm = type(model.model.norm)
+    monkeypatch.setattr(norm, "forward", lambda self, x, theirs=norm.forward: theirs(self, x) + x)
+    return "model.norm", "its maths differs from rms_norm"
+
+
+def turn_back(model, monkeypatch):
+    file = sys.modules[type(model).__module__]
+    monkeypatch.setattr(file, "rotate_half", lambda x, theirs=file.rotate_half: -theirs(x))
+    return "model.layers.0.self_attn", "its rotary embedding differs from apply_rotary"
+
+
+def activate_otherwise(model, monkeypatch):
+    model.model.layers[1].mlp.experts.act_fn = torch.nn.GELU()
+    return "model.layers.1.mlp.experts", "its activation differs from clipped_swiglu"
+
+
+@pytest.mark.parametrize("change", [override, wrap, recentre, turn_back, activate_otherwise])
+def test_a_part_with_a_known_name_and_other_maths_is_left_alone(change, monkeypatch):
+    model, ids = build("qwen3_moe"), tokens(1, 20)
+    name, reason = change(model, monkeypatch)
+    expected = model(ids).logits
+    with patch_transformers(model, **HALF) as patch:
+        assert patch.left[name] == reason
+        assert_near([model(ids).logits], [expected])
+
+
+def test_a_family_that_is_not_in_the_table_is_refused():
+    config = transformers.GemmaConfig(**FAMILIES["qwen2"][0])
+    with pytest.raises(ValueError, match=r"a family that it knows \(llama, mistral, .*\), got GemmaForCausalLM"):
+        patch_transformers(transformers.GemmaForCausalLM(config))
+
+
+def test_patching_needs_no_weights_and_draws_no_random_numbers():
+    config, state = build("qwen3_next").config, torch.get_rng_state()
+    with torch.device("meta"), torch.autocast("cpu"):
+        patch = patch_transformers(transformers.Qwen3NextForCausalLM(config), linear_cross_entropy=True)
+    patch.undo()
+    assert not patch.left
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_copy_with_gradient_checkpointing_runs_each_layer_twice(family):
+    model, ids = build(family).train(), tokens(1, 20)
+    with patch_transformers(model, **HALF):
+        expected, once = step(model, ids)
+        twin = copy.deepcopy(model)
+    twin.gradient_checkpointing_enable({"use_reentrant": False})
+    with counting() as kernels:
+        got = gradients(twin, twin(input_ids=ids, labels=ids).loss)
+    assert kernels["clipped_swiglu_forward"] == 2 * once["clipped_swiglu_forward"]
+    assert_near(got, expected[1:], 1e-5)
