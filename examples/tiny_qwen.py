@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,14 +38,7 @@ def build_model(seed: int = 0) -> Any:
     return Qwen3NextForCausalLM(config)
 
 
-def read_text(path: Path | None) -> Tensor:
-    """A file's bytes. Without one, the language reference that Python ships for `help()`."""
-    if path is None:
-        from pydoc_data.topics import topics
-
-        data = "\n".join(topics.values()).encode()
-    else:
-        data = path.read_bytes()
+def as_tokens(data: bytes) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
 
 

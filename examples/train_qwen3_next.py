@@ -9,12 +9,12 @@ import argparse
 import os
 import statistics
 import time
-from pathlib import Path
 
 import torch
 import transformers
 from generation import generate, replay
-from tiny_qwen import build_model, draw_batch, read_text
+from options import add_training_options, positive, text_of
+from tiny_qwen import as_tokens, build_model, draw_batch
 
 import mindspeed_ops
 
@@ -51,33 +51,18 @@ class Trainer:
         return statistics.mean(self.losses[-steps:]), 1000 * statistics.median(self.seconds[-steps:])
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number above zero, got {text!r}")
-    return int(text)
-
-
 def parse_options() -> tuple[argparse.Namespace, torch.Tensor]:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", nargs="?", type=Path, help="a text file (default: Python's own language reference)")
-    parser.add_argument("--steps", type=positive, default=60)
-    parser.add_argument("--batch-size", type=positive, default=8)
-    parser.add_argument("--length", type=positive, default=128, help="bytes in a sequence")
-    parser.add_argument("--learning-rate", type=float, default=2e-3)
+    add_training_options(parser, steps=60, batch_size=8, length=128, learning_rate=2e-3)
     parser.add_argument("--generate", type=positive, default=64, help="bytes to generate after training")
     precision = parser.add_mutually_exclusive_group()
     for name in ("bf16", "fp32"):
         precision.add_argument(f"--{name}", dest="precision", action="store_const", const=name, help=PRECISIONS[name])
     parser.set_defaults(precision="mixed")
     options = parser.parse_args()
-    try:
-        text = read_text(options.text)
-    except OSError as error:
-        parser.error(f"cannot read {options.text}: {error.strerror}")
+    text = as_tokens(text_of(parser, options))
     if not 2 <= options.length <= len(text):
         parser.error(f"--length must be from 2 to the {len(text)} bytes of the text, got {options.length}")
-    if not options.learning_rate > 0:
-        parser.error(f"--learning-rate must be above zero, got {options.learning_rate}")
     return options, text
 
 

@@ -4,7 +4,8 @@ import os
 import sys
 
 import torch
-from tiny_qwen import build_model, draw_batch, read_text
+from options import read_bytes
+from tiny_qwen import as_tokens, build_model, draw_batch
 from torch import distributed
 
 import mindspeed_ops
@@ -16,7 +17,7 @@ mindspeed_ops.patch_transformers(model, linear_cross_entropy=True, cube_dtype=to
 before = [parameter.detach().clone() for parameter in model.parameters()]
 parallel = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-text, generator = read_text(None), torch.Generator().manual_seed(0)
+text, generator = as_tokens(read_bytes(None)), torch.Generator().manual_seed(0)
 for _ in range(3):
     share = draw_batch(text, 4, 48, generator).chunk(ranks)[rank]
     optimizer.zero_grad()

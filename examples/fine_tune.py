@@ -1,0 +1,174 @@
+"""Fine-tunes a pretrained model on a text file with transformers' Trainer: once as it is, and once patched.
+
+Under torchrun, the ranks share the model with FSDP2.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import os
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from options import add_training_options, text_of
+from torch import distributed
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import mindspeed_ops
+
+DEVICE = mindspeed_ops.get_available_device()
+RANKS, IS_FIRST = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK", "0") == "0"
+# The first step makes the optimizer's state, so the second shows a step's own memory.
+MEMORY_STEP = 2
+
+
+@dataclass
+class Meter(transformers.TrainerCallback):  # type: ignore[misc]
+    losses: list[float] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    peak_bytes: int = 0
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step + 1 == MEMORY_STEP and DEVICE == "cpu":
+            # A CPU's allocator keeps no statistics.
+            self._profile = torch.autograd.profiler.profile(profile_memory=True).__enter__()
+        elif state.global_step + 1 == MEMORY_STEP:
+            torch.get_device_module(DEVICE).reset_peak_memory_stats()
+            self._held = torch.get_device_module(DEVICE).memory_allocated()
+        self._start = time.perf_counter()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        torch.get_device_module(DEVICE).synchronize()
+        if state.global_step != MEMORY_STEP:
+            self.seconds.append(time.perf_counter() - self._start)
+        elif DEVICE == "cpu":
+            self._profile.__exit__(None, None, None)
+            events = [event for event in self._profile.kineto_results.events() if event.name() == "[memory]"]
+            changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+            self.peak_bytes = max(itertools.accumulate(changes, initial=0))
+        else:
+            self.peak_bytes = torch.get_device_module(DEVICE).max_memory_allocated() - self._held
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        self.losses += [logs["loss"]] if "loss" in logs else []
+
+    def row(self, name: str) -> str:
+        ms = 1000 * statistics.median(self.seconds[1:] or self.seconds)
+        return f"{name:9}  {self.losses[0]:10.4f}  {self.losses[-1]:9.4f}  {ms:9.0f}  {self.peak_bytes / 2**20:16.0f}"
+
+
+def say(*lines: object) -> None:
+    if IS_FIRST:
+        print(*lines, sep="\n", flush=True)
+
+
+def shard(model: Any, bf16: bool) -> None:
+    mesh, policy = init_device_mesh(DEVICE, (RANKS,)), MixedPrecisionPolicy(torch.bfloat16 if bf16 else None)
+    for layer in model.get_decoder().layers:
+        fully_shard(layer, mesh=mesh, mp_policy=policy)
+    fully_shard(model, mesh=mesh, mp_policy=policy)
+    # Or accelerate would wrap it in DDP. Its own FSDP does not run on CPUs.
+    model._is_accelerate_prepared = True
+
+
+def save(model: Any, tokenizer: Any, folder: Path) -> None:
+    whole = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    weights = get_model_state_dict(model, options=whole) if RANKS > 1 else None
+    if IS_FIRST:
+        model.save_pretrained(folder, state_dict=weights)
+        tokenizer.save_pretrained(folder)
+
+
+def train(model: Any, rows: torch.Tensor, options: argparse.Namespace) -> Meter:
+    meter = Meter()
+    with tempfile.TemporaryDirectory() as unused:
+        arguments = transformers.TrainingArguments(
+            unused,
+            max_steps=options.steps,
+            per_device_train_batch_size=options.batch_size,
+            learning_rate=options.learning_rate,
+            bf16=not options.fp32 and RANKS == 1,
+            use_cpu=DEVICE == "cpu",
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+        )
+        if RANKS > 1:
+            shard(model, not options.fp32)
+        data = [{"input_ids": row, "labels": row} for row in rows]
+        transformers.Trainer(model, arguments, train_dataset=data, callbacks=[meter]).train()
+    return meter
+
+
+def load(name: str) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def patch(model: Any, options: argparse.Namespace) -> Any:
+    cube_dtype = torch.bfloat16 if options.fp32 else None
+    return mindspeed_ops.patch_transformers(model, linear_cross_entropy="train", cube_dtype=cube_dtype)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_training_options(parser, steps=10, batch_size=1, length=256, learning_rate=5e-5)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
+    parser.add_argument("--output", type=Path, help="a new folder for the model that the patched run has trained")
+    parser.add_argument("--fp32", action="store_true", help="no bf16 autocast, for a CPU without bf16 instructions")
+    return parser
+
+
+def main() -> None:
+    parser = make_parser()
+    options = parser.parse_args()
+    if options.steps < MEMORY_STEP:
+        parser.error(f"--steps must be at least {MEMORY_STEP}, got {options.steps}")
+    if options.output and options.output.exists() and (options.output.is_file() or any(options.output.iterdir())):
+        parser.error(f"--output must be a new or an empty folder, and {options.output} is neither")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    try:
+        text = text_of(parser, options).decode("utf-8-sig")
+        tokenizer, model = transformers.AutoTokenizer.from_pretrained(options.model), load(options.model)
+        # A model that cannot be patched is refused before any training.
+        with patch(model, options) as patched:
+            say(patched)
+        if options.output:
+            options.output.mkdir(parents=True, exist_ok=True)
+    except UnicodeDecodeError as error:
+        parser.error(f"{options.text} must be UTF-8 text: {error}")
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot fine-tune {options.model}: {error}")
+    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+    if not 2 <= options.length <= len(tokens):
+        parser.error(f"--length must be from 2 to the {len(tokens)} tokens of the text, got {options.length}")
+    rows = tokens.unfold(0, options.length, options.length)
+
+    plain = train(model, rows, options)
+    model = load(options.model)
+    with patch(model, options):
+        ours = train(model, rows, options)
+    say(
+        f"{options.model}, {RANKS} x {options.batch_size} x {options.length} tokens a step, on {DEVICE}",
+        f"{'':9}  first loss  last loss  ms a step  a step's peak MiB",
+        plain.row("unpatched"),
+        ours.row("patched"),
+    )
+    if options.output:
+        save(model, tokenizer, options.output)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    finally:
+        if distributed.is_initialized():
+            distributed.destroy_process_group()

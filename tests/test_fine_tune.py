@@ -1,0 +1,111 @@
+"""examples/fine_tune.py, and the pretrained model that it defaults to."""
+
+import importlib
+import re
+import sys
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from families import build
+from harness import DEVICE
+from processes import ROOT, TARGET, torchrun
+from qwen import assert_near, counting
+
+from mindspeed_ops import patch_transformers
+
+EXAMPLE = ROOT / "examples/fine_tune.py"
+WORDS = ["the", "kernel", "reads", "a", "tile", ",", "and", "the", "cube", "multiplies", "it", "."]
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    pytest.importorskip("accelerate")
+    vocabulary = {word: index for index, word in enumerate(dict.fromkeys(["?", *WORDS]))}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "model")
+    build("llama", tie_word_embeddings=True).save_pretrained(tmp_path / "model")
+    (tmp_path / "my text.txt").write_text(" ".join(WORDS * 20))
+    return [tmp_path / "my text.txt", "--model", tmp_path / "model", "--length", 24, "--learning-rate", 0.01]
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLE.parent)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", [EXAMPLE.name, *map(str, arguments)])
+        importlib.import_module(EXAMPLE.stem).main()
+
+    return call
+
+
+def check(output, folder):
+    plain, ours = (
+        list(map(float, re.search(rf"^{row} +(.*)$", output, re.M)[1].split())) for row in ("unpatched", "patched")
+    )
+    assert ours[:2] == pytest.approx(plain[:2], abs=0.05)
+    assert ours[1] < ours[0] - 1
+    assert ours[2] > 0
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(" ".join(WORDS * 2), return_tensors="pt").input_ids
+    assert transformers.AutoModelForCausalLM.from_pretrained(folder)(ids, labels=ids).loss < ours[1] + 0.05
+
+
+@pytest.mark.parametrize("flags", [[], ["--fp32"]])
+def test_both_runs_learn_alike_and_the_result_is_saved(example, arguments, tmp_path, capsys, flags):
+    with counting() as kernels:
+        example(*arguments, "--steps", 6, "--output", tmp_path / "tuned", *flags)
+    assert kernels["linear_cross_entropy_forward"] == 6
+    check(capsys.readouterr().out, tmp_path / "tuned")
+
+
+@pytest.mark.skipif(TARGET != "host", reason="gloo trains on CPU tensors")
+def test_two_ranks_with_fsdp2(arguments, tmp_path):
+    output = torchrun(2, EXAMPLE, *arguments, "--steps", 6, "--output", tmp_path / "tuned").stdout
+    assert output.count("2 x 1 x 24 tokens a step") == 1
+    check(output, tmp_path / "tuned")
+
+
+def test_what_it_cannot_use(example, arguments, tmp_path, capsys):
+    (tmp_path / "binary").write_bytes(b"\xff\xfe\x00")
+    gemma = transformers.GemmaConfig(vocab_size=64, hidden_size=8, intermediate_size=8, num_hidden_layers=1)
+    cases = {
+        "must be UTF-8 text": [tmp_path / "binary", *arguments[1:]],
+        "No such file": [tmp_path / "missing", *arguments[1:]],
+        "the 240 tokens of the text, got 241": [*arguments, "--length", 241],
+        "must be a new or an empty folder": [*arguments, "--output", tmp_path / "model"],
+        "--steps must be at least 2": [*arguments, "--steps", 1],
+        "must be of a family that it knows": arguments,
+    }
+    for message, case in cases.items():
+        if case is arguments:
+            transformers.GemmaForCausalLM(gemma).save_pretrained(tmp_path / "model")
+        with pytest.raises(SystemExit, match="2"):
+            example(*case)
+        assert message in capsys.readouterr().err
+
+
+@torch.no_grad()
+def test_the_pretrained_model_generates_the_same_text():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+    except OSError as error:
+        pytest.skip(f"the hub cannot be reached: {error}")
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt").to(DEVICE)
+
+    def answer():
+        output = model.generate(**prompt, max_new_tokens=8, output_logits=True, return_dict_in_generate=True)
+        return tokenizer.decode(output.sequences[0, prompt["input_ids"].shape[1] :]), output.logits
+
+    expected, logits = answer()
+    with patch_transformers(model), counting() as kernels:
+        text, got = answer()
+    assert "Paris" in text
+    assert text == expected
+    assert_near(got, logits, 1e-4)
+    assert [kernels[f"{name}_forward"] for name in ("norm", "rotary", "clipped_swiglu")] == [8 * 61, 8 * 60, 8 * 30]
