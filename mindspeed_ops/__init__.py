@@ -33,7 +33,7 @@ from .ops.gemm import (
 from .ops.lm_head import linear_cross_entropy
 from .ops.norms import l2norm, l2norm_bwd, l2norm_fwd, npu_add_rms_norm_bias, rms_norm, rms_norm_gated
 from .ops.paged import kv_block_transfer, paged_kv_gather
-from .ops.rotary import inplace_rope
+from .ops.rotary import apply_rotary, inplace_rope
 from .ops.swiglu import clipped_swiglu
 from .ops.topk import moe_topk_softmax, topk_softmax
 from .stand_ins import provide
@@ -52,6 +52,7 @@ __version__ = _bootstrap.runtime.manifest.version if _bootstrap.runtime.manifest
 __all__ = [
     "FusedCrossEntropyLossFunction",
     "InPlaceError",
+    "apply_rotary",
     "autocast_custom_bwd",
     "autocast_custom_fwd",
     "bf16_gemm_nn",
