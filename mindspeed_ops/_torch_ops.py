@@ -21,8 +21,12 @@ _TYPES = {
     "bool": "bool",
     "str": "str",
     "torch.dtype": "ScalarType",
+    "Sequence[int]": "SymInt[]",
+    "tuple[int, int]": "SymInt[2]",
+    # A schema has no unions, so through torch.ops this must be a tensor.
+    "Tensor | int": "Tensor",
 }
-_DEFAULTS = {torch.float32: "float"}
+_DEFAULTS = {torch.float32: "float", (-1, -1): "[-1, -1]"}
 # PyTorch takes each registration once, so this outlives a reload of the package.
 # It is made two calls deep in a string, because a Library takes its callers' file names, and only in UTF-8.
 library: torch.library.Library = process.get("library") or eval(

@@ -149,8 +149,10 @@ def test_numpy_scalars_serve_as_numbers(name):
 
 
 def test_each_tensor_is_checked_and_named(name):
-    arguments = plain(sample(name))
-    for key in [key for key, value in arguments.items() if torch.is_tensor(value)]:
+    arguments, annotations = plain(sample(name)), OPERATORS[name].function.__annotations__
+    for key in [
+        key for key, value in arguments.items() if torch.is_tensor(value) and "Sequence" not in annotations[key]
+    ]:
         with torch.no_grad(), pytest.raises(TypeError, match=f"{name}: {key} must be a tensor, got list"):
             OPERATORS[name].function(**arguments | {key: [1]})
 
