@@ -43,11 +43,12 @@ bool Prefetches(const GemmPlan& plan) {
 // binds in any case. Otherwise the vector cores add.
 bool AddsToD(const GemmPlan& plan) {
     const int64_t groups = plan.grouping == Grouping::kDepthCounts ? plan.groupCount : 1;
-    return plan.c == plan.d.address && plan.dType == kFloat32 && plan.k * plan.terms <= groups * 2 * kGemmDepth;
+    return plan.c == plan.d.address && plan.multiplier == 0 && plan.dType == kFloat32 &&
+           plan.k * plan.terms <= groups * 2 * kGemmDepth;
 }
 
 GemmPlan Plan(DirectCall& call, const char* op, const Gemm& gemm) {
-    const auto& [a, b, d, c, grouping, groups, runningTotals, heads] = gemm;
+    const auto& [a, b, d, c, grouping, groups, runningTotals, heads, multiplier, divisor] = gemm;
     GemmPlan plan{};
     plan.m = a.size(-2);
     plan.n = b.size(-1);
@@ -59,6 +60,8 @@ GemmPlan Plan(DirectCall& call, const char* op, const Gemm& gemm) {
     plan.c = call.Reads("c", c);
     plan.d = {call.Writes("d", d), plan.m > 1 ? d.stride(-2) : d.size(-1), d.dim() == 3 ? d.stride(0) : 0, false};
     plan.groups = call.Reads("the groups", Dense(groups));
+    plan.multiplier = call.Reads("the multiplier", multiplier);
+    plan.divisor = call.Reads("the divisor", divisor);
     plan.groupCount = grouping == Grouping::kSplitHeads ? plan.n / (heads.left + heads.right)
                       : d.dim() == 3                    ? d.size(0)
                       : groups                          ? b.size(0)
@@ -86,7 +89,7 @@ int64_t CountTasks(const GemmPlan& plan) {
 }
 
 bool HandsOver(const GemmPlan& plan) {
-    return (plan.cType != kAbsent && !plan.addsToD) ||
+    return (plan.cType != kAbsent && !plan.addsToD) || plan.multiplier != 0 ||
            (plan.n | plan.heads.left | plan.heads.right) % kPitchMultiple != 0;
 }
 

@@ -20,6 +20,9 @@ struct Gemm {
     // Whether `groups` holds where each group ends, in place of its count.
     bool runningTotals = false;
     HeadSplit heads = {};
+    // Two float scalars, or neither. Their quotient scales d before it is rounded.
+    OptionalTensor multiplier = {};
+    OptionalTensor divisor = {};
 };
 
 inline int64_t CeilDiv(int64_t total, int64_t part) {

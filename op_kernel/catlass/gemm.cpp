@@ -48,7 +48,9 @@ private:
 class VectorWorker {
 public:
     __aicore__ __inline__ VectorWorker(AscendC::TPipe& pipe, const GemmLaunch& launch)
-        : epilogue_(pipe, launch.products), prefetcher_(pipe) {}
+        : io_(pipe),
+          epilogue_(launch.products, io_, AllocateFloats(pipe, Epilogue<TileIo>::kScratchFloats)),
+          prefetcher_(pipe) {}
 
     __aicore__ __inline__ void Visit(const GemmPlan& plan, const GemmTile& tile, const GemmTile& product) {
         if (plan.prefetches) prefetcher_.Fetch(plan, tile, product);
@@ -58,7 +60,8 @@ public:
     __aicore__ __inline__ void Close() { prefetcher_.Close(); }
 
 private:
-    Epilogue epilogue_;
+    TileIo io_;
+    Epilogue<TileIo> epilogue_;
     Prefetcher prefetcher_;
 };
 

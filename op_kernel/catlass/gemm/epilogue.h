@@ -1,7 +1,7 @@
 // How a GEMM's tiles reach d.
 //
 // The cube writes d itself, or adds to it. It hands a tile of floats to the vector cores, which take half the rows
-// each, if they are to add c, or if the tile ends inside a fractal. They also write what has no product.
+// each, if they are to add c or to scale, or if the tile ends inside a fractal. They also write what has no product.
 #pragma once
 
 #include "../../common/tile_io.h"
@@ -10,6 +10,10 @@
 #include "products.h"
 
 namespace mindspeed_ops {
+
+__aicore__ __inline__ float ReadFloat(uint64_t address) {
+    return Global<float>(At(address)).GetValue(0);
+}
 
 // The tile's part of c or d.
 __aicore__ __inline__ Matrix ResultPart(const GemmPlan& plan, const GemmTile& tile, uint64_t address, FloatType type) {
@@ -22,7 +26,7 @@ public:
     __aicore__ __inline__ explicit HandOver(const Region& slots) : CrossCoreRing(0, kGemmHandOvers), slots_(slots) {}
 
     __aicore__ __inline__ static bool Takes(const GemmPlan& plan, const GemmTile& tile) {
-        return (plan.cType != kAbsent && !plan.addsToD) || tile.N() % kPitchMultiple != 0;
+        return (plan.cType != kAbsent && !plan.addsToD) || plan.multiplier != 0 || tile.N() % kPitchMultiple != 0;
     }
 
     __aicore__ __inline__ Matrix Next(const GemmTile& tile) {
@@ -39,19 +43,21 @@ private:
     Region slots_;
 };
 
-// The vector cores' side.
+// The vector cores' side. `Io` reads and writes bands as TileIo does, and `scratch` has room for two of them.
+template <typename Io>
 class Epilogue {
 public:
-    __aicore__ __inline__ Epilogue(AscendC::TPipe& pipe, const Region& products)
-        : handOver_(products),
-          io_(pipe),
-          sum_(AllocateFloats(pipe, TileIo::kElements + kBankSkewFloats)),
-          product_(AllocateFloats(pipe, TileIo::kElements)) {}
+    static constexpr uint32_t kScratchFloats = 2 * TileIo::kElements + kBankSkewFloats;
+
+    __aicore__ __inline__ Epilogue(const Region& products, Io& io, const Floats& scratch)
+        : handOver_(products), io_(io), sum_(scratch), product_(scratch[TileIo::kElements + kBankSkewFloats]) {}
 
     // For each of the block's tiles, in order.
     __aicore__ __inline__ void Finish(const GemmPlan& plan, const GemmTile& tile) {
         const bool hasProduct = !tile.depth.Empty();
-        if (hasProduct ? !HandOver::Takes(plan, tile) : plan.c == plan.d.address && plan.cType == plan.dType) return;
+        const bool keepsD = plan.c == plan.d.address && plan.multiplier == 0;
+        if (hasProduct ? !HandOver::Takes(plan, tile) : keepsD) return;
+        const float scale = plan.multiplier == 0 ? 1.0f : ReadFloat(plan.multiplier) / ReadFloat(plan.divisor);
         const Matrix c = ResultPart(plan, tile, plan.c, plan.cType);
         const Matrix d = ResultPart(plan, tile, plan.d.address, plan.dType);
         const Matrix product = hasProduct ? handOver_.Next(tile) : Matrix{nullptr, 0, kAbsent};
@@ -64,6 +70,7 @@ public:
                 io_.Read(product_, product, band);
                 AscendC::Add(sum_, sum_, product_, band.Count());
             }
+            if (plan.multiplier != 0) AscendC::Muls(sum_, sum_, scale, band.Count());
             io_.Write(d, sum_, band);
         }
         if (hasProduct) handOver_.EndDrain();
@@ -71,7 +78,7 @@ public:
 
 private:
     HandOver handOver_;
-    TileIo io_;
+    Io& io_;
     Floats sum_;
     Floats product_;
 };

@@ -55,6 +55,9 @@ struct GemmPlan {
     GemmOperand d;
     uint64_t c;
     uint64_t groups;
+    // Two floats, both present or both absent. Their quotient scales d before it is rounded.
+    uint64_t multiplier;
+    uint64_t divisor;
     int64_t m;
     int64_t n;
     int64_t k;
