@@ -1,3 +1,12 @@
 """The public names of the attention operators."""
 
-__all__: list[str] = []
+from .integrations.transformers._attention import register as register_transformers_attention
+from .ops.attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, fused_paged_prefill
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "fused_paged_prefill",
+    "register_transformers_attention",
+]

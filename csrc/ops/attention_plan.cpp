@@ -1,0 +1,215 @@
+#include "attention.h"
+#include "partials.h"
+
+namespace mindspeed_ops::attention {
+
+// Tilings aim at a 910B1 whatever the chip.
+constexpr int64_t kNominalBlocks = 24;
+
+HeadTensor LayoutOf(uint64_t address, const Tensor& tensor, FloatType type) {
+    return {address, tensor.dim() == 4 ? tensor.stride(0) : 0, tensor.stride(-3), tensor.stride(-2), type};
+}
+
+// [outer, head, token] as a tensor of one channel.
+Tensor AsHeads(const Tensor& lse) {
+    return lse.transpose(-1, -2).unsqueeze(-1);
+}
+
+HeadTensor HeadCall::ReadsHeads(const char* name, const Tensor& given) {
+    Tensor tensor = device::Plain(given);
+    if (tensor.stride(-1) != 1 && tensor.size(-1) > 1) tensor = Dense(tensor);
+    return LayoutOf(Reads(name, tensor), tensor, TypeOf(name, tensor));
+}
+
+HeadTensor HeadCall::WritesHeads(const char* name, const Tensor& tensor) {
+    return LayoutOf(Writes(name, tensor), tensor, TypeOf(name, tensor));
+}
+
+IndexTensor HeadCall::ReadsIndices(const char* name, const OptionalTensor& tensor) {
+    return {Reads(name, Dense(tensor)), IndexBytes(tensor)};
+}
+
+AttentionShape HeadCall::ShapeOf(const Inputs& in) {
+    const auto side = [](int64_t keys) { return keys < 0 ? kUnbounded : std::min(keys, kUnbounded); };
+    AttentionShape shape{};
+    CacheLayout& cache = shape.cache;
+    cache.starts = ReadsIndices("cache_leftpad", in.cache.starts);
+    cache.lengths = ReadsIndices("cache_seqlens", in.cache.lengths);
+    cache.rows = ReadsIndices("cache_batch_idx", in.cache.rows);
+    cache.pages = ReadsIndices("block_table", in.cache.pages);
+    cache.added = in.cache.added;
+    cache.outers = in.k.size(0);
+    cache.capacity = cache.pageTokens = in.k.size(-3);
+    if (in.cache.pages) {
+        cache.pagesPerSequence = in.cache.pages->size(-1);
+        cache.capacity = cache.outers > 0 ? cache.pagesPerSequence * cache.pageTokens : 0;
+    }
+    shape.sequences = in.queryOffsets ? in.queryOffsets->size(0) - 1 : in.q.dim() == 4 ? in.q.size(0) : 1;
+    shape.queries = {ReadsIndices("cu_seqlens_q", in.queryOffsets), in.q.size(-3)};
+    shape.keys = {ReadsIndices("cu_seqlens_k", in.keyOffsets),
+                  in.cache.pages && in.keyOffsets ? kUnbounded : cache.capacity};
+    shape.endToken = kUnbounded;
+    shape.keyHeads = in.k.size(-2);
+    shape.group = in.q.size(-2) / shape.keyHeads;
+    shape.keyDim = in.q.size(-1);
+    shape.valueDim = in.v.size(-1);
+    shape.left = side(in.scoring.left);
+    shape.right = side(in.scoring.right);
+    return shape;
+}
+
+Outputs OutputsOf(const Inputs& in) {
+    std::vector<c10::SymInt> shape = in.q.sym_sizes().vec();
+    shape.back() = in.v.sym_size(-1);
+    const Tensor out = Output(in.q, shape, in.q.scalar_type());
+    shape.pop_back();
+    std::swap(shape.back(), shape[shape.size() - 2]);
+    return {out, Output(in.q, shape, at::kFloat)};
+}
+
+Gradients GradientsOf(const Inputs& in) {
+    return {OutputLike(in.q), OutputLike(in.k), OutputLike(in.v), GradientOf(in.sinks, in.q)};
+}
+
+Attention::Attention(const char* op, const Inputs& in) : call(op, in.q), q_(in.q) {
+    plan.shape = call.ShapeOf(in);
+    plan.q = call.ReadsHeads("q", in.q);
+    plan.k = call.ReadsHeads("k", in.k);
+    plan.v = call.ReadsHeads("v", in.v);
+    plan.allQueries = in.q.size(-3) * (in.q.dim() == 4 ? in.q.size(0) : 1);
+    plan.scale = in.scoring.scale;
+    plan.softcap = in.scoring.softcap;
+    if (!in.sinks) return;
+    const int64_t heads = plan.shape.keyHeads, group = plan.shape.group, repeats = 1 + CeilDivide(kMaxOwned, group);
+    const Tensor repeated = Scratch({heads, repeats, group}, at::kFloat);
+    repeated.copy_(Dense(*in.sinks).view({heads, 1, group}).expand({heads, repeats, group}));
+    plan.sinks = call.Reads("s_aux", repeated);
+    plan.sinksPitch = repeats * group;
+}
+
+Tensor Attention::Scratch(at::IntArrayRef shape, at::ScalarType type) const {
+    return Output(q_, c10::fromIntArrayRefSlow(shape), type);
+}
+
+int64_t Attention::MostOwned() const {
+    return std::max(plan.shape.keyDim, plan.shape.valueDim) * kMaxOwned <= kAttentionSumFloats ? kMaxOwned
+                                                                                               : kMaxOwned / 2;
+}
+
+int64_t Attention::MostKeys() const {
+    return plan.shape.cache.capacity;
+}
+
+// Packed sequences count as equally long.
+Tiling Attention::DenseTiling(bool ownsKeys, bool maySplit) const {
+    constexpr int64_t kLeastOwned = 64;
+    const AttentionShape& shape = plan.shape;
+    const int64_t sequences = std::max<int64_t>(shape.sequences, 1), mostRows = shape.queries.tokens * shape.group;
+    const bool packsKeys = shape.keys.offsets.bytes != 0 && shape.cache.pages.bytes == 0;
+    const int64_t rows = CeilDivide(plan.allQueries * shape.group, sequences);
+    const int64_t keys = packsKeys ? CeilDivide(MostKeys(), sequences) : MostKeys();
+    for (int64_t owned = MostOwned();; owned /= 2) {
+        const int64_t window = shape.left + shape.right + CeilDivide(owned, shape.group) + 1;
+        Tiling tiling{owned, std::min(keys, window),
+                      sequences * shape.keyHeads * CeilDivide(ownsKeys ? keys : rows, owned)};
+        if (maySplit) tiling = Split(tiling);
+        if (tiling.tasks * tiling.splits < kNominalBlocks && owned > kLeastOwned) continue;
+        tiling.owned = std::clamp<int64_t>(ownsKeys ? MostKeys() : mostRows, 1, owned);
+        tiling.streamed = ownsKeys ? mostRows : std::min(MostKeys(), window);
+        return tiling;
+    }
+}
+
+// The splits that end soonest, if a task's start and end cost as much as some keys, and so does combining.
+Tiling Attention::Split(Tiling tiling) const {
+    constexpr int64_t kOverheadKeys = 256, kLeastKeys = 512, kMostTasks = 16 * kNominalBlocks;
+    const auto time = [&](int64_t splits) {
+        return CeilDivide(tiling.tasks * splits, kNominalBlocks) * (tiling.streamed / splits + kOverheadKeys) +
+               (splits > 1 ? kOverheadKeys + tiling.streamed / 8 : 0);
+    };
+    const int64_t most = std::min<int64_t>(kMaxSplits, tiling.streamed / kLeastKeys);
+    for (int64_t splits = 2; splits <= most && tiling.tasks * splits <= kMostTasks; ++splits) {
+        if (time(splits) < time(tiling.splits)) tiling.splits = splits;
+    }
+    return tiling;
+}
+
+void Attention::Sweep(Launcher launcher, AttentionStage stage, const Tiling& tiling) {
+    const auto roundUp = [](int64_t count, int64_t multiple) { return CeilDivide(count, multiple) * multiple; };
+    const bool ownsKeys = stage == AttentionStage::kKeyGradient;
+    const int64_t operands = ownsKeys || stage == AttentionStage::kQueryGradient ? 2 : 1;
+    const int64_t streamed = std::clamp<int64_t>(tiling.streamed, 1, kMaxStreamed);
+    const int64_t scores =
+        (ownsKeys ? streamed : tiling.owned) * roundUp(ownsKeys ? tiling.owned : streamed, kRepeatFloats);
+    const int64_t sums = tiling.owned * roundUp(std::max(plan.shape.keyDim, plan.shape.valueDim), kPitchMultiple);
+    plan.stage = stage;
+    plan.owned = tiling.owned;
+    plan.splits = tiling.splits;
+    // Short steps need more of them in flight to hide the flags, and long ones must still fit the L2 cache.
+    plan.stepsInFlight = scores > kMaxOwned * kMaxStreamed / 4 ? 2 : kMaxStepsInFlight;
+    const int64_t blocks = call.Blocks(tiling.tasks * tiling.splits), slots = operands * plan.stepsInFlight;
+    const uint64_t workspace = Workspace(blocks)
+                                   .Add(plan.scores, slots, scores * sizeof(float))
+                                   .Add(plan.sums, slots, sums * sizeof(float))
+                                   .Allocate(call, q_);
+    call.Launch(launcher, plan, blocks);
+    call.KeepWritten(workspace);
+}
+
+void Attention::ForEachRow(Launcher launcher, AttentionStage stage) {
+    const AttentionShape& shape = plan.shape;
+    plan.stage = stage;
+    call.Launch(launcher, plan,
+                call.Blocks(shape.keyHeads * (shape.sequences + plan.allQueries * shape.group / kRepeatFloats)));
+    call.KeepWritten(0);
+}
+
+void Attention::PrepareSplits(int64_t splits) {
+    std::vector<int64_t> shape = q_.sizes().vec();
+    shape.insert(shape.begin(), splits);
+    const auto place = [&](const char* name, int64_t channels, HeadTensor& layout, int64_t& stride) {
+        shape.back() = channels;
+        const Tensor all = Scratch(shape, at::kFloat);
+        layout = LayoutOf(call.Writes(name, all), all[0], kFloat32);
+        stride = all.stride(0);
+    };
+    place("the splits' outputs", plan.shape.valueDim, plan.splitOut, plan.splitOutStride);
+    place("the splits' lse", 1, plan.splitLse, plan.splitLseStride);
+}
+
+void Attention::Combine(const Tensor& out, const Tensor& lse, int64_t splits) {
+    plan.out = call.WritesHeads("out", out);
+    plan.lse = call.WritesHeads("lse", AsHeads(lse));
+    plan.splits = splits;
+    ForEachRow(MINDSPEED_CATLASS(attention_forward), AttentionStage::kCombine);
+}
+
+void Attention::Forward(const Outputs& outputs, Launcher launcher, const Tiling& tiling) {
+    const auto& [out, lse] = outputs;
+    if (tiling.splits > 1) {
+        PrepareSplits(tiling.splits);
+    } else {
+        plan.out = call.WritesHeads("out", out);
+        plan.lse = call.WritesHeads("lse", AsHeads(lse));
+    }
+    Sweep(launcher, AttentionStage::kForward, tiling);
+    if (tiling.splits > 1) Combine(out, lse, tiling.splits);
+}
+
+void Attention::PrepareBackward(const Tensor& dOut, const Outputs& outputs, const Gradients& gradients) {
+    const auto& [dq, dk, dv, dSinks] = gradients;
+    plan.dOut = call.ReadsHeads("the gradient of out", Dense(dOut));
+    plan.out = call.ReadsHeads("out", Dense(std::get<0>(outputs)));
+    plan.lse = call.ReadsHeads("lse", AsHeads(Dense(std::get<1>(outputs))));
+    plan.statistics =
+        call.Writes("the rows' statistics", Scratch({plan.allQueries, q_.size(-2), kStatisticsFloats}, at::kFloat));
+    const Tensor terms = Output(q_, RowShape(q_), at::kFloat, plan.sinks != 0);
+    if (plan.sinks != 0) plan.dSinks = call.WritesHeads("the terms of the sinks' gradient", terms.unsqueeze(-1));
+    ForEachRow(MINDSPEED_CATLASS(attention_backward), AttentionStage::kStatistics);
+    plan.allQueries > 0 ? SumPartials(terms, dSinks) : void(dSinks.zero_());
+    plan.dq = call.WritesHeads("dq", dq);
+    plan.dk = call.WritesHeads("dk", dk);
+    plan.dv = call.WritesHeads("dv", dv);
+}
+
+}  // namespace mindspeed_ops::attention

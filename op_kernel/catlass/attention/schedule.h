@@ -1,0 +1,207 @@
+// Tasks, their steps, and the pipeline that takes each step through a block's three cores.
+//
+// A task owns a tile of one key head's rows, and streams keys past it; for dk and dv it owns keys, and streams rows. So
+// each result has one owner, who sums in a fixed order. What is streamed comes from a source, such as AllVisible.
+#pragma once
+
+#include "../common/cross_core.h"
+#include "../common/workspace.h"
+#include "sequences.h"
+
+namespace mindspeed_ops {
+
+struct Task {
+    Sequence sequence;
+    int64_t keyHead;
+    // Rows or keys, from the start of the sequence.
+    Range owned;
+    // Among the tiles of all sequences.
+    int64_t tile;
+    int64_t split;
+};
+
+// This block's tasks. The longest of a causal sequence come first, and the blocks take turns back and forth, which
+// evens out a cost that falls steadily.
+template <bool ownsKeys>
+class TaskWalk {
+public:
+    __aicore__ __inline__ TaskWalk(const AttentionShape& shape, int64_t owned, int64_t splits)
+        : shape_(shape), sequences_(shape), owned_(owned), splits_(splits) {}
+
+    __aicore__ __inline__ bool Next(Task& task) {
+        const int64_t blocks = AscendC::GetBlockNum(), perTile = shape_.keyHeads * splits_;
+        const int64_t index = round_ * blocks + (round_ % 2 == 0 ? BlockIndex() : blocks - 1 - BlockIndex());
+        ++round_;
+        const int64_t tile = index / perTile, within = index % perTile;
+        while (tile >= tiles_.end) {
+            if (!sequences_.Next()) return false;
+            all_ = AllOf(sequences_.Current());
+            tiles_ = {tiles_.end, tiles_.end + (all_.Empty() ? 0 : CeilDivide(all_.Size(), owned_))};
+        }
+        const int64_t begin = all_.begin + owned_ * (ownsKeys ? tile - tiles_.begin : tiles_.end - 1 - tile);
+        task = {
+            sequences_.Current(), within / splits_, {begin, Least(begin + owned_, all_.end)}, tile, within % splits_};
+        return true;
+    }
+
+private:
+    __aicore__ __inline__ Range AllOf(const Sequence& sequence) const {
+        if (ownsKeys) return {0, sequence.keys.Size()};
+        const Range tokens =
+            Range{shape_.firstToken - sequence.firstToken, shape_.endToken - sequence.firstToken}.Within(
+                {0, sequence.queries.Size()});
+        return {tokens.begin * shape_.group, tokens.end * shape_.group};
+    }
+
+    const AttentionShape& shape_;
+    AttentionSequences sequences_;
+    int64_t owned_;
+    int64_t splits_;
+    int64_t round_ = 0;
+    // Of the current sequence.
+    Range all_{};
+    Range tiles_{};
+};
+
+// The source that streams whatever any of the owned tile sees, or is seen by.
+template <bool ownsKeys>
+struct AllVisible {
+    static constexpr bool kOwnsKeys = ownsKeys;
+    const AttentionPlan& plan;
+
+    // The mask, over places in the stream if they are keys, and over true rows otherwise.
+    __aicore__ __inline__ Visibility VisibilityOf(const Task& task) const {
+        return Visibility::Of(plan.shape, task.sequence);
+    }
+
+    // The places in the stream that a task goes through.
+    __aicore__ __inline__ Range Stream(const Task& task) const {
+        const Visibility visibility = VisibilityOf(task);
+        return ownsKeys ? visibility.RowsOf(task.owned, task.sequence.queries.Size() * plan.shape.group)
+                        : visibility.KeysOf(task.owned, task.sequence.keys.Size());
+    }
+
+    // The keys or rows at the start of these places, as far as they follow each other.
+    __aicore__ __inline__ Range Piece(const Task&, const Range& places) const { return places; }
+};
+
+struct Step : Task {
+    // Places in the stream. A task with none still has one step.
+    Range streamed;
+    bool first;
+    bool last;
+    // Each counts round the steps in flight: one with every step, and one with every task.
+    uint32_t slot;
+    uint32_t taskSlot;
+};
+
+// This vector core's half.
+__aicore__ __inline__ Range HalfOf(const Range& range) {
+    const Range half = EvenSlice(range.Size(), VectorIndex(), kVectorsPerCube);
+    return {range.begin + half.begin, range.begin + half.end};
+}
+
+// A step's scores as [rows, keys] in floats. The vector cores write each row's 16-bit weights over its start.
+__aicore__ __inline__ Matrix ScoresOf(const AttentionPlan& plan, uint32_t slot, int64_t keys) {
+    return SlotOf(plan.scores, slot, RoundUp(keys, kRepeatFloats), kFloat32);
+}
+
+__aicore__ __inline__ Matrix WeightsOver(const Matrix& scores, FloatType type) {
+    return {scores.data, 2 * scores.width, type};
+}
+
+__aicore__ __inline__ Matrix SumsOf(const AttentionPlan& plan, uint32_t slot, uint32_t channels) {
+    return SlotOf(plan.sums, slot, RoundUp(channels, kPitchMultiple), kFloat32);
+}
+
+// A step has four stages: the cube Scores, the vector cores Weigh, the cube Sums, and the vector cores Collect. The
+// first two run ahead of the others, across tasks too. A slot needs no flag to be freed: by the time that it comes
+// round, the three flags have put its last reader behind.
+template <typename Source, typename Worker>
+class StepPipeline {
+public:
+    __aicore__ __inline__ StepPipeline(const AttentionPlan& plan, const Source& source, Worker& worker)
+        : plan_(plan), source_(source), worker_(worker), tasks_(plan.shape, plan.owned, plan.splits) {}
+
+    __aicore__ __inline__ void Run() {
+        const uint32_t depth = plan_.stepsInFlight;
+        Step steps[kMaxStepsInFlight];
+        uint32_t begun = 0, ended = 0;
+        for (bool more = true; more || ended < begun;) {
+            more = more && Advance();
+            if (more) {
+                next_.slot = begun++ % depth;
+                Begin(steps[next_.slot] = next_);
+            }
+            if (begun - ended == depth || (!more && ended < begun)) End(steps[ended++ % depth]);
+        }
+    }
+
+private:
+    __aicore__ __inline__ bool Advance() {
+        next_.first = rest_.Empty();
+        if (next_.first) {
+            if (!tasks_.Next(next_)) return false;
+            next_.taskSlot = (next_.taskSlot + 1) % plan_.stepsInFlight;
+            const Range all = source_.Stream(next_);
+            const int64_t share =
+                CeilDivide(Greatest<int64_t>(all.Size(), 0), plan_.splits * kRepeatFloats) * kRepeatFloats;
+            rest_ = all.Within({all.begin + next_.split * share, all.begin + (next_.split + 1) * share});
+        }
+        next_.streamed = {rest_.begin, Clamp(rest_.end, rest_.begin, rest_.begin + kMaxStreamed)};
+        rest_.begin = next_.streamed.end;
+        next_.last = rest_.Empty();
+        return true;
+    }
+
+    __aicore__ __inline__ void Begin(const Step& step) {
+        if constexpr (Worker::kOnCube) {
+            if (!step.streamed.Empty()) worker_.Score(step);
+            scored_.SetAfterWrites();
+        } else {
+            scored_.Wait();
+            worker_.Weigh(step);
+            // A core that has written nothing must still be done with what it has read.
+            Order<AscendC::HardEvent::V_MTE3>();
+            weighed_.SetAfterWrites();
+        }
+    }
+
+    __aicore__ __inline__ void End(const Step& step) {
+        if constexpr (Worker::kOnCube) {
+            weighed_.Wait();
+            if (!step.streamed.Empty()) worker_.Sum(step);
+            summed_.SetAfterWrites();
+        } else {
+            summed_.Wait();
+            worker_.Collect(step);
+        }
+    }
+
+    const AttentionPlan& plan_;
+    const Source& source_;
+    Worker& worker_;
+    TaskWalk<Source::kOwnsKeys> tasks_;
+    const CrossCoreFlag scored_{0};
+    const CrossCoreFlag weighed_{1};
+    const CrossCoreFlag summed_{2};
+    Step next_{};
+    // What the current task has yet to stream.
+    Range rest_{};
+};
+
+// The body of every attention kernel.
+template <typename Cube, typename Vector, typename Source>
+__aicore__ __inline__ void RunSteps(const AttentionPlan& plan, const Source& source) {
+    AscendC::TPipe pipe;
+    if ASCEND_IS_AIC {
+        Cube cube(pipe, plan, source);
+        StepPipeline<Source, Cube>(plan, source, cube).Run();
+        cube.Close();
+    } else {
+        Vector vector(pipe, plan, source);
+        StepPipeline<Source, Vector>(plan, source, vector).Run();
+    }
+}
+
+}  // namespace mindspeed_ops

@@ -1,0 +1,33 @@
+// With P = exp(S - lse) and dS = P (dO v^T - dO . O): dq = scale dS k, dk = scale dS^T q, and dv = P^T dO.
+//
+// After a launch for each row's statistics, one sweep owns rows for dq, and one owns keys for dk and dv. Both work out
+// S and dS. That is seven products where five would do, and in return no two blocks add to one result, so the bits
+// never vary.
+#include "attention/cube.h"
+#include "attention/gradients.h"
+
+__global__ __mix__(1, 2) void MindspeedAttentionStatistics(mindspeed_ops::AttentionPlan plan) {
+    AscendC::TPipe pipe;
+    if ASCEND_IS_AIV {
+        mindspeed_ops::RowStatistics(pipe, plan).Run();
+    }
+}
+
+template <typename Source>
+__global__ __mix__(1, 2) void MindspeedAttentionGrad(mindspeed_ops::AttentionPlan plan) {
+    using namespace mindspeed_ops;
+    RunSteps<AttentionCube<Pass::kGradient, Source>, ScoreGradients<Source>>(plan, Source{plan});
+}
+
+void mindspeed_catlass_attention_backward(const mindspeed_ops::AttentionPlan* plan, uint32_t blocks, void* stream) {
+    using namespace mindspeed_ops;
+    using ByRows = AllVisible<false>;
+    using ByKeys = AllVisible<true>;
+    if (plan->stage == AttentionStage::kStatistics) {
+        MindspeedAttentionStatistics<<<blocks, nullptr, stream>>>(*plan);
+    } else if (plan->stage == AttentionStage::kQueryGradient) {
+        MindspeedAttentionGrad<ByRows><<<blocks, nullptr, stream>>>(*plan);
+    } else {
+        MindspeedAttentionGrad<ByKeys><<<blocks, nullptr, stream>>>(*plan);
+    }
+}
