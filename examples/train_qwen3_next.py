@@ -21,9 +21,9 @@ import mindspeed_ops
 PROMPT_BYTES = 16
 # A CPU without bf16 instructions multiplies bf16 matrices some ten times slower than fp32, so autocast is no default.
 PRECISIONS = {
-    "mixed": "both models in fp32; the patched one gives bf16 to the delta rule, the experts and the LM head",
+    "mixed": "both models in fp32; the patched one gives bf16 to the delta rule, attention, experts and LM head",
     "bf16": "both models under bf16 autocast",
-    "fp32": "both models in fp32; the delta rule, the experts and the LM head run their PyTorch references",
+    "fp32": "both models in fp32; the delta rule, attention, the experts and the LM head run their PyTorch references",
 }
 
 
@@ -117,7 +117,7 @@ def main() -> None:
     parameters = sum(parameter.numel() for parameter in ours.model.parameters())
     print(f"{parameters:,} parameters, {len(text):,} bytes of text, {mindspeed_ops.status().target} wheel on {device}")
     print(PRECISIONS[options.precision])
-    with mindspeed_ops.patch_transformers(ours.model, linear_cross_entropy=True, cube_dtype=cube_dtype):
+    with mindspeed_ops.patch_transformers(ours.model, linear_cross_entropy=True, cube_dtype=cube_dtype, attention=True):
         train(ours, plain, text, options)
         compare_generation(ours, plain, text, options.generate)
 

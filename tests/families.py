@@ -63,7 +63,7 @@ FAMILIES = {
     "llama": (DENSE | {"mlp_bias": True}, LLAMA),
     "mistral": (DENSE | {"sliding_window": 8}, LLAMA),
     "mixtral": (DENSE | LOCAL_EXPERTS, LLAMA | routed(2)),
-    "qwen2": (DENSE, LLAMA),
+    "qwen2": (DENSE | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, LLAMA),
     "qwen2_moe": (DENSE | EXPERTS, LLAMA | routed(2) | {"clipped_swiglu": 4}),
     "qwen3": (DENSE, LLAMA | {"norm": 9}),
     "qwen3_moe": (DENSE | EXPERTS | {"mlp_only_layers": [0]}, LLAMA | routed(1) | {"norm": 9}),
@@ -72,6 +72,7 @@ FAMILIES = {
     "qwen3_5_moe": (HYBRID | EXPERTS, DELTA_NET | routed(2) | {"clipped_swiglu": 4}),
     "olmo_hybrid": (HYBRID | {"linear_num_key_heads": 4, "linear_dt_min": 0.5, "linear_dt_max": 1.0}, DELTA_NET),
 }
+SPARSE_ATTENTION = ("deepseek_v4", "glm5_next")
 WITH_VISION = ("qwen3_5", "qwen3_5_moe", "glm5_next")
 
 

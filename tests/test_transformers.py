@@ -107,7 +107,7 @@ def test_a_copy_is_wholly_patched_after_the_undo_and_can_be_patched_anew():
 
 def test_a_pickle_is_wholly_patched_in_another_process(tmp_path):
     model, ids = build(), tokens(1, 9)
-    with patch_transformers(model, linear_cross_entropy=True, **HALF):
+    with patch_transformers(model, linear_cross_entropy=True, attention=True, **HALF):
         torch.save((model, ids, step(model, ids)), tmp_path / "model.pt")
     code = """
         import torch
@@ -166,10 +166,17 @@ def test_a_packed_training_step_compiles_to_one_graph():
         targets.extend(str(node.target) for node in graph.graph.nodes)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    with patch_transformers(model, linear_cross_entropy=True, **HALF):
+    with patch_transformers(model, linear_cross_entropy=True, attention=True, **HALF):
         losses = [run(**call).loss for run in (torch.compile(model, fullgraph=True, backend=backend), model)]
         assert_near(*([loss, *gradients(model, loss)] for loss in losses), 1e-3)
-    for name in ("delta_rule", "moe_topk_softmax", "grouped_matmul", "linear_cross_entropy"):
+    for name in (
+        "delta_rule",
+        "flash_attn_varlen",
+        "rotary",
+        "moe_topk_softmax",
+        "grouped_matmul",
+        "linear_cross_entropy",
+    ):
         assert f"mindspeed_ops.{name}_forward" in targets
 
 

@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 import transformers
-from families import FAMILIES, build
+from families import FAMILIES, SPARSE_ATTENTION, build
 from harness import DEVICE
-from qwen import HALF, assert_near, counting, gradients, snapshot, step, tokens
+from qwen import CACHE, HALF, assert_near, counting, gradients, snapshot, step, tokens
 
 from mindspeed_ops import patch_transformers
 from mindspeed_ops.integrations.transformers import _table
@@ -18,24 +18,31 @@ def test_each_row_has_a_model_here():
     assert set(FAMILIES) == set(_table.FAMILIES)
 
 
-def generate(model, ids):
+def generate(model, ids, **options):
     mask = torch.ones_like(ids)
     mask[1, :3] = 0
-    options = {"max_new_tokens": 4, "pad_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"max_new_tokens": 4, "pad_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
     return model.generate(ids, attention_mask=mask, **options)
 
 
+@pytest.mark.parametrize("attention", [False, True], ids=["their attention", "our attention"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_gradients_and_generation_match_and_undo_restores(family):
+def test_logits_gradients_and_generation_match_and_undo_restores(family, attention):
     model, ids = build(family).eval(), tokens(2, 70)
     expected, logits, generated = step(model, ids)[0], model(ids).logits, generate(model, ids[:, :9])
     before, keys = snapshot(model), list(model.state_dict())
 
-    patch = patch_transformers(model, linear_cross_entropy=True, **HALF)
+    patch = patch_transformers(model, linear_cross_entropy=True, attention=attention, **HALF)
     got, kernels = step(model, ids)
     pairs = FAMILIES[family][1]
+    if attention and family not in SPARSE_ATTENTION:
+        pairs = pairs | {"flash_attn": 2 - pairs.get("causal_conv1d", 0)}
     wanted = {f"{name}_{way}": count for name, count in pairs.items() for way in ("forward", "backward")}
-    assert kernels == wanted | {"linear_cross_entropy_forward": 1, "loss_scale": 2}
+    # Given positions, attention looks for packed sequences.
+    assert {name.replace("_varlen", ""): count for name, count in kernels.items()} == wanted | {
+        "linear_cross_entropy_forward": 1,
+        "loss_scale": 2,
+    }
     assert_near([*got, model(ids).logits], [*expected, logits])
     with counting() as kernels:
         output = generate(model, ids[:, :9])
@@ -50,14 +57,15 @@ def test_logits_gradients_and_generation_match_and_undo_restores(family):
     assert not step(model, ids)[1]
 
 
+@pytest.mark.parametrize("attention", [False, True], ids=["their attention", "our attention"])
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
-def test_a_packed_batch_is_kept_apart_or_refused(family):
+def test_a_packed_batch_is_kept_apart_or_refused(family, attention):
     model, ids = build(family).eval(), tokens(1, 24)
     expected = torch.cat([model(part).logits for part in ids.split([9, 1, 14], dim=1)], dim=1)
     packed = {"cu_seqlens": torch.tensor([0, 9, 10, 24]).to(DEVICE)}
-    with patch_transformers(model, **HALF):
-        if family in ("deepseek_v4", "glm5_next") or (family, transformers.__version__) == ("gpt_oss", "5.2.0"):
+    with patch_transformers(model, attention=attention, **HALF):
+        if family in SPARSE_ATTENTION or (family == "gpt_oss" and CACHE != "cache" and not attention):
             with pytest.raises(ValueError, match="would mix packed sequences"):
                 model(ids, **packed)
         else:
@@ -77,6 +85,25 @@ def test_sixteen_bit_types_come_out_as_unpatched(family, autocast):
     expected = results()
     with patch_transformers(model):
         assert_near(results(), expected, 0.1)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_our_attention_with_a_static_cache_leaves_the_config_alone(family):
+    model, ids = build(family).eval(), tokens(2, 9)
+    expected = generate(model, ids, cache_implementation="static")
+    with patch_transformers(model, attention=True, **HALF), counting() as kernels:
+        got = generate(model, ids, cache_implementation="static")
+        assert model.config._attn_implementation == "sdpa"
+    assert sum(count for name, count in kernels.items() if name.startswith("flash_attn")) == 8
+    assert_near(got.logits, expected.logits)
+
+
+def test_our_attention_refuses_a_window_that_it_would_not_be_told():
+    model = build("qwen2_moe", use_sliding_window=True, sliding_window=4)
+    before = snapshot(model)
+    with pytest.raises(ValueError, match="cannot serve this Qwen2MoeAttention: only its mask tells the sliding window"):
+        patch_transformers(model, attention=True)
+    assert snapshot(model) == before
 
 
 def test_the_handle_tells_what_was_patched_and_what_was_left():
@@ -138,7 +165,7 @@ def test_a_part_with_a_known_name_and_other_maths_is_left_alone(change, monkeypa
 
 
 def test_a_family_that_is_not_in_the_table_is_refused():
-    config = transformers.GemmaConfig(**FAMILIES["qwen2"][0])
+    config = transformers.GemmaConfig(**FAMILIES["qwen3"][0])
     with pytest.raises(ValueError, match=r"a family that it knows \(llama, mistral, .*\), got GemmaForCausalLM"):
         patch_transformers(transformers.GemmaForCausalLM(config))
 
@@ -156,7 +183,7 @@ def test_patching_needs_no_weights_and_draws_no_random_numbers():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_copy_with_gradient_checkpointing_runs_each_layer_twice(family):
     model, ids = build(family).train(), tokens(1, 20)
-    with patch_transformers(model, **HALF):
+    with patch_transformers(model, attention=True, **HALF):
         expected, once = step(model, ids)
         twin = copy.deepcopy(model)
     twin.gradient_checkpointing_enable({"use_reentrant": False})

@@ -20,7 +20,7 @@ from ...ops.swiglu import clipped_swiglu
 from ._adapter import Adapter, LeftAlone, Part, agree, reference_of, trial
 from ._choice import needs_gradient, type_for
 from ._mlp import around_the_limit
-from ._swap import replace
+from ._swap import ConfigView, replace
 
 NAME = "mindspeed_ops"
 # The kernels for a few tokens read an expert once for each token that chose it; the grouped product reads it once.
@@ -122,19 +122,12 @@ def _register_during(undo: ExitStack) -> None:
         undo.callback(_release, undo)
 
 
-class _ExpertsConfig:
-    """One module's view of a config, which other models may share."""
-
+class _ExpertsConfig(ConfigView):
     def __init__(self, config: Any, adapter: Experts, cube_dtype: torch.dtype | None) -> None:
-        self.shared, self.patched_with = config, (adapter, cube_dtype)
+        super().__init__(config)
+        self.patched_with = adapter, cube_dtype
 
     @property
     def _experts_implementation(self) -> str:
         # A copy of a patched model outlives the patch, or is loaded in another process.
         return _register()
-
-    def __getattr__(self, name: str) -> Any:
-        # Copying and unpickling look for special methods on an object that is still empty.
-        if name == "shared" or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.shared, name)

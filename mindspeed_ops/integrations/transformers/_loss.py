@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ...ops.lm_head import linear_cross_entropy
 from ._adapter import Adapter, LeftAlone, Part
 from ._choice import type_for
+from ._self_attention import keep_padding_mask
 from ._swap import Swap, by_name, foreign_forward, forward_name, replace, replace_forward, wrap_forward
 
 _running = threading.local()
@@ -123,11 +124,17 @@ def _needs_logits(model: nn.Module) -> RuntimeError:
     )
 
 
+@dataclass(frozen=True)
 class CausalLM(Adapter):
+    # As for its stack of layers.
+    is_dense: bool = True
+
     def apply(self, part: Part) -> str | None:
         from transformers.loss.loss_utils import ForCausalLMLoss
 
         model, request = part.module, part.request
+        if request.attention and self.is_dense:
+            replace(model, "create_masks_for_generate", keep_padding_mask)
         if not request.linear_cross_entropy:
             raise LeftAlone("its LM head and loss are fused with linear_cross_entropy=True")
         for head in _projections(model.lm_head):

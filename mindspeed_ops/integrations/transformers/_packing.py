@@ -116,8 +116,9 @@ class Packing:
     argument_names: tuple[str, ...]
     # Whether the stack has linear attention, which needs the boundaries however they were given.
     recurrent: bool
-    # Whether its masks go by the positions.
-    masks_separate: bool
+    # Whether its attention keeps sequences apart, and whether it is the one that the config names.
+    separates: bool
+    follows_config: bool
 
     def __call__(self, model: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         kwargs = {**without(kwargs, [FOR_THE_TEXT]), **kwargs.get(FOR_THE_TEXT, {})}
@@ -130,8 +131,8 @@ class Packing:
             offsets = _offsets_from_positions(model, call, tokens)
         if tokens is None or offsets is None:
             return forward(*args, **kwargs)
-        is_flash = "flash" in (model.config._attn_implementation or "")
-        if not self.masks_separate and not (is_flash and not self.recurrent):
+        is_flash = self.follows_config and "flash" in (model.config._attn_implementation or "")
+        if not (self.separates or is_flash):
             raise ValueError(f"the attention of {type(model).__name__} would mix packed sequences: pass one a row")
         if _is_padding(call.get("attention_mask")) and not is_flash:
             raise ValueError(NO_MASK)

@@ -110,6 +110,19 @@ def restore(module: nn.Module) -> None:
             own.update((change.name, earlier) for earlier in change.earlier)
 
 
+class ConfigView:
+    """One module's view of a config, which other models may share. A subclass overrides some settings."""
+
+    def __init__(self, config: Any) -> None:
+        self.shared = config
+
+    def __getattr__(self, name: str) -> Any:
+        # Copying and unpickling look for special methods on an object that is still empty.
+        if name == "shared" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.shared, name)
+
+
 def _with_globals(function: Any, names: dict[str, Any]) -> FunctionType:
     """A copy that finds `names` before its file's. Each decorator is copied too, and calls the copy within it."""
     scope, closure = function.__globals__, function.__closure__
