@@ -21,12 +21,16 @@ _TYPES = {
     "bool": "bool",
     "str": "str",
     "torch.dtype": "ScalarType",
+    "tuple[Tensor, Tensor]": "Tensor[]",
     "Sequence[int]": "SymInt[]",
     "tuple[int, int]": "SymInt[2]",
-    # A schema has no unions, so through torch.ops this must be a tensor.
+    # A schema has no unions, so through torch.ops each of these has its first type.
     "Tensor | int": "Tensor",
+    "Tensor | Sequence[int]": "Tensor",
+    "str | ProcessGroup": "str",
 }
-_DEFAULTS = {torch.float32: "float", (-1, -1): "[-1, -1]"}
+# A schema has no name for bfloat16, only its number.
+_DEFAULTS = {torch.float32: "float", torch.bfloat16: "15", (1, 1, 128): "[1, 1, 128]", (-1, -1): "[-1, -1]"}
 # PyTorch takes each registration once, so this outlives a reload of the package.
 # It is made two calls deep in a string, because a Library takes its callers' file names, and only in UTF-8.
 library: torch.library.Library = process.get("library") or eval(

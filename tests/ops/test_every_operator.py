@@ -164,7 +164,8 @@ def test_a_kernel_refuses_a_meta_tensor_among_real_ones_and_a_type_that_it_would
             continue
         for index in tensors:
             changes = [(ValueError, "must be on", {"device": "meta"})] * (len(tensors) > 1)
-            changes += [(TypeError, "must be", {"dtype": torch.uint8})] * (
+            misread = torch.int32 if args[index].dtype == torch.uint8 else torch.uint8
+            changes += [(TypeError, "must be", {"dtype": misread})] * (
                 "gather" not in name or not args[index].is_floating_point()
             )
             for error, message, change in changes:
