@@ -7,19 +7,10 @@
 #include "../common/broadcast.h"
 #include "../common/lanes.h"
 #include "../common/matrix.h"
+#include "sigmoid.h"
 #include "softplus.h"
 
 namespace mindspeed_ops {
-
-// data = top * sigmoid(slope * data).
-__aicore__ __inline__ void ScaledSigmoid(const Floats& data, const Floats& scratch, int32_t count, float top,
-                                         float slope) {
-    AscendC::Muls(scratch, data, -slope, count);
-    AscendC::Exp(scratch, scratch, count);
-    AscendC::Adds(scratch, scratch, 1.0f, count);
-    AscendC::Duplicate(data, top, count);
-    AscendC::Div(data, data, scratch, count);
-}
 
 class ChannelGate {
 public:
@@ -60,19 +51,11 @@ public:
     __aicore__ __inline__ void Differentiate(const Floats& dy, const Floats& g, const Floats& aLogSums,
                                              const Floats& softplus, const Tile& tile) {
         const int32_t count = tile.Count();
-        const Floats& e = scratch_[0];
         const Floats& denominator = scratch_[1];
         if (dtBias_.Present()) Shift(g, EachRow(bias_), tile);
         if (form_ == kBoundedGate) {
-            // sigmoid'(z) is e / (1 + e)^2 with e = exp(-|z|), which neither cancels nor overflows.
-            AscendC::Abs(e, g, count);
-            AscendC::Muls(e, e, -rate_, count);
-            AscendC::Exp(e, e, count);
-            AscendC::Adds(denominator, e, 1.0f, count);
-            AscendC::Mul(denominator, denominator, denominator, count);
-            AscendC::Div(e, e, denominator, count);
             AscendC::Muls(dy, dy, bound_ * rate_, count);
-            AscendC::Mul(dy, dy, e, count);
+            TimesSigmoidSlope(dy, g, scratch_[0], denominator, count, rate_);
             if (aLog_.Present()) AscendC::MulAddDst(aLogSums, dy, g, count);
             return;
         }
