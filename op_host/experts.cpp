@@ -1,7 +1,7 @@
 // MindspeedExpertProduct and MindspeedExpertReduce: definitions, shape inference and tiling.
-#include "../op_kernel/experts/tiling.h"
 #include "common/id_list.h"
 #include "common/op_def.h"
+#include "common/routes.h"
 #include "common/slices.h"
 
 namespace mindspeed_ops {
@@ -13,15 +13,6 @@ struct ExpertTypes {
     ge::DataType matrix = x;
     ge::DataType id = ge::DT_INT32;
 };
-
-// RouteWeights: its stream, its values and their blocks.
-constexpr int64_t kRouteFloats = kRouteWindow * (2 + kBlockFloats);
-
-// Strips of nearly equal width, up to `most`. Each starts on 512 bytes of 16-bit elements, where copies run fastest.
-int64_t StripWidth(int64_t cols, int64_t most) {
-    constexpr int64_t step = 256;
-    return cols <= most ? std::max<int64_t>(cols, 1) : CeilDiv(CeilDiv(cols, CeilDiv(cols, most)), step) * step;
-}
 
 // The fewest tiles that cover `rows`, of even height: a short last one would copy below the full rate.
 TileShape EvenTiles(const BufferPlan& buffers, int64_t cols, int64_t rows) {
@@ -111,8 +102,6 @@ ge::graphStatus InferShape(gert::InferShapeContext* context) {
 }
 
 ge::graphStatus Tiling(gert::TilingContext* context) {
-    constexpr int64_t kMaxStrip = 4096;
-    constexpr int64_t kMinStrip = 1024;
     const Platform platform(context);
     const gert::Shape& x = InputShape(context, kX);
     ExpertReduceTiling& tiling = *context->GetTilingData<ExpertReduceTiling>();
@@ -123,9 +112,7 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
     tiling.routeType = InputType(context, kWeights);
     if (tiling.cols > kMaxMatrixCols) return ge::GRAPH_FAILED;
 
-    // With fewer tokens than cores, narrower strips give the others work.
-    const int64_t share = tiling.cols * tiling.tokens / platform.vectorCores / kMinStrip * kMinStrip;
-    const int64_t strip = StripWidth(tiling.cols, std::clamp(share, kMinStrip, kMaxStrip));
+    const int64_t strip = StripForTokens(platform, tiling.tokens, tiling.cols);
     // y's stream and the sum.
     BufferPlan buffers(platform);
     buffers.Read(tiling.type).Tiles(1).Rows(tiling.type == kFloat32 ? 3 : 2).Floats(kBankSkewFloats + kRouteFloats);

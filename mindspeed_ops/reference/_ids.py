@@ -28,7 +28,8 @@ def within(ids: Tensor, count: int) -> Tensor:
 def blocks_at(pool: Tensor, ids: Tensor) -> Tensor:
     """`pool[ids]`, with zeros for an id outside the pool."""
     if pool.shape[0] == 0:
-        return pool.new_zeros(*ids.shape, *pool.shape[1:])
+        # The result stays in the graph, so that a rank with no rows still runs its backward.
+        pool = torch.cat([pool, pool.new_zeros(1, *pool.shape[1:])])
     named = within(ids, pool.shape[0])
     return torch.where(named[(..., *[None] * (pool.dim() - 1))], pool[ids * named], pool.new_zeros(()))
 
