@@ -3,8 +3,7 @@
 //   dx[ids] = weights * (dweights - c)
 //   dx      = -c * softmax(x) for the other experts, or zero if the weights were renormalized
 //
-// The A2 has no scatter, so the scalar unit places the k values, and skips an id that is no expert. Each vector core
-// takes a slice of the tokens.
+// Each vector core takes a slice of the tokens.
 #include "topk/base.h"
 
 extern "C" __global__ __aicore__ void mindspeed_topk_softmax_grad(GM_ADDR logits, GM_ADDR weights, GM_ADDR ids,
@@ -17,20 +16,19 @@ extern "C" __global__ __aicore__ void mindspeed_topk_softmax_grad(GM_ADDR logits
     AscendC::TPipe pipe;
     const TileShape chosenShape = ChosenShape(plan);
     TileReader logitsIn(pipe, {logits, plan.tile.cols, plan.renormalize ? kAbsent : plan.type}, plan.tile);
-    TileReader weightsIn(pipe, {weights, plan.k, kFloat32}, chosenShape);
-    TileReader dweightsIn(pipe, {dweights, plan.k, kFloat32}, chosenShape);
-    TileReader idsIn(pipe, {ids, plan.k, kFloat32}, chosenShape);
+    TileReader weightsIn(pipe, {weights, plan.choice.k, kFloat32}, chosenShape);
+    TileReader dweightsIn(pipe, {dweights, plan.choice.k, kFloat32}, chosenShape);
+    TileReader idsIn(pipe, {ids, plan.choice.k, kFloat32}, chosenShape);
     TileWriter dlogitsOut(pipe, {dlogits, plan.tile.cols, plan.type}, plan.tile);
     const Floats dx = AllocateTile(pipe, plan.tile), scratch = AllocateTile(pipe, plan.tile);
     const Floats w = AllocateTile(pipe, chosenShape), dw = AllocateTile(pipe, chosenShape);
-    const Integers experts = scratch.ReinterpretCast<int32_t>();
     const RowValues c(pipe, plan.tile), ofLogits(pipe, plan.tile);
 
     const Range tokens = CoreSlice(plan.tokens), cols{0, plan.tile.cols};
-    weightsIn.Start(tokens, {0, plan.k});
-    dweightsIn.Start(tokens, {0, plan.k});
+    weightsIn.Start(tokens, {0, plan.choice.k});
+    dweightsIn.Start(tokens, {0, plan.choice.k});
     logitsIn.Start(tokens, cols);
-    idsIn.Start(tokens, {0, plan.k});
+    idsIn.Start(tokens, {0, plan.choice.k});
     for (TileWalk walk(plan.tile, tokens, cols); !walk.Done(); walk.Advance()) {
         const Tile tile = walk.Current(), chosen = ChosenOf(tile, plan);
         weightsIn.Next(w, chosen);
@@ -53,12 +51,7 @@ extern "C" __global__ __aicore__ void mindspeed_topk_softmax_grad(GM_ADDR logits
         }
 
         idsIn.Next(scratch, chosen);
-        for (uint32_t row = 0; row < tile.rows; ++row) {
-            for (uint32_t at = row * chosen.pitch; at < row * chosen.pitch + plan.k; ++at) {
-                const uint32_t expert = experts.GetValue(at);
-                if (expert < tile.cols) dx.SetValue(row * tile.pitch + expert, dw.GetValue(at));
-            }
-        }
+        PlaceChosen(dx, tile, dw, scratch, chosen);
         dlogitsOut.Put(dx, tile);
     }
 }

@@ -1,4 +1,4 @@
-"""The router of a mixture of experts: a softmax, and its k largest."""
+"""The routers of a mixture of experts: a score for each expert, and the k largest."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from .._operators import operator
 from .._samples import InPlace, Samples
 from .._tensors import Tensors, floats, indices
 from ..reference import topk as reference
+from ._widen import widen
 
 TENSORS = Tensors(
     {"logits": floats("T,E"), "weights dweights": floats("T,K"), "ids": indices("T,K")},
@@ -27,6 +28,11 @@ FILLED = Tensors(
     },
     kernels=["topk_softmax.kernel"],
 )
+BIASED = Tensors(
+    TENSORS.rules | {"bias": floats("E")}, kernels=("moe_biased_topk_forward", "moe_biased_topk_backward"), rows=["T"]
+)
+# The kernels take a score's index here.
+SCORES = ("sigmoid", "softmax", "sqrtsoftplus")
 
 
 def _check_k(call: Call, name: str) -> None:
@@ -93,4 +99,54 @@ def moe_topk_softmax(logits: Tensor, k: int, renormalize: bool = False) -> tuple
     if not call.has_kernel():
         return reference.moe_topk_softmax(logits, k, renormalize)
     weights, ids = torch.ops.mindspeed_ops.moe_topk_softmax_forward(logits, k, renormalize)
+    return weights, ids
+
+
+def _check_groups(call: Call, groups: int, kept: int) -> None:
+    op, k, experts = call.op, call.sizes["K"], call.sizes["E"]
+    if experts % groups != 0:
+        raise ValueError(f"{op}: n_group must divide the {experts} experts, got {groups}")
+    if kept > groups:
+        raise ValueError(f"{op}: topk_group must be from 1 to the {groups} groups, got {kept}")
+    if kept < groups and groups == experts:
+        raise ValueError(f"{op}: n_group must leave two of the {experts} experts to each group, got {groups}")
+    if k > (candidates := experts // groups * kept):
+        raise ValueError(f"{op}: k must be at most the {candidates} experts of the topk_group groups, got {k}")
+
+
+def _biased_sample(s: Samples) -> dict[str, Any]:
+    bias = s.floats(160, dtype=torch.float32, grad=False)
+    return {"logits": s.floats(40, 160), "bias": bias, "k": 6, "n_group": 8, "topk_group": 3, "scale": 2.5}
+
+
+@operator(reference.moe_biased_topk, BIASED.kernels, _biased_sample)
+def moe_biased_topk(
+    logits: Tensor,
+    bias: Tensor | None,
+    k: int,
+    score: str = "sigmoid",
+    n_group: int = 1,
+    topk_group: int = 1,
+    renormalize: bool = True,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """DeepSeek's router. Returns float32 weights and int32 ids, both `[T, k]`, for logits of `[T, E]`.
+
+    It chooses by `score(logits) + bias`, within the `topk_group` of `n_group` groups whose two best sum highest. The
+    weights are the scores without the bias, over their sum plus 1e-20 with `renormalize`, times `scale`.
+    """
+    op = "moe_biased_topk"
+    call = Call(op, BIASED, logits=logits, bias=bias)
+    check.one_of(op, "score", score, SCORES)
+    call.sizes["K"] = k = check.integer(op, "k", k)
+    groups, kept = check.count(op, "n_group", n_group), check.count(op, "topk_group", topk_group)
+    scale = check.number(op, "scale", scale)
+    _check_k(call, "k")
+    _check_groups(call, groups, kept)
+    call.sizes["n_group"] = groups if kept < groups else 1
+    if not call.has_kernel():
+        return reference.moe_biased_topk(logits, bias, k, score, groups, kept, renormalize, scale)
+    weights, ids = torch.ops.mindspeed_ops.moe_biased_topk_forward(
+        logits, widen(bias), k, SCORES.index(score), groups, kept, renormalize, scale
+    )
     return weights, ids

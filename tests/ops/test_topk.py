@@ -83,6 +83,13 @@ def test_ties_nan_and_infinities(function, experts, renormalize):
     torch.testing.assert_close(weights, expected, equal_nan=True)
 
 
+@pytest.mark.parametrize(("experts", "k"), [(256, 8), (300, 3), (512, 10), (512, 16), (1024, 32)])
+def test_a_tie_goes_to_the_lower_expert_even_from_a_block_with_a_lower_maximum(experts, k):
+    logits = torch.zeros(3, experts)
+    logits[0, -1], logits[1, -8 * k + 8 :: 8], logits[2, ::2] = 1, 1, -0.0
+    check(logits, k)
+
+
 def test_experts_whose_weights_underflow_are_still_in_order():
     weights, ids = moe_topk_softmax(lay_out(torch.tensor([[-300, 500, -200, -400.0]])), 3)
     assert (weights.cpu().tolist(), ids.cpu().tolist()) == ([[1, 0, 0]], [[1, 2, 0]])
