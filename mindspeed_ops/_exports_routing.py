@@ -1,6 +1,15 @@
-"""The public names of the routing operators."""
+"""The public names of the routing operators, and of Kimi-K3's two small ones."""
 
+from .ops.attn_res import attn_res
 from .ops.permute import moe_permute, npu_moe_token_permute, npu_moe_token_unpermute
+from .ops.situ import situ_glu
 from .ops.topk import moe_biased_topk
 
-__all__ = ["moe_biased_topk", "moe_permute", "npu_moe_token_permute", "npu_moe_token_unpermute"]
+__all__ = [
+    "attn_res",
+    "moe_biased_topk",
+    "moe_permute",
+    "npu_moe_token_permute",
+    "npu_moe_token_unpermute",
+    "situ_glu",
+]

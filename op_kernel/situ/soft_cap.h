@@ -1,0 +1,60 @@
+// cap(x) = bound * tanh(x / bound), and its slope.
+#pragma once
+
+#include "../common/select.h"
+#include "tiling.h"
+
+namespace mindspeed_ops {
+
+// With w = -2 * x / bound, the tanh is (1 - exp(w)) / (1 + exp(w)). That cancels near zero, where its series takes
+// over.
+class SoftCap {
+public:
+    __aicore__ __inline__ SoftCap(AscendC::TPipe& pipe, const TileShape& shape)
+        : power_(AllocateTile(pipe, shape)),
+          sum_(AllocateTile(pipe, shape)),
+          scratch_(AllocateTile(pipe, shape)),
+          isSmall_(AllocateBits(pipe, shape.rows * shape.pitch)) {}
+
+    // In place.
+    __aicore__ __inline__ void Apply(const Floats& x, float bound, int32_t count) const {
+        const Floats &w = power_, &square = sum_, &series = scratch_, &ratio = scratch_;
+        AscendC::Muls(w, x, -2.0f / bound, count);
+        // The tanh has long been -1 here, and the slope's square stays finite.
+        AscendC::Mins(w, w, 40.0f, count);
+
+        // x * (1 - w^2 / 12 + w^4 / 120), which is within 2e-7 of the cap where it is used.
+        AscendC::Mul(square, w, w, count);
+        Where(isSmall_, square, AscendC::CMPMODE::LT, 0.0625f, count);
+        AscendC::Adds(series, square, -10.0f, count);
+        AscendC::Mul(series, series, square, count);
+        AscendC::Mul(series, series, x, count);
+        AscendC::Axpy(x, series, 1.0f / 120, count);
+
+        AscendC::Exp(power_, w, count);
+        AscendC::Adds(sum_, power_, 1.0f, count);
+        AscendC::Adds(ratio, power_, -1.0f, count);
+        AscendC::Div(ratio, ratio, sum_, count);
+        AscendC::Muls(ratio, ratio, -bound, count);
+        AscendC::Select(x, isSmall_, x, ratio, AscendC::SELMODE::VSEL_TENSOR_TENSOR_MODE, count);
+    }
+
+    // Once, after Apply. It is 4 * exp(w) / (1 + exp(w))^2, since 1 - tanh^2 would cancel near the bound.
+    __aicore__ __inline__ const Floats& Slope(int32_t count) const {
+        AscendC::Mul(sum_, sum_, sum_, count);
+        AscendC::Div(power_, power_, sum_, count);
+        AscendC::Muls(power_, power_, 4.0f, count);
+        return power_;
+    }
+
+    // The caller's, until the next Apply.
+    __aicore__ __inline__ const Floats& Scratch() const { return scratch_; }
+
+private:
+    // exp(w), and one more than that.
+    const Floats power_, sum_;
+    const Floats scratch_;
+    const Bits isSmall_;
+};
+
+}  // namespace mindspeed_ops
