@@ -9,6 +9,10 @@
 
 #include "cube_unit.h"
 
+#if defined(CPU_CAPABILITY_AVX512) && __has_include(<avx512bf16intrin.h>)
+#include "cube_dot_products.h"
+#endif
+
 namespace mindspeed_sim::CPU_CAPABILITY {
 namespace {
 
@@ -116,6 +120,9 @@ void MultiplyAs(const CubeMultiply& in) {
 }
 
 void Multiply(const CubeMultiply& in) {
+#ifdef MINDSPEED_WITH_DOT_PRODUCTS
+    if (in.type != Element::kFloat16 && dot_products::Available()) return dot_products::Multiply(in);
+#endif
     in.type == Element::kFloat16 ? MultiplyAs<c10::Half>(in) : MultiplyAs<c10::BFloat16>(in);
 }
 
