@@ -1,7 +1,10 @@
 from __future__ import annotations
 
+import functools
+import math
+
 import torch
-from case import Case, Estimate, Work, floats
+from case import Case, Estimate, Function, Work, floats
 from torch import Tensor
 
 from mindspeed_ops import chunk_gated_delta_rule
@@ -9,15 +12,15 @@ from mindspeed_ops import chunk_gated_delta_rule
 DIM = 128
 
 
-def inputs(batch: int, tokens: int, key_heads: int, heads: int) -> list[Tensor]:
+def inputs(batch: int, tokens: int, key_heads: int, heads: int, *gate_channels: int) -> list[Tensor]:
     keys, gates = (batch, tokens, key_heads, DIM), (batch, tokens, heads)
-    g, beta = -torch.rand(gates) / 10, torch.rand(gates).bfloat16()
+    g, beta = -torch.rand(*gates, *gate_channels) / 10, torch.rand(gates).bfloat16()
     return [*floats(keys, keys, (*gates, DIM)), g.requires_grad_(), beta.requires_grad_()]
 
 
-def ours(*arguments: Tensor) -> tuple[Tensor, ...]:
+def ours(*arguments: Tensor, keep: bool = False) -> tuple[Tensor, ...]:
     q, k, v, g, beta = arguments
-    return chunk_gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=True)[:1]
+    return chunk_gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=True, skip_recompute=keep)[:1]
 
 
 def transformers_fallback(*arguments: Tensor) -> tuple[Tensor, ...]:
@@ -28,26 +31,33 @@ def transformers_fallback(*arguments: Tensor) -> tuple[Tensor, ...]:
     return (torch_chunk_gated_delta_rule(q, k, *arguments[2:], use_qk_l2norm_in_kernel=True)[0],)
 
 
-def estimate(batch: int, tokens: int, key_heads: int, heads: int, ns_a_token: float, slow: bool = False) -> Estimate:
-    """The goals are a time for the forward, and three times that for the backward."""
+def estimate(
+    name: str, function: Function, sizes: tuple[int, ...], ns_a_token: tuple[float, float], slow: bool = True
+) -> Estimate:
+    """`sizes` are the arguments of `inputs`. The goals are times for the forward and for the backward."""
+    batch, tokens, key_heads, heads, *gate_channels = sizes
     keys, values = (2 * batch * tokens * count * DIM for count in (key_heads, heads))
+    gates = 4 * batch * tokens * heads * math.prod(gate_channels)
     # The token loop has three products of a state's size, and its backward twice as many.
     flops = 3 * 2 * batch * tokens * heads * DIM**2
-    works = []
-    for least_bytes, products, times in ((2 * keys + 2 * values, 1, 1), (4 * keys + 3 * values, 2, 3)):
-        limit_us = Work(least_bytes, 0, products * flops).limit_us
-        works.append(Work(least_bytes, limit_us / (times * ns_a_token * batch * tokens / 1000), products * flops, 9))
-    shape = f"{batch}x{tokens}, {key_heads} and {heads} heads"
-    return Estimate(
-        "delta rule", shape, ours, lambda: inputs(batch, tokens, key_heads, heads), works[0], works[1], slow
+    moved = (2 * keys + 2 * values + gates, 4 * keys + 3 * values + 2 * gates)
+    forward, backward = (
+        Work(least, Work(least, 0, times * flops).limit_us / (ns * batch * tokens / 1000), times * flops, 9)
+        for least, times, ns in zip(moved, (1, 2), ns_a_token, strict=True)
     )
+    shape = f"{batch}x{tokens}, {key_heads} and {heads} heads"
+    return Estimate(name, shape, function, lambda: inputs(*sizes), forward, backward, slow)
 
 
 CASES = [Case("delta rule", ours, transformers_fallback, lambda rows: inputs(1, rows, 16, 32), 1024, compiles=False)]
 ESTIMATES = [
-    # The shape on which MegaGDN measures 211 ns a token, and then one sequence of Qwen3-Next.
-    estimate(16, 8192, 16, 16, 211, slow=True),
-    estimate(1, 16384, 16, 32, 2 * 211),
-    estimate(6, 320, 16, 16, 211),
-    estimate(1, 512, 16, 32, 2 * 211),
+    # One sequence of Qwen3-Next, whole and as a tensor-parallel shard.
+    estimate("delta rule", ours, (1, 4096, 16, 32), (145, 330)),
+    estimate("delta rule, skip_recompute", functools.partial(ours, keep=True), (1, 4096, 16, 32), (160, 200)),
+    estimate("delta rule", ours, (1, 8192, 4, 8), (70, 155)),
+    # The shape on which MegaGDN measures 211 ns a token.
+    estimate("delta rule", ours, (16, 8192, 16, 16), (105, 260)),
+    # The shape of KDA's estimate.
+    estimate("delta rule", ours, (1, 2048, 32, 32), (170, 385)),
+    estimate("delta rule", ours, (1, 512, 16, 32), (230, 475), slow=False),
 ]

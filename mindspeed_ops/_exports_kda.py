@@ -1,3 +1,5 @@
 """The public names of the kda operators."""
 
-__all__: list[str] = []
+from .ops.kda import chunk_kda
+
+__all__ = ["chunk_kda"]

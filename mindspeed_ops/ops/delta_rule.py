@@ -15,8 +15,6 @@ from .._samples import Samples
 from .._tensors import CU_SEQLENS, CUBE_TYPES, FLOAT_TYPES, Rule, Tensors, factors, floats
 from ..reference import delta_rule as reference
 from ._widen import widen
-from .norms import KERNELS as NORM_KERNELS
-from .norms import l2norm
 
 
 def rule_tensors(keys: Callable[..., Rule], **like_q: Any) -> dict[str, Rule]:
@@ -32,7 +30,23 @@ def rule_tensors(keys: Callable[..., Rule], **like_q: Any) -> dict[str, Rule]:
     }
 
 
-RULE = Tensors(rule_tensors(factors, kernel_like="q"), kernels=("delta_rule_forward", "delta_rule_backward"))
+def kept_tensors(gates: str, inverses: int) -> dict[str, Rule]:
+    """What the forward's kernel may keep for the backward's, given the widths that depend on the kind of decay."""
+    return {
+        "q_rstd k_rstd": floats("B,T,Hk", (torch.float32,)),
+        "gates": floats(f"G*Hk,B,T,{gates}", (torch.float32,)),
+        "inverses": factors(f"G*Hk,B,T,{inverses}", kernel_like="q"),
+        "scores": factors("G*Hk,B,T,64", kernel_like="q"),
+        "writes": factors("G*Hk,B,T,K", kernel_like="q"),
+        "residuals": factors("G*Hk,B,T,V", kernel_like="q"),
+        "states": factors("chunks,G*Hk,K,V", kernel_like="q"),
+    }
+
+
+RULE = Tensors(
+    rule_tensors(factors, kernel_like="q") | kept_tensors("2", 64),
+    kernels=("delta_rule_chunks", "delta_rule_chunks_backward", "delta_rule_forward", "delta_rule_backward"),
+)
 PRODUCTS = Tensors(
     {
         "k": factors("B,T,Hk,K", above_zero=("Hk",)),
@@ -47,7 +61,7 @@ TRIANGLES = Tensors(
 )
 
 
-def _rule_sample(s: Samples) -> dict[str, Any]:
+def rule_sample(s: Samples) -> dict[str, Any]:
     return {
         "q": s.floats(1, 75, 1, 48),
         "k": s.floats(1, 75, 1, 48),
@@ -61,7 +75,7 @@ def _rule_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.chunk_gated_delta_rule, RULE.kernels + NORM_KERNELS, _rule_sample, CUBE_TYPES, 2e-2)
+@operator(reference.chunk_gated_delta_rule, RULE.kernels, rule_sample, CUBE_TYPES, 2e-2)
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -82,8 +96,8 @@ def chunk_gated_delta_rule(
     """For each token: `S = exp(g) S`, `S += k (beta (v - S.T k)).T`, `o = scale S.T q`. Returns `(o, S or None)`.
 
     q and k are `[B, T, Hk, K]`, v `[B, T, Hv, V]`, g and beta `[B, T, Hv]`, with T and H swapped under `head_first`.
-    A state is `[N, Hv, K, V]`, and the final one is float32. The result does not depend on chunk_size, nor on
-    the last three, which are other implementations' hints.
+    A state is `[N, Hv, K, V]`, and the final one is float32. `skip_recompute` keeps the forward's
+    intermediates for a faster backward. No result depends on it, on chunk_size, or on the last two, which are hints.
     """
     op = "chunk_gated_delta_rule"
     if head_first:
@@ -94,11 +108,20 @@ def chunk_gated_delta_rule(
     chunk_size, scale = check.count(op, "chunk_size", chunk_size), check.optional_number(op, "scale", scale)
 
     if call.has_kernel():
-        if use_qk_l2norm_in_kernel:
-            q, k = l2norm(q), l2norm(k)
         factor = q.shape[3] ** -0.5 if scale is None else scale
-        o, final_state = torch.ops.mindspeed_ops.delta_rule_forward(
-            q, k, v, g, beta, widen(initial_state), cu_seqlens, factor, output_final_state
+        keep = skip_recompute and torch.is_grad_enabled()
+        o, final_state, *_ = torch.ops.mindspeed_ops.delta_rule_chunks(
+            q,
+            k,
+            v,
+            g,
+            beta,
+            widen(initial_state),
+            cu_seqlens,
+            factor,
+            output_final_state,
+            use_qk_l2norm_in_kernel,
+            keep,
         )
     else:
         o, final_state = reference.chunk_gated_delta_rule(

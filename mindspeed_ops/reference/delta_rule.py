@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -31,6 +33,13 @@ def _decay(sums: Tensor) -> Tensor:
     return (sums[..., :, None, :] - sums[..., None, :, :]).masked_fill(~below[..., None], -torch.inf).exp()
 
 
+def _pairs(rows: Tensor, columns: Tensor, decay: Tensor) -> Tensor:
+    """The decayed dot product of each pair of tokens. One decay for all channels comes out of the sum."""
+    if decay.shape[-1] == 1:
+        return rows @ columns.mT * decay[..., 0]
+    return (rows[..., :, None, :] * columns[..., None, :, :] * decay).sum(-1)
+
+
 def _solve(below: Tensor, right: Tensor) -> Tensor:
     solution: Tensor = torch.linalg.solve_triangular(below, right, upper=False, unitriangular=True)
     return solution
@@ -41,10 +50,44 @@ def _run_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: 
     sums = g.cumsum(-2)
     # Differences that are zero by construction stay out of the graph: their gradients would only cancel.
     after = torch.cat([g.flip(-2).cumsum(-2).flip(-2)[..., 1:, :], torch.zeros_like(g[..., :1, :])], -2)
-    decay = _decay(sums)[..., 0]
-    u = _solve(beta * (k @ k.mT) * decay, beta * (v - sums.exp() * (k @ state)))
-    o = sums.exp() * (q @ state) + (q @ k.mT * decay) @ u + (q * k).sum(-1, keepdim=True) * u
-    return o, sums[..., -1:, :].exp() * state + (after.exp() * k).mT @ u
+    decay, gamma = _decay(sums), sums.exp()
+    u = _solve(beta * _pairs(k, k, decay), beta * (v - gamma * k @ state))
+    o = gamma * q @ state + _pairs(q, k, decay) @ u + (q * k).sum(-1, keepdim=True) * u
+    return o, gamma[..., -1:, :].mT * state + (after.exp() * k).mT @ u
+
+
+def run_chunks(
+    op: str,
+    inputs: Sequence[Tensor],
+    scale: float | None,
+    initial_state: Tensor | None,
+    normalise: bool,
+    cu_seqlens: Tensor | None,
+    chunk_size: int,
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """Returns o, the final states, and the state that each chunk starts from.
+
+    `inputs` are q, k, v, g and beta, all `[B, T, H, D]`: g has one channel or K, and beta one.
+    """
+    q, k, v, g, beta = inputs
+    if normalise:
+        q, k = l2norm(wide(q)), l2norm(wide(k))
+    heads, dtype = v.shape[2], wide(v).dtype
+    q = wide(q) * (q.shape[3] ** -0.5 if scale is None else scale)
+    inputs = [_by_head(x, heads).to(dtype) for x in (q, k, v, g, beta)]
+    count = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    states = (
+        inputs[2].new_zeros(count, heads, q.shape[3], v.shape[3]) if initial_state is None else initial_state.to(dtype)
+    )
+    outputs, finals, entering = [inputs[2][:, :, :0]], [states[:0]], []
+    for index, chunks in enumerate(_chunks(op, cu_seqlens, q.shape[1], min(chunk_size, MOST_TOKENS))):
+        state = states if cu_seqlens is None else states[index : index + 1]
+        for chunk in chunks:
+            entering.append(state)
+            o, state = _run_chunk(state, *(x[:, :, chunk] for x in inputs))
+            outputs.append(o)
+        finals.append(state)
+    return torch.cat(outputs, dim=2).to(v.dtype).transpose(1, 2), torch.cat(finals), entering
 
 
 @opaque(empty_rule_results)
@@ -67,26 +110,9 @@ def chunk_gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     if head_first:
         q, k, v, g, beta = (x.transpose(1, 2) for x in (q, k, v, g, beta))
-    if use_qk_l2norm_in_kernel:
-        q, k = l2norm(wide(q)), l2norm(wide(k))
-    heads, dtype = v.shape[2], wide(v).dtype
-    q = wide(q) * (q.shape[3] ** -0.5 if scale is None else scale)
-    inputs = [_by_head(x, heads).to(dtype) for x in (q, k, v, g[..., None], beta[..., None])]
-    count = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    states = (
-        inputs[2].new_zeros(count, heads, q.shape[3], v.shape[3]) if initial_state is None else initial_state.to(dtype)
-    )
-    outputs, finals = [inputs[2][:, :, :0]], [states[:0]]
-    for index, chunks in enumerate(
-        _chunks("chunk_gated_delta_rule", cu_seqlens, q.shape[1], min(chunk_size, MOST_TOKENS))
-    ):
-        state = states if cu_seqlens is None else states[index : index + 1]
-        for chunk in chunks:
-            o, state = _run_chunk(state, *(x[:, :, chunk] for x in inputs))
-            outputs.append(o)
-        finals.append(state)
-    o = torch.cat(outputs, dim=2).to(v.dtype)
-    return o if head_first else o.transpose(1, 2).contiguous(), torch.cat(finals) if output_final_state else None
+    inputs, normalise = (q, k, v, g[..., None], beta[..., None]), use_qk_l2norm_in_kernel
+    o, final, _ = run_chunks("chunk_gated_delta_rule", inputs, scale, initial_state, normalise, cu_seqlens, chunk_size)
+    return (o.transpose(1, 2) if head_first else o).contiguous(), final if output_final_state else None
 
 
 def _heads_of(k: Tensor, g: Tensor | None, beta: Tensor | None) -> int:
@@ -115,10 +141,8 @@ def chunk_scaled_dot_kkt_fwd(
     rows = [keys.new_zeros(*keys.shape[:2], 0, chunk_size)]
     for chunks in _chunks("chunk_scaled_dot_kkt_fwd", cu_seqlens, k.shape[1], chunk_size):
         for chunk in chunks:
-            own, decay = keys[:, :, chunk], _decay(sums[:, :, chunk])
-            products = (
-                own @ own.mT * decay[..., 0] if gk is None else (own[..., None, :] * own[:, :, None] * decay).sum(-1)
-            )
+            own = keys[:, :, chunk]
+            products = _pairs(own, own, _decay(sums[:, :, chunk]))
             rows.append(torch.nn.functional.pad(products, (0, chunk_size - own.shape[2])))
     products = torch.cat(rows, dim=2).transpose(1, 2)
     return (products if beta is None else products * beta[..., None]).to(output_dtype).contiguous()

@@ -1,22 +1,23 @@
-// The gated delta rule in chunks of 64 tokens. For each token: S = exp(g) S; S += k (beta (v - S^T k))^T; o = scale S^T
-// q.
+// The gated delta rule in chunks of 64 tokens. For each token:
 //
-// The forward is Prepare, Scan and ChunkOutput. The backward runs the first two again, and then ReverseScan and
-// ChunkGradients. Each is one launch, and has its own file in delta_rule/; task.h names the symbols.
+//   S = exp(g) S        S += k (beta (v - S^T k))^T        o = scale S^T q
+//
+// The forward is Prepare and Scan. The backward runs those again unless their results were kept, and then Scan in
+// reverse and ChunkGradients. Each is one launch, and has its own file in delta_rule/; task.h names the symbols.
 #include "delta_rule/gradients.h"
-#include "delta_rule/output.h"
+#include "delta_rule/key_products.h"
 #include "delta_rule/prepare.h"
-#include "delta_rule/reverse_scan.h"
+#include "delta_rule/scan.h"
 
 template <typename Stage>
 __global__ __mix__(1, 2) void MindspeedDeltaRule(mindspeed_ops::DeltaPlan plan) {
     AscendC::TPipe pipe;
-    mindspeed_ops::Pipeline<Stage> pipeline(plan);
-    if ASCEND_IS_AIC {
-        pipeline.RunCube(pipe);
-    } else {
-        pipeline.RunVector(pipe);
-    }
+    mindspeed_ops::Pipeline<Stage>(plan).Run(pipe);
+}
+
+__global__ __mix__(1, 2) void MindspeedDeltaScan(mindspeed_ops::DeltaPlan plan) {
+    AscendC::TPipe pipe;
+    mindspeed_ops::Scan<mindspeed_ops::TokenDecay>(plan).Run(pipe);
 }
 
 void mindspeed_catlass_delta_rule(const mindspeed_ops::DeltaPlan* plan, uint32_t blocks, void* stream) {
@@ -29,13 +30,8 @@ void mindspeed_catlass_delta_rule(const mindspeed_ops::DeltaPlan* plan, uint32_t
             MindspeedDeltaRule<Prepare><<<blocks, nullptr, stream>>>(*plan);
             break;
         case DeltaStage::kScan:
-            MindspeedDeltaRule<Scan><<<blocks, nullptr, stream>>>(*plan);
-            break;
-        case DeltaStage::kOutput:
-            MindspeedDeltaRule<ChunkOutput><<<blocks, nullptr, stream>>>(*plan);
-            break;
         case DeltaStage::kReverseScan:
-            MindspeedDeltaRule<ReverseScan><<<blocks, nullptr, stream>>>(*plan);
+            MindspeedDeltaScan<<<blocks, nullptr, stream>>>(*plan);
             break;
         case DeltaStage::kGradients:
             MindspeedDeltaRule<ChunkGradients><<<blocks, nullptr, stream>>>(*plan);

@@ -23,13 +23,20 @@ public:
     }
 
     __aicore__ __inline__ void Read(const Floats& dst, const Matrix& src, const Tile& tile) {
-        Bytes raw = in_.AllocTensor<uint8_t>();
-        src.CopyIn(raw, tile);
-        in_.EnQue(raw);
-        raw = in_.DeQue<uint8_t>();
-        src.ToFloats(dst, raw, tile);
-        in_.FreeTensor(raw);
+        src.ToFloats(dst, Borrow(src, tile).ReinterpretCast<uint8_t>(), tile);
+        Return();
     }
+
+    // A tile of a matrix of floats, left where it arrives, which saves a pass. Return it before the next read.
+    __aicore__ __inline__ Floats Borrow(const Matrix& src, const Tile& tile) {
+        borrowed_ = in_.AllocTensor<uint8_t>();
+        src.CopyIn(borrowed_, tile);
+        in_.EnQue(borrowed_);
+        borrowed_ = in_.DeQue<uint8_t>();
+        return borrowed_.ReinterpretCast<float>();
+    }
+
+    __aicore__ __inline__ void Return() { in_.FreeTensor(borrowed_); }
 
     // An absent matrix reads as zeros.
     __aicore__ __inline__ void ReadOrZero(const Floats& dst, const Matrix& src, const Tile& tile) {
@@ -51,6 +58,7 @@ public:
 private:
     AscendC::TQue<AscendC::TPosition::VECIN, 1> in_;
     AscendC::TQue<AscendC::TPosition::VECOUT, 1> out_;
+    Bytes borrowed_;
 };
 
 }  // namespace mindspeed_ops

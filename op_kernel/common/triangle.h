@@ -1,4 +1,4 @@
-// Square tiles of up to 64 tokens by 64: triangular masks, running sums, and the inverse of a unit triangle.
+// Square tiles of up to 64 tokens by 64: triangular masks, and the inverse of a unit triangle.
 #pragma once
 
 #include "broadcast.h"
@@ -33,13 +33,6 @@ public:
     // 1 where col < row, or where col <= row, and 0 elsewhere.
     __aicore__ __inline__ Floats Below() const { return ones_; }
     __aicore__ __inline__ Floats Lower() const { return ones_[kSquareSide]; }
-
-    // sums[i] = the sum of values[j] over the j that `mask` has in row i.
-    __aicore__ __inline__ void SumsUpTo(const Floats& sums, const Floats& values, const Floats& mask,
-                                        const Floats& scratch, const Tile& square) const {
-        Sweep<Arithmetic::kMul>(Full(scratch, square), Full(mask, square), EachRow(values), square);
-        RowSums(sums, scratch, square);
-    }
 
     // x = the transpose of the inverse of I - a, where a is read only below its diagonal. Outside the square x is I.
     //

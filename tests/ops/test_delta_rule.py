@@ -2,83 +2,16 @@ import itertools
 
 import pytest
 import torch
-from harness import DEVICE, assert_accurate, assert_same, dtypes, lay_out, layouts, randn, rms
+from harness import DEVICE, assert_accurate, assert_same, dtypes, lay_out, layouts, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from token_loop import BF16, assert_close, compare, cube_types, draw, lengths, offsets_of, token_loop
 
 from mindspeed_ops import reference
 from mindspeed_ops.api.triton.chunk_gated_delta_rule import chunk_gated_delta_rule
 from mindspeed_ops.api.triton.chunk_scaled_dot_kkt import chunk_scaled_dot_kkt_fwd
 from mindspeed_ops.api.triton.cumsum import chunk_local_cumsum
 from mindspeed_ops.api.triton.solve_tril import solve_tril
-
-BF16 = torch.bfloat16
-cube_types = st.sampled_from([BF16, torch.float16])
-lengths = st.lists(st.sampled_from([0, 1, 3, 17, 63, 64, 65, 130]), min_size=1, max_size=3)
-LIMITS = {"g": 2e-2, "beta": 2e-2}
-
-
-def offsets_of(sizes, dtype=torch.int32):
-    return torch.tensor([0, *itertools.accumulate(sizes)], dtype=dtype)
-
-
-def token_loop(q, k, v, g, beta, scale=None, initial_state=None, use_qk_l2norm_in_kernel=False, cu_seqlens=None):
-    if use_qk_l2norm_in_kernel:
-        q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
-    batch, tokens, heads, _ = v.shape
-    key_of = torch.arange(heads) // (heads // q.shape[2])
-    q, k = q[:, :, key_of] * (q.shape[3] ** -0.5 if scale is None else scale), k[:, :, key_of]
-    steps = list(zip(*(x.flatten(0, 1).unbind() for x in (q, k, v, g, beta)), strict=True))
-    bounds = [row * tokens for row in range(batch + 1)] if cu_seqlens is None else cu_seqlens.tolist()
-    outputs, finals = [], []
-    for index, (begin, end) in enumerate(itertools.pairwise(bounds)):
-        state = v.new_zeros(heads, q.shape[3], v.shape[3]) if initial_state is None else initial_state[index]
-        for query, key, value, gate, rate in steps[begin:end]:
-            state = gate.exp()[:, None, None] * state
-            state = state + key[:, :, None] * (rate[:, None, None] * (value[:, None] - key[:, None] @ state))
-            outputs.append(query[:, None] @ state)
-        finals.append(state)
-    return torch.stack(outputs).view(v.shape) if outputs else v * 1, torch.stack(finals)
-
-
-def draw(tokens, heads=(1, 2), dims=(32, 32), dtype=BF16, batch=1, states=0, decay=0.1):
-    q, k = (torch.nn.functional.normalize(randn(batch, tokens, heads[0], dims[0]) + 0.3, dim=-1) for _ in range(2))
-    arguments = {
-        "q": q.to(dtype),
-        "k": k.to(dtype),
-        "v": randn(batch, tokens, heads[1], dims[1], dtype=dtype),
-        "g": -decay * torch.rand(batch, tokens, heads[1]),
-        "beta": torch.rand(batch, tokens, heads[1]).to(dtype),
-    }
-    return arguments | ({"initial_state": randn(states, heads[1], *dims)} if states else {})
-
-
-def assert_close(got, oracle, name, limit=1e-2):
-    assert got.shape == oracle.shape, name
-    if oracle.numel() > 0:
-        error = got.detach().cpu().double() - oracle
-        assert rms(error) <= limit * rms(oracle), f"{name}: RMS error {rms(error)} of {rms(oracle)}"
-        assert error.abs().max() <= 2 * limit * oracle.abs().max(), f"{name}: one is off by {error.abs().max()}"
-
-
-def compare(arguments, function=chunk_gated_delta_rule, layout="contiguous", final=True, limit=None):
-    """Values and every gradient, against the token loop. Returns ours."""
-    floats = [name for name, value in arguments.items() if torch.is_tensor(value) and value.is_floating_point()]
-    ours = {name: lay_out(value, layout) if torch.is_tensor(value) else value for name, value in arguments.items()}
-    exact = arguments | {name: arguments[name].double() for name in floats}
-    leaves, exact_leaves = ([side[name].requires_grad_() for name in floats] for side in (ours, exact))
-    o, state = function(**ours, output_final_state=final)
-    assert o.dtype == arguments["v"].dtype and (state.dtype == torch.float32 if final else state is None)
-    outputs, expected = [o, state][: 1 + final], token_loop(**exact)[: 1 + final]
-    upstream = [randn(*output.shape, dtype=output.dtype) for output in outputs]
-    results = [*outputs, *torch.autograd.grad(outputs, leaves, [lay_out(value, layout) for value in upstream])]
-    loss = sum((value * weight).sum() for value, weight in zip(expected, upstream, strict=True))
-    wanted = [*expected, *torch.autograd.grad(loss, exact_leaves, materialize_grads=True)]
-    for name, got, oracle in zip(["o", "state"][: 1 + final] + floats, results, wanted, strict=True):
-        assert_close(got, oracle.detach(), name, limit or LIMITS.get(name, 1e-2))
-    for name in floats:
-        assert torch.equal(ours[name].detach().cpu(), arguments[name]), f"{name} was changed"
-    return results
 
 
 @settings(max_examples=30)
@@ -102,6 +35,76 @@ def test_against_the_token_loop(sizes, heads, dims, dtype, options, decay, layou
     if normalise:
         arguments |= {"q": 3 * arguments["q"], "k": 5 * arguments["k"], "use_qk_l2norm_in_kernel": True, "scale": 0.7}
     compare(arguments, layout=layout, final=final)
+
+
+@pytest.mark.parametrize("normalise", [False, True])
+@pytest.mark.parametrize("dims", [(32, 48), (24, 48)])
+def test_skip_recompute_changes_no_bit(dims, normalise):
+    arguments = draw(200, (2, 4), dims, states=3) | {"cu_seqlens": offsets_of([130, 0, 70])}
+    results = []
+    for keep in (False, True):
+        torch.manual_seed(1)
+        results.append(compare(arguments | {"use_qk_l2norm_in_kernel": normalise, "skip_recompute": keep}))
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_only_skip_recompute_keeps_more_than_the_inputs(keep):
+    arguments = {name: lay_out(value).requires_grad_() for name, value in draw(128).items()}
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.nbytes), lambda _: None):
+        chunk_gated_delta_rule(**arguments, skip_recompute=keep)
+    assert (sum(saved) > sum(value.nbytes for value in arguments.values())) == keep
+
+
+def test_the_backward_refuses_intermediates_of_another_call():
+    inputs = [lay_out(value) for value in draw(128).values()]
+    o, *_, gates, inverses, scores, writes, residuals, states = torch.ops.mindspeed_ops.delta_rule_chunks(
+        *inputs, None, None, 1.0, False, False, True
+    )
+    for last in (None, states[:1]):
+        with pytest.raises(ValueError, match="all that its forward has kept, or none"):
+            torch.ops.mindspeed_ops.delta_rule_chunks_backward(
+                o, None, *inputs, None, None, 1.0, None, None, gates, inverses, scores, writes, residuals, last
+            )
+
+
+def test_the_plain_kernels_give_the_bits_of_the_operator():
+    def plain(output_final_state, initial_state, **tokens):
+        return torch.ops.mindspeed_ops.delta_rule_forward(*tokens.values(), initial_state, None, 32**-0.5, True)
+
+    arguments, results = draw(70, states=1), []
+    for function in (plain, chunk_gated_delta_rule):
+        torch.manual_seed(1)
+        results.append(compare(arguments, function))
+    assert_same(*results)
+
+
+def test_a_float32_beta_is_not_rounded_on_its_way_to_the_cube():
+    arguments = draw(64, dims=(16, 16)) | {"beta": torch.full((1, 64, 2), 0.7012), "g": torch.zeros(1, 64, 2)}
+    o, _ = chunk_gated_delta_rule(**{name: lay_out(value) for name, value in arguments.items()})
+    expected, _ = token_loop(**{name: value.double() for name, value in arguments.items()})
+    # Rounding it would make every output 0.3% too large.
+    assert abs((o.cpu().double() * expected).sum() / expected.square().sum() - 1) < 1e-3
+
+
+def test_float16_gradients_that_pass_through_large_values():
+    arguments = draw(130, dims=(128, 128), dtype=torch.float16) | {"use_qk_l2norm_in_kernel": True}
+    arguments |= {
+        name: (size * randn(*arguments[name].shape)).half() for name, size in (("q", 30), ("k", 30), ("v", 100))
+    }
+    arguments["beta"] = arguments["beta"].float()
+    compare(arguments, final=False, upstream_size=300)
+
+
+@pytest.mark.parametrize(
+    ("spread", "beta", "normalise", "limit"),
+    [(0.01, 1.0, False, 0.03), (0.03, 1.0, True, 0.07), (0.1, 1.9, False, 0.05), (0.01, 1.99, False, 0.13)],
+)
+def test_keys_that_all_but_repeat_keep_the_documented_bounds(spread, beta, normalise, limit):
+    keys = torch.nn.functional.normalize(randn(128) + spread * randn(1, 256, 1, 128), dim=-1) * (1 + 2 * normalise)
+    changes = {"k": keys.to(BF16), "g": torch.zeros(1, 256, 1), "beta": torch.full((1, 256, 1), beta, dtype=BF16)}
+    compare(draw(256, (1, 1), (128, 128)) | changes | {"use_qk_l2norm_in_kernel": normalise}, final=False, limit=limit)
 
 
 @pytest.mark.parametrize("dims", [(128, 128), (256, 256), (256, 3), (130, 200)])

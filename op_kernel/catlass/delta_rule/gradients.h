@@ -1,184 +1,171 @@
-// The gradients of q, k, g and beta, for every chunk at once. With U = T R:
+// The gradients of q, k, v, g and beta, for every chunk at once:
 //
 //   M = scale (dO U^T) D            N = -beta (dR U^T) D, below the diagonal
 //   dQ = scale gamma dO S^T + M K
 //   dK = delta U dS'^T - beta gamma dR S^T + M^T Q + (N + N^T) K
 //
 // g[t] gets each term whose decay spans token t. Summing just those, and not differences of q.dq and k.dk, keeps dg
-// right when strong decay makes it tiny. A task is all the value heads of one key head, which add up in floats.
+// right when strong decay makes it tiny. The heads of a group add up their M and N, and multiply them once.
 #pragma once
 
-#include "pipeline.h"
+#include "gradient_stage.h"
+#include "prepare.h"
 
 namespace mindspeed_ops {
 
-struct ChunkGradients {
-    static constexpr uint32_t kPhases = 3;
-    enum Panel : uint32_t { kDOS, kDRS, kUDS, kU, kDQ, kDK };
-    enum : uint32_t { kQK, kKK, kDOU, kDRU, kMSum, kNSum, kM, kN };
+class ChunkGradients : public GradientStage {
+public:
+    __aicore__ __inline__ explicit ChunkGradients(AscendC::TPipe& pipe)
+        : GradientStage(pipe),
+          gates_(pipe),
+          gammas_(pipe),
+          deltas_(pipe),
+          dSums_(pipe),
+          gamma_(AllocatePerToken(pipe)),
+          dg_(AllocatePerToken(pipe)),
+          dSum_(AllocatePerToken(pipe)),
+          dBeta_(AllocatePerToken(pipe)),
+          tiles_{AllocateSquare(pipe), AllocateSquare(pipe), AllocateSquare(pipe), AllocateSquare(pipe)} {}
 
-    __aicore__ __inline__ static ChunkOrder Order(const DeltaPlan& plan) {
-        return {ChunkOrder::kAny, kDeltaChunk, plan.valueHeads, plan.valueHeads / plan.keyHeads};
+    __aicore__ __inline__ static void FirstProducts(ChunkCube& cube, const Task& task) {
+        cube.BeginBatch();
+        const TokenOperands tokens = LoadTokenOperands(cube, task);
+        MultiplyStates(cube, task, tokens);
+        MultiplyTokenPairs(cube, task, tokens);
+        if (task.OpensGroup()) Prepare::MultiplyKeyPairs(cube, task);
+        cube.EndBatch();
     }
 
-    __aicore__ __inline__ static void Begin(Workbench& bench, const Task& task, const TokenValues& tokens) {
-        bench.ReadGates(task, tokens, kDeltaGateRows);
+    __aicore__ __inline__ void Middle(const Task& task) {
+        io_.Read(gates_.sum, task.GateRows(), TokenRows(task, 2));
+        AscendC::Exp(gamma_, gates_.sum, kDeltaChunk);
+        gates_.SetDelta(io_, task);
+        betas_.Set(gates_.beta);
+        ThroughStateDecay(task);
+        ThroughQueries(task);
+        ThroughKeys(task);
+        ThroughValues(task, dBeta_, tiles_[0], tiles_[1], tiles_[2]);
+        WithinChunk(task);
+        WriteGates(task);
     }
 
-    template <typename Cube>
-    __aicore__ __inline__ static void Multiply(Cube& cube, const Task& task, uint32_t phase) {
-        const uint32_t n = task.Rows();
-        const uint32_t keyDim = task.plan.keyDim;
-        const uint32_t valueDim = task.plan.valueDim;
-        const Matrix u = task.Panel(kU, valueDim, task.plan.type);
-        if (phase == 0) {
-            cube.Multiply({u}, n, valueDim, {Transposed(task.Inverse()), Plain(task.Residuals()), n});
-            cube.Multiply({Keyed(task, kDOS)}, n, keyDim, {Plain(task.DO()), Transposed(task.State()), valueDim});
-            cube.Multiply({Keyed(task, kDRS)}, n, keyDim,
-                          {Plain(task.DResiduals()), Transposed(task.State()), valueDim});
-            cube.Multiply({Keyed(task, kUDS)}, n, keyDim, {Transposed(task.Inverse()), Plain(task.Writes()), n});
-        } else if (phase == 1) {
-            cube.Multiply({task.Square(kDOU)}, n, n, {Plain(task.DO()), Transposed(u), valueDim});
-            cube.Multiply({task.Square(kDRU)}, n, n, {Plain(task.DResiduals()), Transposed(u), valueDim});
-            if (!task.OpensGroup()) return;
-            cube.Multiply({task.Square(kQK)}, n, n, {Plain(task.Q()), Transposed(task.K()), keyDim});
-            cube.Multiply({task.Square(kKK)}, n, n, {Plain(task.K()), Transposed(task.K()), keyDim});
-        } else if (task.ClosesGroup()) {
-            const Factor k = Plain(task.K());
-            cube.Multiply({Keyed(task, kDQ), true}, n, keyDim, {Plain(task.NarrowSquare(kM)), k, n});
-            const Term terms[] = {{Transposed(task.NarrowSquare(kM)), Plain(task.Q()), n},
-                                  {Plain(task.NarrowSquare(kN)), k, n},
-                                  {Transposed(task.NarrowSquare(kN)), k, n}};
-            cube.Multiply({Keyed(task, kDK), true}, n, keyDim, terms);
-        }
+    __aicore__ __inline__ static void SecondProducts(ChunkCube& cube, const Task& task) {
+        if (task.ClosesGroup()) MultiplyWithin(cube, task, task.Q(), task.K());
     }
 
-    __aicore__ __inline__ static void Finish(Workbench& bench, const Task& task, const TokenValues& tokens,
-                                             uint32_t phase) {
-        if (phase == 0) {
-            ThroughQueries(bench, task, tokens);
-            ThroughKeys(bench, task, tokens);
-        } else if (phase == 1) {
-            WithinChunk(bench, task, tokens);
-            WriteGates(bench, task, tokens);
-        } else if (task.ClosesGroup()) {
-            bench.Copy(task.Keyed(task.plan.gradients.q), Keyed(task, kDQ), task.Rows(), task.plan.keyDim);
-            bench.Copy(task.Keyed(task.plan.gradients.k), Keyed(task, kDK), task.Rows(), task.plan.keyDim);
-        }
+    __aicore__ __inline__ void End(const Task& task) {
+        if (task.ClosesGroup()) WriteGroup(task, true, tiles_[0], tiles_[1], tiles_[2]);
     }
 
 private:
-    __aicore__ __inline__ static Matrix Keyed(const Task& task, Panel panel) {
-        return task.Panel(panel, task.plan.keyDim);
-    }
-
-    // Adds `values` to what the earlier heads of the group have left in `sum`. It changes bench.b.
-    __aicore__ __inline__ static void Accumulate(Workbench& bench, const Task& task, const Floats& values,
-                                                 const Matrix& sum, const Matrix& dst, const Tile& tile) {
-        if (task.OpensGroup()) return bench.io.Write(dst, values, tile);
-        bench.io.Read(bench.b, sum, tile);
-        bench.Plus(bench.b, values, tile);
-        bench.io.Write(dst, bench.b, tile);
-    }
-
-    __aicore__ __inline__ static void AccumulateBand(Workbench& bench, const Task& task, Panel sum, const Tile& band) {
-        Accumulate(bench, task, bench.a, Keyed(task, sum), Keyed(task, sum), band);
-    }
-
-    // The last head rounds the sum for the cube.
-    __aicore__ __inline__ static void AccumulateSquare(Workbench& bench, const Task& task, const Floats& values,
-                                                       uint32_t sum, uint32_t rounded) {
-        const Matrix dst = task.ClosesGroup() ? task.NarrowSquare(rounded) : task.Square(sum);
-        Accumulate(bench, task, values, task.Square(sum), dst, Square(task.Rows()));
+    // Every g of the chunk gets gamma[last] sum(S dS').
+    __aicore__ __inline__ void ThroughStateDecay(const Task& task) {
+        if (task.StartsFromZero() || task.EndsUnused()) return AscendC::Duplicate(dg_, 0.0f, kDeltaChunk);
+        const Floats &state = tiles_[0], &dNext = tiles_[1], &overlap = tiles_[2];
+        AscendC::Duplicate(overlap, 0.0f, kSquareFloats);
+        for (TileWalk walk = Bands(task.plan->keyDim, task.plan->valueDim); !walk.Done(); walk.Advance()) {
+            const Tile band = walk.Current();
+            io_.Read(state, task.State(), band);
+            io_.Read(dNext, task.DNextState(), band);
+            AscendC::MulAddDst(overlap, state, dNext, band.Count());
+        }
+        io_.SumRows(dots_, overlap, Square(kSquareSide));
+        AscendC::WholeReduceSum(dSum_, dots_, kSquareSide, 1, 1, 1, 0);
+        io_.Broadcast(dg_, dSum_, 0);
+        AscendC::Exp(dots_, gates_.last, kDeltaChunk);
+        AscendC::Mul(dg_, dg_, dots_, kDeltaChunk);
     }
 
     // Starts dQ, and the gradient of G.
-    __aicore__ __inline__ static void ThroughQueries(Workbench& bench, const Task& task, const TokenValues& tokens) {
-        bench.first.Set(tokens.gamma, task.plan.scale);
-        for (TileWalk walk = bench.Bands(task.Rows(), task.plan.keyDim); !walk.Done(); walk.Advance()) {
+    __aicore__ __inline__ void ThroughQueries(const Task& task) {
+        const DeltaPlan& plan = *task.plan;
+        const Floats &dQ = tiles_[0], &q = tiles_[1], &scratch = tiles_[2];
+        gammas_.Set(gamma_, plan.scale);
+        for (TileWalk walk = Bands(task.Rows(), plan.keyDim); !walk.Done(); walk.Advance()) {
             const Tile band = walk.Current();
-            bench.io.Read(bench.a, Keyed(task, kDOS), band);
-            Scale(bench.a, bench.first.Of(band), band);
-            bench.io.Read(bench.b, task.Q(), band);
-            RowDots(tokens.dSum[band.row], bench.a, bench.b, bench.scratch, band);
-            AccumulateBand(bench, task, kDQ, band);
+            io_.ReadTimes(dQ, task.Exact(plan.gradient.readByQueries, plan.keyDim), gammas_.Of(band), band);
+            io_.Read(q, task.Q(), band);
+            io_.DotRows(dSum_[band.row], dQ, q, scratch, band);
+            AddToGroup(task, plan.gradient.dQSum, dQ, band);
         }
     }
 
     // Starts dK and dbeta. What token j writes to S' decays by every g after it.
-    __aicore__ __inline__ static void ThroughKeys(Workbench& bench, const Task& task, const TokenValues& tokens) {
-        bench.SetDelta(task, tokens);
-        bench.first.Set(tokens.gamma, -1.0f);
-        bench.second.Set(tokens.beta);
-        bench.third.Set(tokens.delta);
-        for (TileWalk walk = bench.Bands(task.Rows(), task.plan.keyDim); !walk.Done(); walk.Advance()) {
+    __aicore__ __inline__ void ThroughKeys(const Task& task) {
+        const DeltaPlan& plan = *task.plan;
+        const Floats &dK = tiles_[0], &k = tiles_[1], &read = tiles_[2], &scratch = tiles_[3];
+        gammas_.Set(gamma_, -1.0f);
+        deltas_.Set(gates_.delta);
+        for (TileWalk walk = Bands(task.Rows(), plan.keyDim); !walk.Done(); walk.Advance()) {
             const Tile band = walk.Current();
-            bench.io.Read(bench.b, task.K(), band);
-            bench.io.Read(bench.c, Keyed(task, kDRS), band);
-            Scale(bench.c, bench.first.Of(band), band);
-            RowDots(tokens.dBeta[band.row], bench.c, bench.b, bench.scratch, band);
-            bench.io.Read(bench.a, Keyed(task, kUDS), band);
-            Scale(bench.a, bench.third.Of(band), band);
-            RowDots(bench.row[band.row], bench.a, bench.b, bench.scratch, band);
-            Sweep<Arithmetic::kMulAdd>(Full(bench.a, band), Full(bench.c, band), bench.second.Of(band), band);
-            AccumulateBand(bench, task, kDK, band);
+            io_.Read(k, task.K(), band);
+            io_.ReadTimes(read, task.Exact(plan.gradient.readByKeys, plan.keyDim), gammas_.Of(band), band);
+            io_.DotRows(dBeta_[band.row], read, k, scratch, band);
+            io_.ReadTimes(dK, task.Exact(plan.gradient.writtenByKeys, plan.keyDim), deltas_.Of(band), band);
+            io_.DotRows(dots_[band.row], dK, k, scratch, band);
+            Sweep<Arithmetic::kMulAdd>(Full(dK, band), Full(read, band), betas_.Of(band), band);
+            AddToGroup(task, plan.gradient.dKSum, dK, band);
         }
-        AscendC::MulAddDst(tokens.dSum, tokens.dBeta, tokens.beta, kDeltaChunk);
-        bench.triangle.SumsUpTo(bench.a, bench.row, bench.triangle.Below(), bench.scratch, Square(task.Rows()));
-        AscendC::Add(tokens.dg, tokens.dg, bench.a, kDeltaChunk);
-
-        for (TileWalk walk = bench.Bands(task.Rows(), task.plan.valueDim); !walk.Done(); walk.Advance()) {
-            const Tile band = walk.Current();
-            bench.io.Read(bench.a, task.DResiduals(), band);
-            bench.io.Read(bench.b, task.V(), band);
-            RowDots(bench.row[band.row], bench.a, bench.b, bench.scratch, band);
-        }
-        AscendC::Add(tokens.dBeta, tokens.dBeta, bench.row, kDeltaChunk);
+        AscendC::MulAddDst(dSum_, dBeta_, gates_.beta, kDeltaChunk);
+        const Floats& earlierWrites = tiles_[0];
+        io_.SumUpTo(earlierWrites, dots_, gates_.triangle.Below(), scratch, Square(task.Rows()));
+        AscendC::Add(dg_, dg_, earlierWrites, kDeltaChunk);
     }
 
     // M and N. A pair j < i adds to the gradient of G[i] and takes the same from that of G[j].
-    __aicore__ __inline__ static void WithinChunk(Workbench& bench, const Task& task, const TokenValues& tokens) {
+    __aicore__ __inline__ void WithinChunk(const Task& task) {
+        const DeltaPlan& plan = *task.plan;
         const Tile square = Square(task.Rows());
-        const Floats &decay = bench.scratch, &pairs = bench.c;
-        bench.Decay(decay, tokens.sum, square);
-        bench.io.Read(pairs, task.Square(kDOU), square);
-        bench.Times(pairs, decay, square);
-        AscendC::Muls(pairs, pairs, task.plan.scale, square.Count());
-        AccumulateSquare(bench, task, pairs, kMSum, kM);
+        const Floats &decay = tiles_[0], &m = tiles_[1], &n = tiles_[3], &pairs = tiles_[2];
+        const Floats below = gates_.triangle.Below();
+        gates_.Decay(decay, square);
+        io_.ReadTimes(m, task.Exact(plan.gradient.outputPairs, kDeltaChunk), Full(decay, square), square);
+        AscendC::Muls(m, m, plan.scale, square.Count());
+        io_.ReadTimes(pairs, task.Exact(plan.prepare.queryPairs, kDeltaChunk), Full(m, square), square);
+        AscendC::Mul(pairs, pairs, below, square.Count());
+        AscendC::Mul(decay, decay, below, square.Count());
+        io_.ReadTimes(n, task.Exact(plan.gradient.residualPairs, kDeltaChunk), Full(decay, square), square);
 
-        bench.io.Read(bench.a, task.Square(kDRU), square);
-        bench.Times(bench.a, decay, square);
-        bench.Times(bench.a, bench.triangle.Below(), square);
-        bench.io.Read(bench.b, task.Square(kQK), square);
-        bench.Times(pairs, bench.b, square);
-        bench.Times(pairs, bench.triangle.Below(), square);
-        bench.io.Read(bench.b, task.Square(kKK), square);
-        bench.Times(bench.b, bench.a, square);
-        RowSums(bench.row, bench.b, square);
-        AscendC::Sub(tokens.dBeta, tokens.dBeta, bench.row, kDeltaChunk);
+        const Floats& keyPairs = decay;
+        io_.ReadTimes(keyPairs, task.Exact(plan.prepare.keyPairs, kDeltaChunk), Full(n, square), square);
+        io_.SumRows(dots_, keyPairs, square);
+        AscendC::Sub(dBeta_, dBeta_, dots_, kDeltaChunk);
+        betas_.Set(gates_.beta, -1.0f);
+        Scale(n, betas_.Of(square), square);
+        Sweep<Arithmetic::kMulAdd>(Full(pairs, square), Full(keyPairs, square), betas_.Of(square), square);
+        io_.SumRows(dots_, pairs, square);
+        AscendC::Add(dSum_, dSum_, dots_, kDeltaChunk);
+        AscendC::Duplicate(dots_, 0.0f, kDeltaChunk);
+        AccumulateRows(dots_, pairs, square);
+        AscendC::Sub(dSum_, dSum_, dots_, kDeltaChunk);
 
-        bench.first.Set(tokens.beta, -1.0f);
-        Scale(bench.a, bench.first.Of(square), square);
-        Sweep<Arithmetic::kMulAdd>(Full(pairs, square), Full(bench.b, square), bench.first.Of(square), square);
-        AccumulateSquare(bench, task, bench.a, kNSum, kN);
-        RowSums(bench.row, pairs, square);
-        AscendC::Add(tokens.dSum, tokens.dSum, bench.row, kDeltaChunk);
-        AscendC::Duplicate(bench.row, 0.0f, kDeltaChunk);
-        AccumulateRows(bench.row, pairs, square);
-        AscendC::Sub(tokens.dSum, tokens.dSum, bench.row, kDeltaChunk);
+        const Matrix mSum = task.Exact(plan.gradient.pairGradientSums, kDeltaChunk), nSum = mSum.From(kDeltaChunk, 0);
+        if (!task.OpensGroup()) {
+            io_.ReadOnto(m, mSum, square);
+            io_.ReadOnto(n, nSum, square);
+        }
+        if (task.ClosesGroup()) FitRange(task, m, n, pairs);
+        io_.Write(task.ClosesGroup() ? M(task) : mSum, m, square);
+        io_.Write(task.ClosesGroup() ? N(task) : nSum, n, square);
     }
 
     // g[t] is in every G from t on.
-    __aicore__ __inline__ static void WriteGates(Workbench& bench, const Task& task, const TokenValues& tokens) {
-        const DeltaPlan& plan = task.plan;
+    __aicore__ __inline__ void WriteGates(const Task& task) {
         const Tile square = Square(task.Rows());
-        bench.first.Set(tokens.dSum);
-        Sweep<Arithmetic::kMul>(Full(bench.a, square), Full(bench.triangle.Lower(), square), bench.first.Of(square),
-                                square);
-        AccumulateRows(tokens.dg, bench.a, square);
-        bench.WriteColumn(task.OfHead(plan.gradients.g, 1, plan.gType), tokens.dg, task.Rows());
-        bench.WriteColumn(task.OfHead(plan.gradients.beta, 1, plan.betaType), tokens.dBeta, task.Rows());
+        const Floats& spans = tiles_[0];
+        dSums_.Set(dSum_);
+        Sweep<Arithmetic::kMul>(Full(spans, square), Full(gates_.triangle.Lower(), square), dSums_.Of(square), square);
+        AccumulateRows(dg_, spans, square);
+        io_.WriteColumn(task.LikeG(task.plan->gradients.g), dg_, task.Rows());
+        io_.WriteColumn(task.LikeBeta(task.plan->gradients.beta), dBeta_, task.Rows());
     }
+
+    TokenGates gates_;
+    RowFactors gammas_, deltas_, dSums_;
+    // A float for each token. dSum_ is the gradient of G.
+    Floats gamma_, dg_, dSum_, dBeta_;
+    // Each step names those that it uses.
+    Floats tiles_[4];
 };
 
 }  // namespace mindspeed_ops

@@ -3,50 +3,43 @@
 #pragma once
 
 #include "pipeline.h"
+#include "token_gates.h"
 
 namespace mindspeed_ops {
 
-struct KeyProducts {
-    static constexpr uint32_t kPhases = 1;
+class KeyProducts : public ChunkStage {
+public:
+    __aicore__ __inline__ explicit KeyProducts(AscendC::TPipe& pipe)
+        : io_(pipe), gates_(pipe), betas_(pipe), decay_(AllocateSquare(pipe)), products_(AllocateSquare(pipe)) {}
 
-    // A task is all the value heads of one key head, which share its products.
-    __aicore__ __inline__ static ChunkOrder Order(const DeltaPlan& plan) {
-        return {ChunkOrder::kAny, plan.chunk, plan.valueHeads, plan.valueHeads / plan.keyHeads};
-    }
-
-    __aicore__ __inline__ static void Begin(Workbench& bench, const Task& task, const TokenValues& tokens) {
-        const DeltaPlan& plan = task.plan;
-        bench.ReadColumn(tokens.sum, task.OfHead(plan.values.g, 1, plan.gType), task.Rows(), 0.0f);
-        bench.ReadColumn(tokens.beta, task.OfHead(plan.values.beta, 1, plan.betaType), task.Rows(), 1.0f);
-    }
-
-    template <typename Cube>
-    __aicore__ __inline__ static void Multiply(Cube& cube, const Task& task, uint32_t) {
+    __aicore__ __inline__ static void FirstProducts(ChunkCube& cube, const Task& task) {
         if (!task.OpensGroup()) return;
-        cube.Multiply({task.Square(0)}, task.Rows(), task.Rows(),
-                      {Plain(task.K()), Transposed(task.K()), task.plan.keyDim});
+        cube.BeginBatch();
+        const L1Matrix k = cube.Load(task.K(), task.Rows(), task.plan->keyDim);
+        cube.Multiply(task.Exact(task.plan->prepare.keyPairs, kDeltaChunk), k, k.Transposed());
+        cube.EndBatch();
     }
 
-    // Leaves D in bench.a. Below its diagonal, bench.b is left holding sign times A.
-    __aicore__ __inline__ static void Form(Workbench& bench, const Task& task, const TokenValues& tokens, float sign) {
+    __aicore__ __inline__ void Middle(const Task& task) {
+        const DeltaPlan& plan = *task.plan;
         const Tile square = Square(task.Rows());
-        bench.Decay(bench.a, tokens.sum, square);
-        bench.io.Read(bench.b, task.Square(0), square);
-        bench.Times(bench.b, bench.a, square);
-        bench.first.Set(tokens.beta, sign);
-        Scale(bench.b, bench.first.Of(square), square);
+        io_.ReadColumn(gates_.sum, task.LikeG(plan.values.g), task.Rows());
+        io_.ReadColumn(gates_.beta, task.LikeBeta(plan.values.beta), task.Rows(), 1.0f);
+        gates_.Decay(decay_, square);
+        betas_.Set(gates_.beta);
+        Scale(decay_, betas_.Of(square), square);
+        AscendC::Mul(decay_, decay_, gates_.triangle.Below(), square.Count());
+        AscendC::Duplicate(products_, 0.0f, square.Count());
+        io_.ReadTimes(products_, task.Exact(plan.prepare.keyPairs, kDeltaChunk), Full(decay_, square), square);
+        io_.Write(task.OfHead(plan.values.o, plan.chunk, plan.oType), products_,
+                  {0, 0, task.Rows(), plan.chunk, kSquareSide});
     }
 
-    __aicore__ __inline__ static void Finish(Workbench& bench, const Task& task, const TokenValues& tokens, uint32_t) {
-        const DeltaPlan& plan = task.plan;
-        const Tile square = Square(task.Rows());
-        Form(bench, task, tokens, 1.0f);
-        AscendC::Duplicate(bench.c, 0.0f, square.Count());
-        Sweep<Arithmetic::kMul>(Full(bench.c, square), Full(bench.b, square), Full(bench.triangle.Below(), square),
-                                square);
-        bench.io.Write(task.OfHead(plan.values.o, plan.chunk, plan.oType), bench.c,
-                       {0, 0, task.Rows(), plan.chunk, kSquareSide});
-    }
+private:
+    ChunkIo io_;
+    TokenGates gates_;
+    RowFactors betas_;
+    Floats decay_, products_;
 };
 
 }  // namespace mindspeed_ops

@@ -1,90 +1,194 @@
-// Carries the state through a sequence, a chunk at a time:
+// Carries the state through a sequence, or its gradient back, a chunk at a time. With Kb = -beta gamma K and
+// Qs = scale gamma Q:
 //
-//   R = beta (V - gamma K S)        S' = gamma[last] S + W^T R
+//   R = diag(beta) V + Kb S        S' = gamma[last] S + W^T R                    O = Qs S + P R
+//   dR = P^T dO + W dS'            dS = gamma[last] dS' + Qs^T dO + Kb^T dR
 //
-// The running state is floats in the workspace, so any K and V fit. The vector core decays it and leaves a 16-bit
-// copy for the products, and the cube adds to it.
+// The state stays in UB as floats, half of its rows on each vector core. A step crosses between the cores once: the
+// state goes to the cube in 16 bits, and the increment comes back. Meanwhile the vector cores make the next step's Kb,
+// Qs and diag(beta), half of the tokens each. All that depends on the kind of decay comes from `Decay`:
+//
+//   Read(io, task, tokens)      before the next two, for this core's tokens
+//   Betas()                     a float for each of them
+//   Gamma(io, task, band)       an operand for a band of Q or K
+//   Whole(io, task, channels)   gamma[last], as an operand for those rows of the state
 #pragma once
 
-#include "pipeline.h"
+#include "../../common/tile_io.h"
+#include "../../common/triangle.h"
+#include "scan_cube.h"
 
 namespace mindspeed_ops {
 
-// Of both scans. It takes the panels from this one on: at most four, and two more for a 16-bit copy.
-constexpr uint32_t kStatePanel = 3;
+constexpr uint32_t kScanTokens = kDeltaChunk / kVectorsPerCube;
 
-__aicore__ __inline__ Matrix RunningState(const Task& task) {
-    return task.Panel(kStatePanel, task.plan.valueDim);
-}
+template <typename Decay>
+class Scan {
+public:
+    __aicore__ __inline__ explicit Scan(const DeltaPlan& plan) : plan_(plan) {}
 
-__aicore__ __inline__ void CopyState(Workbench& bench, const Task& task, const Matrix& dst, const Matrix& src) {
-    if (dst.Present()) bench.Copy(dst, src, task.plan.keyDim, task.plan.valueDim);
-}
-
-struct Scan {
-    static constexpr uint32_t kPhases = 2;
-
-    __aicore__ __inline__ static ChunkOrder Order(const DeltaPlan& plan) {
-        return {ChunkOrder::kForward, kDeltaChunk, plan.valueHeads, 1, plan.values.finalState != 0};
-    }
-
-    __aicore__ __inline__ static void Begin(Workbench& bench, const Task& task, const TokenValues& tokens) {
-        if (task.Rows() == 0) return;
-        const Matrix source = task.chunk.first ? Initial(task) : RunningState(task);
-        bench.ReadGates(task, tokens);
-        const float decay = tokens.gamma.GetValue(task.Rows() - 1);
-        for (TileWalk walk = bench.Bands(task.plan.keyDim, task.plan.valueDim); !walk.Done(); walk.Advance()) {
-            const Tile band = walk.Current();
-            bench.io.ReadOrZero(bench.a, source, band);
-            if (source.Present()) bench.io.Write(task.State(), bench.a, band);
-            if (!GoesOn(task)) continue;
-            AscendC::Muls(bench.a, bench.a, decay, band.Count());
-            bench.io.Write(RunningState(task), bench.a, band);
-        }
-    }
-
-    template <typename Cube>
-    __aicore__ __inline__ static void Multiply(Cube& cube, const Task& task, uint32_t phase) {
-        const DeltaPlan& plan = task.plan;
-        if (phase == 0) {
-            cube.Multiply({task.Panel(0, plan.valueDim)}, task.Rows(), plan.valueDim,
-                          {Plain(task.K()), Plain(task.State()), plan.keyDim});
-        } else if (GoesOn(task)) {
-            cube.Multiply({RunningState(task), true}, plan.keyDim, plan.valueDim,
-                          {Transposed(task.Writes()), Plain(task.Residuals()), task.Rows()});
-        }
-    }
-
-    __aicore__ __inline__ static void Finish(Workbench& bench, const Task& task, const TokenValues& tokens,
-                                             uint32_t phase) {
-        const DeltaPlan& plan = task.plan;
-        if (phase == 1) {
-            if (task.chunk.last)
-                CopyState(bench, task, task.SequenceState(plan.values.finalState),
-                          task.Rows() > 0 ? RunningState(task) : Initial(task));
-            return;
-        }
-        bench.first.Set(tokens.gamma, -1.0f);
-        bench.second.Set(tokens.beta);
-        for (TileWalk walk = bench.Bands(task.Rows(), plan.valueDim); !walk.Done(); walk.Advance()) {
-            const Tile band = walk.Current();
-            bench.io.Read(bench.a, task.V(), band);
-            bench.io.Read(bench.b, task.Panel(0, plan.valueDim), band);
-            Sweep<Arithmetic::kMulAdd>(Full(bench.a, band), Full(bench.b, band), bench.first.Of(band), band);
-            Scale(bench.a, bench.second.Of(band), band);
-            bench.io.Write(task.Residuals(), bench.a, band);
+    __aicore__ __inline__ void Run(AscendC::TPipe& pipe) {
+        if ASCEND_IS_AIC {
+            ScanCube(pipe, plan_).Run();
+        } else {
+            Vector(pipe, plan_).Run();
         }
     }
 
 private:
-    __aicore__ __inline__ static Matrix Initial(const Task& task) {
-        return task.SequenceState(task.plan.values.initialState);
+    class Vector {
+    public:
+        __aicore__ __inline__ Vector(AscendC::TPipe& pipe, const DeltaPlan& plan)
+            : plan_(plan),
+              channels_(EvenSlice(plan.keyDim, VectorIndex(), kVectorsPerCube)),
+              states_(AllocateFloats(pipe, kDeltaWays * kHalfState + kBankSkewFloats)),
+              io_(pipe),
+              decay_(pipe),
+              operand_(AllocateSquare(pipe)),
+              identity_(AllocateFloats(pipe, kScanTokens * kDeltaChunk)),
+              betas_(AllocateFloats(pipe, kScanTokens * kBlockFloats)) {
+            AscendC::Duplicate(identity_, 0.0f, kScanTokens * kDeltaChunk);
+            for (uint32_t i = 0; i < kScanTokens; ++i) identity_.SetValue(i * kDeltaChunk + FirstToken() + i, 1.0f);
+        }
+
+        // The first turn has no step yet, and the last ones only settle what is still under way.
+        __aicore__ __inline__ void Run() {
+            ScanSteps steps(plan_);
+            ScanStep step{};
+            for (ScanStep next = steps.Next(); step.Exists() || next.Exists() || waiting_ > 0;
+                 step = next, next = steps.Next()) {
+                if (next.task.Rows() > 0) WriteOperands(next);
+                const bool ended = !step.Exists() && !next.Exists();
+                while (ended ? waiting_ > 0 : step.Exists() && IsUnderWay(step.way)) SettleOldest();
+                if (step.Exists()) WriteState(step);
+                if (!ended) kStateReady.SetAfterWrites();
+                if (step.Exists()) Start(step);
+            }
+        }
+
+    private:
+        static constexpr uint32_t kHalfState = kScanStateFloats / kVectorsPerCube;
+
+        __aicore__ __inline__ static uint32_t FirstToken() { return VectorIndex() * kScanTokens; }
+
+        __aicore__ __inline__ Floats StateOf(const ScanStep& step, int64_t row) const {
+            return states_[step.way * kHalfState + (row - channels_.begin) * step.cols];
+        }
+
+        __aicore__ __inline__ void WriteOperands(const ScanStep& step) {
+            const Task& task = step.task;
+            const Range tokens = Range{FirstToken(), FirstToken() + kScanTokens}.Within({0, task.Rows()});
+            if (tokens.Empty()) return;
+            const Tile square = Square(task.Rows()).WithRows(tokens);
+            decay_.Read(io_, task, tokens);
+            Spread(betas_, decay_.Betas(), square);
+            if (!step.Reverse()) WriteDiagonal(step, square);
+            AscendC::Muls(betas_, betas_, -1.0f, kScanTokens * kBlockFloats);
+            for (TileWalk walk = TileIo::Bands(tokens, plan_.keyDim); !walk.Done(); walk.Advance()) {
+                const Tile band = walk.Current();
+                const Operand gamma = decay_.Gamma(io_, task, band);
+                io_.Read(operand_, task.K(), band);
+                Scale(operand_, gamma, band);
+                Scale(operand_, PerRow(betas_[(band.row - tokens.begin) * kBlockFloats]), band);
+                io_.Write(step.Keys(), operand_, band);
+                if (!step.UsesQueries()) continue;
+                io_.Read(operand_, task.Q(), band);
+                Scale(operand_, gamma, band);
+                AscendC::Muls(operand_, operand_, plan_.scale, band.Count());
+                io_.Write(step.Queries(), operand_, band);
+            }
+        }
+
+        __aicore__ __inline__ void WriteDiagonal(const ScanStep& step, const Tile& rows) {
+            const Floats diagonal = operand_, rounded = operand_[kScanTokens * kDeltaChunk + kBankSkewFloats];
+            Sweep<Arithmetic::kMul>(Full(diagonal, rows), Full(identity_, rows), PerRow(betas_), rows);
+            io_.Write(step.Betas().high, diagonal, rows, step.BetasHaveLowPart() ? &rounded : nullptr);
+            if (!step.BetasHaveLowPart()) return;
+            AscendC::Sub(diagonal, diagonal, rounded, rows.Count());
+            io_.Write(step.Betas().low, diagonal, rows);
+        }
+
+        __aicore__ __inline__ void WriteState(const ScanStep& step) {
+            for (TileWalk walk = TileIo::Bands(channels_, step.cols); !walk.Done(); walk.Advance()) {
+                const Tile band = walk.Current();
+                if (step.Enters()) io_.ReadOrZero(StateOf(step, band.row), step.Entering(), band);
+                if (step.task.Rows() > 0) io_.Write(step.RoundedState(), StateOf(step, band.row), band);
+            }
+        }
+
+        // The state decays while the cube works out its increment.
+        __aicore__ __inline__ void Start(const ScanStep& step) {
+            underWay_[(oldest_ + waiting_++) % kDeltaWays] = step;
+            if (!step.GoesOn()) return;
+            const Tile half = Tile{0, 0, 0, step.cols, step.cols}.WithRows(channels_);
+            Scale(StateOf(step, channels_.begin), decay_.Whole(io_, step.task, channels_), half);
+        }
+
+        __aicore__ __inline__ bool IsUnderWay(uint32_t way) const {
+            return waiting_ == kDeltaWays || (waiting_ > 0 && underWay_[oldest_].way == way);
+        }
+
+        __aicore__ __inline__ void SettleOldest() {
+            const ScanStep& step = underWay_[oldest_];
+            kIncrementReady.Wait();
+            for (TileWalk walk = TileIo::Bands(channels_, step.cols); !walk.Done(); walk.Advance()) {
+                const Tile band = walk.Current();
+                const Floats state = StateOf(step, band.row);
+                if (step.GoesOn()) {
+                    AscendC::Add(state, state, io_.Borrow(step.Increment(), band), band.Count());
+                    io_.Return();
+                }
+                if (step.Leaves() && step.Leaving().Present()) io_.Write(step.Leaving(), state, band);
+            }
+            oldest_ = (oldest_ + 1) % kDeltaWays;
+            --waiting_;
+        }
+
+        const DeltaPlan& plan_;
+        // This core's rows of each state.
+        Range channels_;
+        Floats states_;
+        TileIo io_;
+        Decay decay_;
+        Floats operand_, identity_, betas_;
+        // The steps whose increments have not come back yet, in order.
+        ScanStep underWay_[kDeltaWays];
+        uint32_t oldest_ = 0;
+        uint32_t waiting_ = 0;
+    };
+
+    const DeltaPlan& plan_;
+};
+
+// One gate for each token.
+class TokenDecay {
+public:
+    __aicore__ __inline__ explicit TokenDecay(AscendC::TPipe& pipe)
+        : gates_(AllocateFloats(pipe, 2 * kScanTokens)),
+          gammas_(AllocateFloats(pipe, kScanTokens * kBlockFloats)),
+          whole_(AllocateFloats(pipe, kRepeatFloats)) {}
+
+    __aicore__ __inline__ void Read(TileIo& io, const Task& task, const Range& tokens) {
+        io.Read(gates_, task.GateRows(), {0, tokens.begin, 2, static_cast<uint32_t>(tokens.Size()), kScanTokens});
+        AscendC::Exp(gates_, gates_, kScanTokens);
+        Spread(gammas_, gates_, Square(kScanTokens));
     }
 
-    // Whether anything needs S'.
-    __aicore__ __inline__ static bool GoesOn(const Task& task) {
-        return !task.chunk.last || task.plan.values.finalState != 0;
+    __aicore__ __inline__ Floats Betas() const { return gates_[kScanTokens]; }
+
+    __aicore__ __inline__ Operand Gamma(TileIo&, const Task&, const Tile& band) const {
+        return PerRow(gammas_[band.row % kScanTokens * kBlockFloats]);
     }
+
+    __aicore__ __inline__ Operand Whole(TileIo& io, const Task& task, const Range&) const {
+        Spread(whole_, io.Borrow(task.GateRows(), {0, task.Rows() - 1, 1, 1, kPitchMultiple}), Square(1));
+        io.Return();
+        AscendC::Exp(whole_, whole_, kBlockFloats);
+        return {whole_, 0, 0};
+    }
+
+private:
+    Floats gates_, gammas_, whole_;
 };
 
 }  // namespace mindspeed_ops
