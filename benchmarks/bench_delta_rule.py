@@ -41,8 +41,10 @@ def estimate(
     # The token loop has three products of a state's size, and its backward twice as many.
     flops = 3 * 2 * batch * tokens * heads * DIM**2
     moved = (2 * keys + 2 * values + gates, 4 * keys + 3 * values + 2 * gates)
+    # KDA's stages also pass a set of products for each of six levels through the workspace.
+    most_traffic = 12.5 if gate_channels else 9
     forward, backward = (
-        Work(least, Work(least, 0, times * flops).limit_us / (ns * batch * tokens / 1000), times * flops, 9)
+        Work(least, Work(least, 0, times * flops).limit_us / (ns * batch * tokens / 1000), times * flops, most_traffic)
         for least, times, ns in zip(moved, (1, 2), ns_a_token, strict=True)
     )
     shape = f"{batch}x{tokens}, {key_heads} and {heads} heads"
