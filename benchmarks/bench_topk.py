@@ -61,12 +61,12 @@ CASES = [
     Case("top-k, training", router, eager_router, lambda rows: untied_logits(rows, True), rows=4096),
     Case("biased top-k", biased_router, eager_biased_router, biased_inputs, rows=4096),
 ]
-# The sort, and the scalar unit's scatter, bind long before memory does. These shares guard what is reached.
+# The sort, and the scalar unit's scatter, bind long before memory does. The forwards' shares stand for 80 us.
 ESTIMATES = [
     Estimate(name, f"{K} of {TOKENS}x{EXPERTS}", function, lambda: ones((TOKENS, EXPERTS)), forward, backward)
     for name, function, forward, backward in [
-        ("top-k", vllm_router, Work(LOGITS + 3 * CHOSEN, 0.10), None),
-        ("top-k, training", router, Work(LOGITS + 2 * CHOSEN, 0.10), Work(LOGITS + 3 * CHOSEN, 0.10)),
+        ("top-k", vllm_router, Work(LOGITS + 3 * CHOSEN, 0.156), None),
+        ("top-k, training", router, Work(LOGITS + 2 * CHOSEN, 0.151), Work(LOGITS + 3 * CHOSEN, 0.10)),
     ]
 ]
 ESTIMATES.append(
@@ -75,7 +75,7 @@ ESTIMATES.append(
         "8 of 4096x256, in 4 of 8 groups",
         biased_router,
         lambda: biased_inputs(4096),
-        Work(4 * 4096 * (256 + 2 * 8), 0.05),
-        Work(4 * 4096 * (2 * 256 + 3 * 8), 0.05),
+        Work(4 * 4096 * (256 + 2 * 8), 0.085),
+        Work(4 * 4096 * (2 * 256 + 3 * 8), 0.17),
     )
 )

@@ -55,7 +55,9 @@ private:
         const Tile chosen = ChosenOf(tile, plan_);
         const Floats& scratch = choice_.Ranks();
         choice_.Take(chosen_, values_, chosen);
-        maxima_.Reduce<Arithmetic::kMax>(values_, scratch, tile);
+        // The maximum is among the chosen, but a NaN is not. One of the two reductions reads the whole row to find it.
+        maxima_.Reduce<Arithmetic::kMax>(plan_.renormalize ? values_ : chosen_, scratch,
+                                         plan_.renormalize ? tile : chosen);
         ExpBelow(chosen_, maxima_.Blocks(), chosen);
         if (!plan_.renormalize) ExpBelow(values_, maxima_.Blocks(), tile);
         sums_.Reduce<Arithmetic::kAdd>(plan_.renormalize ? chosen_ : values_, scratch,

@@ -70,6 +70,11 @@ private:
     __aicore__ __inline__ Ranking OfGroups() const { return {plan_.groupPitch, plan_.keptGroups}; }
     __aicore__ __inline__ uint32_t KeptPitch() const { return RoundUp(plan_.keptGroups, kBlockFloats); }
 
+    // Of the kept groups in their sort. Each row's labels lie below the last row's, so unpadded rows can share a run.
+    __aicore__ __inline__ uint32_t KeptSortPitch() const {
+        return kSortLength % plan_.keptGroups == 0 && plan_.keptGroups == KeptPitch() ? plan_.keptGroups : kSortLength;
+    }
+
     // Then Brcb gives each candidate its group's place, five times as fast as Gather.
     __aicore__ __inline__ bool GroupsAreBlocks() const {
         return plan_.groupSize == kBlockFloats && KeptPitch() * kBlockFloats == plan_.candidatePitch;
@@ -78,11 +83,11 @@ private:
     __aicore__ __inline__ void PrepareGroups(AscendC::TPipe& pipe) {
         const int32_t size = plan_.groupSize, rowBytes = tile_.pitch * sizeof(float), lanes = plan_.candidatePitch;
         const TileShape groups{tile_.rows, plan_.groups, plan_.groupPitch, 1};
-        const TileShape kept{tile_.rows, plan_.keptGroups, kSortLength, 1};
+        const TileShape kept{tile_.rows, plan_.keptGroups, KeptSortPitch(), 1};
         groupLabels_ = MakeGrid(pipe, groups, -rowBytes, -size * int32_t{sizeof(float)}).ReinterpretCast<float>();
         FromIntegers(groupLabels_, groupLabels_, groups.rows * groups.pitch);
         bestGroups_ = MakeGrid(pipe, kept, OfGroups().ListBytes(), kEntryBytes);
-        keptGroups_ = MakeGrid(pipe, {kept.rows, kept.cols, KeptPitch(), 1}, kSortLength * kEntryBytes, kEntryBytes);
+        keptGroups_ = MakeGrid(pipe, {kept.rows, kept.cols, KeptPitch(), 1}, kept.pitch * kEntryBytes, kEntryBytes);
         groupPadding_.Init(pipe, groups, entries_);
         keptPadding_.Init(pipe, kept, entries_);
 
@@ -105,9 +110,11 @@ private:
     __aicore__ __inline__ void KeepBestGroups(uint32_t rows) {
         groupPadding_.Apply(lists_, rows);
         OfGroups().Run(entries_, lists_, groupLabels_, lists_, rows);
-        Pick(lists_, entries_, bestGroups_, kLabelField, rows * kSortLength);
+        const uint32_t count = rows * KeptSortPitch(), padded = RoundUp(count, kSortLength);
+        Pick(lists_, entries_, bestGroups_, kLabelField, count);
         keptPadding_.Apply(lists_, rows);
-        SortRuns(entries_, lists_, groupLabels_, rows * kSortLength);
+        if (count < padded) AscendC::Duplicate(lists_[count], -__builtin_inff(), padded - count);
+        SortRuns(entries_, lists_, groupLabels_, padded);
         Pick(lists_, entries_, keptGroups_, kScoreField, rows * KeptPitch());
     }
 
