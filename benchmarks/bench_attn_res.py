@@ -38,7 +38,7 @@ ESTIMATES = [
         f"{TOKENS}x{SOURCES}x{HIDDEN}",
         mix,
         lambda: ones(*shapes(TOKENS)),
-        Work((SOURCES + 1) * ROW, 0.3, most_traffic=1.95),
-        Work((2 * SOURCES + 1) * ROW, 0.3, most_traffic=1.6),
+        Work((SOURCES + 1) * ROW, 0.43, most_traffic=1.95),
+        Work((2 * SOURCES + 1) * ROW, 0.45, most_traffic=1.6),
     )
 ]

@@ -24,6 +24,6 @@ CASES = [Case("situ", situ, eager_situ, lambda rows: floats((rows, 2 * HALF)), r
 # The two tanh bind the vector unit before memory does. These shares guard what is reached.
 ESTIMATES = [
     Estimate(
-        "situ", f"{ROWS}x{2 * HALF}", situ, lambda: ones((ROWS, 2 * HALF)), Work(3 * SIZE, 0.2), Work(5 * SIZE, 0.2)
+        "situ", f"{ROWS}x{2 * HALF}", situ, lambda: ones((ROWS, 2 * HALF)), Work(3 * SIZE, 0.36), Work(5 * SIZE, 0.35)
     )
 ]

@@ -30,8 +30,8 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
     buffers.Read(tiling.type).Read(tiling.type).Write(tiling.type).Tiles(2 + kSoftCapTiles);
     if (backward) buffers.Read(tiling.type).Write(tiling.type).Tiles(2);
     const int64_t cores = CoresForRows(platform, tiling.rows, tiling.cols);
-    tiling.tile =
-        TileForRows(buffers.Floats(kMaxBitsFloats + kSelectScratchFloats), tiling.cols, CeilDiv(tiling.rows, cores));
+    buffers.Floats(kSoftCapTiles * kBankSkewFloats + kMaxBitsFloats + kSelectScratchFloats);
+    tiling.tile = TileForRows(buffers, tiling.cols, CeilDiv(tiling.rows, cores));
     return SetLaunch(context, cores);
 }
 

@@ -11,25 +11,23 @@ namespace mindspeed_ops {
 class SoftCap {
 public:
     __aicore__ __inline__ SoftCap(AscendC::TPipe& pipe, const TileShape& shape)
-        : power_(AllocateTile(pipe, shape)),
-          sum_(AllocateTile(pipe, shape)),
-          scratch_(AllocateTile(pipe, shape)),
+        : power_(AllocateInStep(pipe, shape)),
+          sum_(AllocateInStep(pipe, shape)),
+          scratch_(AllocateInStep(pipe, shape)),
           isSmall_(AllocateBits(pipe, shape.rows * shape.pitch)) {}
 
     // In place.
     __aicore__ __inline__ void Apply(const Floats& x, float bound, int32_t count) const {
-        const Floats &w = power_, &square = sum_, &series = scratch_, &ratio = scratch_;
+        const Floats &w = power_, &square = sum_, &ratio = scratch_;
         AscendC::Muls(w, x, -2.0f / bound, count);
         // The tanh has long been -1 here, and the slope's square stays finite.
         AscendC::Mins(w, w, 40.0f, count);
 
-        // x * (1 - w^2 / 12 + w^4 / 120), which is within 2e-7 of the cap where it is used.
+        // x * (1 - w^2 / 12). At the switch, it and the quotient are both about 1e-6 off.
         AscendC::Mul(square, w, w, count);
-        Where(isSmall_, square, AscendC::CMPMODE::LT, 0.0625f, count);
-        AscendC::Adds(series, square, -10.0f, count);
-        AscendC::Mul(series, series, square, count);
-        AscendC::Mul(series, series, x, count);
-        AscendC::Axpy(x, series, 1.0f / 120, count);
+        Where(isSmall_, square, AscendC::CMPMODE::LT, 0.01f, count);
+        AscendC::Mul(square, square, x, count);
+        AscendC::Axpy(x, square, -1.0f / 12, count);
 
         AscendC::Exp(power_, w, count);
         AscendC::Adds(sum_, power_, 1.0f, count);
@@ -51,6 +49,11 @@ public:
     __aicore__ __inline__ const Floats& Scratch() const { return scratch_; }
 
 private:
+    // Most instructions here have one source, and meet no bank conflict if it starts in the same half as their result.
+    __aicore__ __inline__ static Floats AllocateInStep(AscendC::TPipe& pipe, const TileShape& shape) {
+        return AllocateFloats(pipe, shape.rows * shape.pitch + 2 * kBankSkewFloats);
+    }
+
     // exp(w), and one more than that.
     const Floats power_, sum_;
     const Floats scratch_;

@@ -43,7 +43,7 @@ def test_many_tiles(rows, width, dtype):
     check(situ_glu, oracle, {"gate_up": randn(rows, 2 * width, dtype=dtype), "beta": 4.0, "linear_beta": 25.0})
 
 
-@pytest.mark.parametrize("size", [1e-8, 1e-3, 0.1, 0.125, 0.15, 8])
+@pytest.mark.parametrize("size", [1e-8, 1e-3, 0.04, 0.05, 0.06, 8])
 def test_nothing_cancels_near_zero_or_near_the_bound(size):
     gate_up = size * (1 + 0.1 * randn(8, 200)) * randn(8, 200).sign()
     check(situ_glu, oracle, {"gate_up": gate_up, "linear_beta": 1.0})
