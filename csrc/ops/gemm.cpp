@@ -107,6 +107,8 @@ void Run(const char* op, std::initializer_list<Gemm> gemms) {
         handsOver |= HandsOver(plan);
     }
     if (launch.count == 0) return;
+    // The cube holds back a tile's end, and would wait for a fetch from vector cores that still wait for that tile.
+    if (handsOver) launch.plans[1].prefetches = false;
     const int64_t blocks = call.Blocks(tasks);
     if (handsOver) Workspace(blocks).Add(launch.products, kGemmHandOvers, kHandOverBytes).Allocate(call, first);
     call.Launch(MINDSPEED_CATLASS(gemm), launch, blocks);
