@@ -1,7 +1,8 @@
 // A hyper-connection's weights, and its collapse of the streams. For each token, with x [N, D] taken as one row:
 //
-//   mixes = phi x / sqrt(mean(x^2) + eps)        pre, post, comb = Sinkhorn(mixes)        h_in = the sum of pre[i] *
-//   x[i]
+//   mixes = phi x / sqrt(mean(x^2) + eps)
+//   pre, post, comb = Sinkhorn(mixes)
+//   h_in = the sum of pre[i] * x[i]
 //
 // The forward is SplitPhi and Collapse. The backward starts from dpre[i] = dh_in . x[i], which mhc_post's gradient
 // kernel gives, and is Coefficients and Gradients. Each is one launch, and has its own file in mhc/.
