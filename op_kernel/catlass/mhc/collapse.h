@@ -37,10 +37,13 @@ public:
         const TokenTiles tiles(plan);
         for (int64_t index = 0; index < tiles.Count(); ++index) {
             const Range tokens = tiles.At(index);
-            // With a column for each token, the product is in lanes already.
-            cube.Multiply({SlotOf(plan.products, ring.NextSlot(), kMhcTileCols, kFloat32), false, &ring},
-                          kMhcParts * plan.sinkhorn.mixes, tokens.Size(),
-                          Term{Plain(parts), Transposed(x.From(tokens.begin, 0)), width});
+            for (int64_t col = 0; col < width; col += kSumCols) {
+                // With a column for each token, the product is in lanes already.
+                const Term term{Plain(parts.From(0, col)), Transposed(x.From(tokens.begin, col)),
+                                Least(kSumCols, width - col)};
+                cube.Multiply({SlotOf(plan.products, ring.NextSlot(), kMhcTileCols, kFloat32), false, &ring},
+                              kMhcParts * plan.sinkhorn.mixes, tokens.Size(), term);
+            }
         }
         cube.Close();
         ring.Close();
@@ -53,16 +56,21 @@ public:
         for (int64_t index = 0; index < tiles.Count(); ++index) {
             const Range tile = tiles.At(index), half = EvenSlice(tile.Size(), VectorIndex(), kVectorsPerCube);
             const Range tokens{tile.begin + half.begin, tile.begin + half.end};
-            const Matrix product = SlotOf(plan.products, ring.NextSlot(), kMhcTileCols, kFloat32);
-            if (!tokens.Empty()) vector.FindNormFactors(tokens);
-            ring.BeginDrain();
-            if (!tokens.Empty()) vector.TakeMixes(product, half);
-            ring.EndDrain();
+            if (!tokens.Empty()) vector.Begin(tokens);
+            for (int64_t col = 0; col < WidthOf(plan); col += kSumCols) {
+                const Matrix product = SlotOf(plan.products, ring.NextSlot(), kMhcTileCols, kFloat32);
+                ring.BeginDrain();
+                if (!tokens.Empty()) vector.AddToMixes(product, half);
+                ring.EndDrain();
+            }
             if (!tokens.Empty()) vector.Finish(tokens);
         }
     }
 
 private:
+    // The rounding error of the cube's running sum grows with its length, so wider rows take several products.
+    static constexpr int64_t kSumCols = 16384;
+
     __aicore__ __inline__ Collapse(AscendC::TPipe& pipe, const MhcPlan& plan)
         : plan_(plan),
           n_(plan.sinkhorn.streams),
@@ -81,7 +89,9 @@ private:
         return TileWalk(plan_.strip, StreamRows({token, token + 1}, n_), {0, plan_.hidden});
     }
 
-    __aicore__ __inline__ void FindNormFactors(const Range& tokens) {
+    // Clears the mixes, and finds the norm's factors.
+    __aicore__ __inline__ void Begin(const Range& tokens) {
+        AscendC::Duplicate(mixes_, 0.0f, static_cast<int32_t>(mixCount_ * kTokenLanes));
         const Floats factors = NormFactors();
         xIn_.Start(StreamRows(tokens, n_), {0, plan_.hidden});
         for (int64_t token = tokens.begin; token < tokens.end; ++token) {
@@ -105,17 +115,16 @@ private:
         AscendC::Div(factors, factors, sum_, kTokenLanes);
     }
 
-    __aicore__ __inline__ void TakeMixes(const Matrix& product, const Range& cols) {
+    __aicore__ __inline__ void AddToMixes(const Matrix& product, const Range& cols) {
         const Tile tile = LaneTile(mixCount_, cols);
-        AscendC::Duplicate(mixes_, 0.0f, tile.Count());
         for (uint32_t part = 0; part < kMhcParts; ++part) {
             Load(io_.Spare(0), product.From(part * mixCount_, 0), tile, io_.Spare(1));
             AscendC::Axpy(mixes_, io_.Spare(0), PartWeight(part), tile.Count());
         }
-        Scale(mixes_, EachRow(NormFactors()), tile);
     }
 
     __aicore__ __inline__ void Finish(const Range& tokens) {
+        Scale(mixes_, EachRow(NormFactors()), LaneTile(mixCount_, tokens));
         Store({At(plan_.saved), plan_.tokens, kFloat32}, mixes_, LaneTile(mixCount_ + 1, tokens), io_.Spare(0));
         sinkhorn_.Compute(mixes_);
         for (uint32_t group = kPost; group < sinkhorn_.Groups(); ++group)
