@@ -7,6 +7,7 @@ from processes import ROOT, python
 
 START = "import sys, importlib.util, warnings, mindspeed_ops\nfrom mindspeed_ops.stand_ins import fla as ours"
 MM_RULE = "mindspeed_mm.fsdp.ops.gdn.chunk_gated_delta_rule"
+MM_KDA = "triton_ascend_kernels.attention.fla.kda.chunk"
 
 
 def fresh(*code, folder=None):
@@ -118,21 +119,40 @@ def test_mindspeeds_own_modules_are_replaced_without_running_and_their_parents_s
     assert fresh(START, code, folder=plant(tmp_path, files)).stderr == ""
 
 
+@pytest.mark.parametrize("installed", [False, True])
+def test_kimi_k3s_triton_package_need_not_be_installed(tmp_path, installed):
+    folder = MM_KDA.rpartition(".")[0].replace(".", "/")
+    files = {
+        "triton_ascend_kernels/__init__.py": "REAL = True",
+        f"{folder}/__init__.py": "from .chunk import chunk_kda",
+        f"{folder}/chunk.py": "import triton_is_not_here",
+    }
+    code = f"""
+        with mindspeed_ops.provide("mindspeed"):
+            from {MM_KDA} import chunk_kda
+            assert chunk_kda is mindspeed_ops.stand_ins.kda.mm_chunk_kda
+            assert hasattr(sys.modules["triton_ascend_kernels"], "REAL") == {installed}
+        assert "{MM_KDA}" not in sys.modules and bool(importlib.util.find_spec("triton_ascend_kernels")) == {installed}
+    """
+    assert fresh(START, code, folder=plant(tmp_path, files if installed else {})).stderr == ""
+
+
 def test_a_call_that_comes_after_a_model_file_says_so(tmp_path):
     files = {
         f"{MM_RULE.replace('.', '/')}.py": "def chunk_gated_delta_rule(): ...",
         "layer.py": f"from {MM_RULE} import *",
+        f"{MM_KDA.replace('.', '/')}.py": "def chunk_kda(): ...",
+        "modeling_kimi.py": f"from {MM_KDA} import *\ndef recurrent_kimi_delta_attention(): ...",
     }
     code = """
-        import layer, transformers.models.qwen3_next.modeling_qwen3_next
+        import layer, transformers.models.qwen3_next.modeling_qwen3_next, modeling_kimi
         mindspeed_ops.provide("fla", "causal_conv1d", "mindspeed")
     """
     warnings = fresh(START, code, folder=plant(tmp_path, files)).stderr
-    for group in ("fla", "causal_conv1d"):
-        assert (
-            f"provide('{group}') came after transformers.models.qwen3_next.modeling_qwen3_next had chosen" in warnings
-        )
-    assert "provide('mindspeed') came after layer had chosen" in warnings
+    qwen = "transformers.models.qwen3_next.modeling_qwen3_next"
+    assert f"provide('fla') came after {qwen}, modeling_kimi had chosen" in warnings
+    assert f"provide('causal_conv1d') came after {qwen} had chosen" in warnings
+    assert "provide('mindspeed') came after layer, modeling_kimi had chosen" in warnings
 
 
 TRAIN_AND_GENERATE = """
@@ -155,6 +175,12 @@ TRAIN_AND_GENERATE = """
         print(dict(training), dict(generating), sep="\\n")
 """
 MAMBA = "transformers.MambaConfig(vocab_size=64, hidden_size=32, num_hidden_layers=2, state_size=4, eos_token_id=None)"
+KIMI = """transformers.KimiLinearConfig(
+    vocab_size=64, hidden_size=48, intermediate_size=32, num_hidden_layers=2, mlp_layer_types=["dense"] * 2,
+    layer_types=["linear_attention", "full_attention"], linear_head_dim=16, linear_num_heads=2,
+    num_attention_heads=2, num_key_value_heads=2, kv_lora_rank=16, qk_rope_head_dim=8, qk_nope_head_dim=8,
+    v_head_dim=16, pad_token_id=None, bos_token_id=None, eos_token_id=None,
+)""".replace("\n", "")
 
 
 def kernels_with_provide_alone(model, tolerance, folder, before=""):
@@ -168,10 +194,17 @@ def kernels_with_provide_alone(model, tolerance, folder, before=""):
 
 def test_a_qwen3_next_trains_and_generates_through_our_kernels(tmp_path):
     training, generating = kernels_with_provide_alone("build().half()", 5e-2, tmp_path)
-    assert [
-        training[f"{name}_{way}"] for name in ("causal_conv1d", "delta_rule") for way in ("forward", "backward")
-    ] == [1] * 4
+    assert training["causal_conv1d_forward"] == training["causal_conv1d_backward"] == 1
+    assert training["delta_rule_chunks"] == training["delta_rule_chunks_backward"] == 1
     assert generating["causal_conv1d_update"] == generating["fused_recurrent_gated_delta_rule"] == 4
+
+
+def test_a_kimi_linear_trains_and_generates_through_our_kernels(tmp_path):
+    pytest.importorskip("transformers.models.kimi_linear")
+    model = f"stir(transformers.KimiLinearForCausalLM({KIMI})).half()"
+    training, generating = kernels_with_provide_alone(model, 5e-2, tmp_path)
+    assert training["kda_chunks"] == training["kda_chunks_backward"] == training["causal_conv1d_backward"] == 1
+    assert generating["causal_conv1d_update"] == generating["fused_recurrent_kda"] == 4
 
 
 def test_a_mamba_runs_our_convolution_though_transformers_was_imported_first(tmp_path):

@@ -11,17 +11,26 @@ from .. import _checks as check
 from .._bootstrap import process
 from .._bootstrap.problem import Problem
 from .._undo import Undoable
-from . import _transformers, causal_conv1d, fla, mindspeed
+from . import _transformers, causal_conv1d, fla, kda, mindspeed
 from ._imports import Finder
 
 __all__ = ["GROUPS", "Provision", "overwritten", "provide", "provided"]
 
-GROUPS = {"fla": fla.MODULES, "causal_conv1d": causal_conv1d.MODULES, "mindspeed": mindspeed.MODULES}
+GROUPS = {
+    "fla": fla.MODULES,
+    "causal_conv1d": causal_conv1d.MODULES,
+    "mindspeed": mindspeed.MODULES | kda.MINDSPEED_MODULES,
+}
 # A module with one of these globals has chosen its function for good.
 _BOUND_NAMES = {
-    "fla": ("fused_recurrent_gated_delta_rule", "torch_recurrent_gated_delta_rule"),
+    "fla": (
+        "fused_recurrent_gated_delta_rule",
+        "torch_recurrent_gated_delta_rule",
+        "fused_recurrent_kda",
+        "recurrent_kimi_delta_attention",
+    ),
     "causal_conv1d": ("causal_conv1d_fn",),
-    "mindspeed": ("chunk_gated_delta_rule", "causal_conv1d"),
+    "mindspeed": ("chunk_gated_delta_rule", "causal_conv1d", "chunk_kda"),
 }
 _provided: list[str] = process.setdefault("provided", [])
 

@@ -64,7 +64,7 @@ class _Loader(importlib.abc.Loader):
 class Finder(importlib.abc.MetaPathFinder):
     """`modules` get these names, and are made up where they do not exist.
 
-    With `replaces`, the real ones never run. `hook_for` gives what to do to any other module, if anything.
+    With `replaces`, a real one runs only if it gets no names. `hook_for` gives what to do to any other module.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class Finder(importlib.abc.MetaPathFinder):
         hook, is_provided = self._hook_for(fullname), fullname in self._modules
         if not (hook or is_provided):
             return None
-        spec = None if is_provided and self._replaces else self._real_spec(fullname, path, target)
+        spec = None if self._replaces and self._modules.get(fullname) else self._real_spec(fullname, path, target)
         if spec is not None and spec.loader is not None:
             after = self._fill if hook is None else lambda module: hook(module, self._undo)
             spec.loader = _Loader(spec.loader, after, may_fail=is_provided)

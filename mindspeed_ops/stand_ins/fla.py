@@ -1,7 +1,9 @@
-"""The parts of flash-linear-attention that gated DeltaNet layers use, with the signatures of fla-core 0.6.2."""
+"""The parts of flash-linear-attention that DeltaNet and KDA layers use, with the signatures of fla-core 0.6.2."""
 
 from __future__ import annotations
 
+import functools
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +15,11 @@ from .._tensors import Tensors, floats
 from ..ops import convolution, decode, delta_rule, gates, norms
 from ..reference.gates import beta_sigmoid
 from ..utils import get_available_device
+from . import kda, short_convolution
 
 Results = tuple[Tensor, Tensor | None]
 CONVOLUTION = Tensors({"x": floats("B,T,D"), "weight": floats("D,W")})
+CACHED_CALLS = 4
 
 
 def _gates(
@@ -222,6 +226,28 @@ class FusedRMSNormGated(nn.Module):
         )
 
 
+def tensor_cache(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Remembers the last few results, each for the very same arguments while no tensor among them has changed."""
+    calls: deque[tuple[object, Any, object]] = deque(maxlen=CACHED_CALLS)
+
+    @functools.wraps(fn)
+    def cached(*args: Any, **kwargs: Any) -> Any:
+        arguments = dict(enumerate(args)) | kwargs
+        # An inference tensor does not count its changes.
+        if any(isinstance(value, Tensor) and value.is_inference() for value in arguments.values()):
+            return fn(*args, **kwargs)
+        key = {name: (id(value), getattr(value, "_version", None)) for name, value in arguments.items()}
+        for earlier, result, _ in calls:
+            if earlier == key:
+                return result
+        result = fn(*args, **kwargs)
+        # Holding the arguments keeps their ids from being used again.
+        calls.append((key, result, arguments))
+        return result
+
+    return cached
+
+
 MODULES: dict[str, dict[str, object]] = {
     "fla": {"__version__": "0.6.2"},
     "fla.ops": {},
@@ -229,10 +255,15 @@ MODULES: dict[str, dict[str, object]] = {
         "chunk_gated_delta_rule": chunk_gated_delta_rule,
         "fused_recurrent_gated_delta_rule": fused_recurrent_gated_delta_rule,
     },
-    "fla.modules": {"FusedRMSNormGated": FusedRMSNormGated},
+    "fla.ops.kda": {"chunk_kda": kda.chunk_kda, "fused_recurrent_kda": kda.fused_recurrent_kda},
+    "fla.modules": {"FusedRMSNormGated": FusedRMSNormGated, "ShortConvolution": short_convolution.ShortConvolution},
+    "fla.modules.conv": {},
+    "fla.modules.conv.triton": {},
+    "fla.modules.conv.triton.ops": {"causal_conv1d_update": short_convolution.causal_conv1d_update},
     "fla.modules.convolution": {"causal_conv1d": causal_conv1d},
     "fla.modules.causal_conv1d": {"causal_conv1d": causal_conv1d},
     "fla.modules.l2norm": {"l2norm": l2norm},
     "fla.modules.norm": {},
     "fla.modules.norm.l2norm": {"l2norm": l2norm},
+    "fla.utils": {"tensor_cache": tensor_cache},
 }

@@ -4,11 +4,11 @@ import inspect
 
 import pytest
 import torch
-from decoding import BF16, FP32, check_values, delta_rule, gates, on_device, recurrent_call
-from harness import DEVICE, assert_same, check, lay_out, randn, rms
+from decoding import BF16, FP32, check_values, delta_rule, gates, kda_gate, on_device, recurrent_call
+from harness import DEVICE, assert_accurate, assert_same, check, lay_out, randn, rms
 
 import mindspeed_ops
-from mindspeed_ops.stand_ins import GROUPS, fla, mindspeed
+from mindspeed_ops.stand_ins import GROUPS, fla, kda, mindspeed, short_convolution
 from mindspeed_ops.stand_ins.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
 
 pytestmark = pytest.mark.builtins
@@ -24,6 +24,17 @@ PARAMETERS = {
     "state_v_first, cu_seqlens, kwargs",
     fla.causal_conv1d: "x, weight, bias, residual, initial_state, output_final_state, activation, backend, "
     "cu_seqlens, cu_seqlens_cpu, chunk_indices, cp_context, kwargs",
+    kda.chunk_kda: f"{RULE}, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, safe_gate, lower_bound, "
+    "disable_recompute, return_intermediate_states, state_v_first, cu_seqlens, cu_seqlens_cpu, cp_context, use_graph, "
+    "max_num_seqs, kwargs",
+    kda.mm_chunk_kda: f"{RULE}, use_gate_in_kernel, cu_seqlens, cu_seqlens_cpu, safe_gate, lower_bound, "
+    "disable_recompute, return_intermediate_states, transpose_state_layout, skip_recompute, kwargs",
+    kda.fused_recurrent_kda: "q, k, v, g, beta, A_log, dt_bias, scale, initial_state, output_final_state, "
+    "use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, "
+    "state_v_first, cu_seqlens, kwargs",
+    short_convolution.causal_conv1d_update: "x, cache, residual, weight, bias, activation",
+    short_convolution.ShortConvolution: "hidden_size, kernel_size, bias, activation, backend, device, dtype, kwargs",
+    fla.tensor_cache: "fn",
     fla.l2norm: "x, eps, output_dtype",
     fla.FusedRMSNormGated: "hidden_size, elementwise_affine, eps, activation, device, dtype",
     mindspeed.llm_chunk_gated_delta_rule: f"{RULE}, cu_seqlens, chunk_size, head_first",
@@ -191,3 +202,82 @@ def test_the_gated_norm_module():
     got = norm(x, g, residual, True, True)
     assert_same(got, mindspeed_ops.rms_norm_gated(x, g, norm.weight, None, "sigmoid", residual, True, True, 1e-5))
     assert got[1].dtype == FP32 and not list(fla.FusedRMSNormGated(16, False).parameters())
+
+
+@pytest.mark.parametrize("function", [kda.chunk_kda, kda.mm_chunk_kda, kda.fused_recurrent_kda])
+def test_kda_as_kimi_k3_calls_it(function):
+    call = recurrent_call(1, 70, 2, 2, 32, 24, [0, 3, 70], torch.float16) | {"use_qk_l2norm_in_kernel": True}
+    gate = {"g": randn(1, 70, 2, 32), "A_log": randn(2) - 1, "dt_bias": randn(64) - 3, "lower_bound": -5.0}
+    exact = {key: value.double() if key in ("q", "k", "v", "initial_state") else value for key, value in call.items()}
+    o, state = delta_rule(**exact | {"g": kda_gate(**gate).double(), "beta": call["beta"].double().sigmoid()})
+    flags = dict.fromkeys(["use_gate_in_kernel", "use_beta_sigmoid_in_kernel", "transpose_state_layout"], True)
+    compiled = torch.compile(function, fullgraph=True, backend="eager")
+    results = compiled(**on_device(call | gate | flags | {"initial_state": call["initial_state"].mT}), safe_gate=True)
+    for got, expected in zip(results, (o, state.mT), strict=True):
+        assert rms(got.cpu() - expected) < 2e-3 * rms(expected)
+
+
+def short_convolution_and_oracle():
+    module = short_convolution.ShortConvolution(24, 4, bias=True, device=DEVICE)
+    weight, bias = (parameter.detach().cpu().double() for parameter in module.parameters())
+    return module, lambda x: convolve(torch.nn.functional.pad(x.double().mT, (3, 0)), weight[:, 0], bias, x.shape[1]).mT
+
+
+def test_the_short_convolution_trains_with_a_mask_and_on_single_tokens():
+    module, oracle = short_convolution_and_oracle()
+    assert {name: value.shape for name, value in module.state_dict().items()} == {"weight": (24, 1, 4), "bias": (24,)}
+    assert module.state_size == 96
+    for tokens in (1, 9):
+        arguments = {"x": randn(2, tokens, 24), "residual": randn(2, tokens, 24), "mask": randn(2, tokens) > -0.5}
+        check(module, lambda x, residual, mask: (oracle(x * mask[..., None]) + residual, None), arguments)
+    assert all(g.any() for g in torch.autograd.grad(module(lay_out(randn(2, 1, 24)))[0].sum(), module.parameters()))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@torch.no_grad()
+def test_the_short_convolution_decodes_in_its_cache(packed):
+    module, oracle = short_convolution_and_oracle()
+    x, residual = randn(3, 8, 24), randn(3, 8, 24)
+    first, cache = module(lay_out(x[:, :5]), lay_out(residual[:, :5]), output_final_state=True)
+    outputs, offsets = [first], lay_out(torch.arange(4)) if packed else None
+    for t in range(5, 8):
+        token = [lay_out(each[None, :, t] if packed else each[:, t, None]) for each in (x, residual)]
+        y, returned = module(*token, cache=cache, output_final_state=t > 5, cu_seqlens=offsets)
+        assert returned is (cache if t > 5 else None)
+        outputs.append(y.view(3, 1, 24))
+    assert_accurate(torch.cat(outputs, 1), oracle(x) + residual)
+    assert_same([cache], [x[:, 4:].mT])
+    assert_accurate(module.step(lay_out(x[:, :1]), None, None)[0], oracle(x[:, :1]))
+
+
+@torch.no_grad()
+def test_as_many_packed_tokens_as_sequences_need_not_be_one_each():
+    module, oracle = short_convolution_and_oracle()
+    x, cache, offsets = randn(1, 2, 24), torch.zeros(2, 24, 4), torch.tensor([0, 0, 2])
+    assert_accurate(module(lay_out(x), cache=lay_out(cache), cu_seqlens=lay_out(offsets))[0], oracle(x))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m, x: type(m)(8, 4, activation="relu"), "activation must be one of"),
+        (lambda m, x: type(m)(8, 4, dilation=2), "dilation is not supported"),
+        (lambda m, x: m(x[0]), r"x must have shape \[B,T,D\]"),
+        (lambda m, x: m(x, mask=x[..., 0], cu_seqlens=x), "mask marks padding"),
+        (lambda m, x: m.step(x, None, x.new_zeros(2, 24, 4)), "one token for each of the 2 rows of cache"),
+        (lambda m, x: m.step(x[:, :1], None, x.new_zeros(2, 24, 3)), r"cache must have shape \[N, 24, 4\]"),
+    ],
+)
+def test_the_short_convolution_names_a_bad_argument(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(short_convolution_and_oracle()[0], lay_out(randn(2, 5, 24)))
+
+
+def test_tensor_cache_gives_no_stale_result():
+    total, x = fla.tensor_cache(lambda x, start=0: x.sum() + start), torch.ones(3)
+    first = total(x)
+    assert total(x, start=1) == 4 and total(x.clone()) is not first and total(x) is first
+    assert total(x.add_(1)) == 6
+    with torch.inference_mode():
+        x = torch.ones(3)
+        assert total(x) == 3 and total(x.add_(1)) == 6
