@@ -27,6 +27,6 @@ def packed_conv(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
 
 CASES = [Case("conv", conv, eager_conv, lambda rows: floats((1, rows, 8192), (4, 8192)), rows=1024)]
 ESTIMATES = [
-    streaming("conv", conv, [(1, 16384, 8192), (4, 8192)], (2, 3), goals=(0.68, 0.41)),
-    streaming("packed conv", packed_conv, [(1, 16384, 8192), (4, 8192)], (2, 3), goals=(0.68, 0.41)),
+    streaming("conv", conv, [(1, 16384, 8192), (4, 8192)], (2, 3), goals=(0.79, 0.505)),
+    streaming("packed conv", packed_conv, [(1, 16384, 8192), (4, 8192)], (2, 3), goals=(0.78, 0.50)),
 ]

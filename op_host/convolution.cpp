@@ -55,19 +55,26 @@ ConvTiling& ReadCall(gert::TilingContext* context) {
     return tiling;
 }
 
+// The tiles of floats that hold a buffer in and a buffer out.
+int64_t StreamTiles(FloatType type) {
+    return type == kFloat32 ? 2 : 1;
+}
+
 // Adds what ConvBase allocates to `buffers`, and settles the tile and the cores.
-ge::graphStatus Finish(gert::TilingContext* context, ConvTiling& tiling, BufferPlan& buffers) {
+ge::graphStatus Finish(gert::TilingContext* context, ConvTiling& tiling, BufferPlan& buffers, int64_t stripChannels) {
     const bool slicesFit = tiling.slices >= 1 && tiling.slices <= std::max<int64_t>(1, tiling.sequences.tokens);
     const bool hasStates = tiling.initialType != kAbsent || tiling.finalType != kAbsent;
     const bool labelsFit = tiling.labelBytes == 0 || (!hasStates && tiling.sequences.offsetBytes == 0);
     if (!ConvFits(tiling.taps, tiling.channels) || !CoversTokens(tiling.sequences) || !slicesFit || !labelsFit) {
         return ge::GRAPH_FAILED;
     }
-    buffers.Read(tiling.xType).Write(tiling.xType).Tiles(3).Rows(2 * tiling.taps + 1).Floats(kBankSkewFloats);
+    // The vector unit is the limit, so each stream has one buffer, and the tile is as tall as can be.
+    buffers.Tiles(2 + StreamTiles(tiling.xType)).Rows(2 * tiling.taps + 1).Floats(2 * kBankSkewFloats);
     if (hasStates) buffers.Rows(3 * tiling.taps + 1);
     // At least `taps` rows, since the weights and the states pass through a tile.
     const int64_t rowsRead = CeilDiv(tiling.sequences.tokens, tiling.slices) + 2 * tiling.taps;
-    tiling.tile = buffers.Tallest(std::min(tiling.channels, kConvStripChannels), rowsRead);
+    tiling.tile = buffers.Tallest(std::min(tiling.channels, stripChannels), rowsRead);
+    tiling.tile.depth = 1;
     if (tiling.tile.rows < tiling.taps) return ge::GRAPH_FAILED;
     const int64_t units = tiling.slices * CeilDiv(tiling.channels, tiling.tile.cols);
     return SetLaunch(context, std::min(units, Platform(context).vectorCores));
@@ -93,7 +100,7 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
     tiling.slices = ConvSlices(tiling.sequences.tokens, tiling.channels, platform.vectorCores);
     tiling.residualType = InputType(context, kResidual);
     tiling.finalType = OutputType(context, kFinalState, *context->GetAttrs()->GetBool(kKeepFinalState));
-    return Finish(context, tiling, BufferPlan(platform).Read(tiling.residualType));
+    return Finish(context, tiling, BufferPlan(platform).Tiles(tiling.residualType != kAbsent), kConvStripChannels);
 }
 
 }  // namespace forward
@@ -120,11 +127,12 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
     tiling.slices = *context->GetAttrs()->GetInt(kSlices);
     tiling.finalType = InputType(context, kDfinal);
     BufferPlan buffers{Platform(context)};
-    // dz's window, half a tile of sums for each tap, rounded up, dbias and dinitial.
-    buffers.Read(tiling.xType).Tiles(1).Rows(tiling.taps);
+    // dz's window, the weights again, half a tile of sums for each tap, rounded up, dbias and dinitial.
+    buffers.Tiles(1).Rows(2 * tiling.taps).Floats(kBankSkewFloats);
     buffers.Tiles((tiling.taps + 1) / 2).Rows((tiling.taps + 1) / 2);
     buffers.Rows(1 + (tiling.initialType != kAbsent) * tiling.taps);
-    return Finish(context, tiling, buffers);
+    // A filter takes an instruction for each 64 channels of each tap, so a narrow strip gives fewer and longer ones.
+    return Finish(context, tiling, buffers, kConvStripChannels / 2);
 }
 
 }  // namespace backward

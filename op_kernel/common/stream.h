@@ -46,6 +46,28 @@ private:
     AscendC::TQue<AscendC::TPosition::VECIN, kMaxStreamDepth> queue_;
 };
 
+// One buffer that the tiles of several matrices pass through in turn, which leaves more room for the maths.
+class SharedReader {
+public:
+    __aicore__ __inline__ SharedReader(AscendC::TPipe& pipe, uint32_t bytes) { pipe.InitBuffer(queue_, 1, bytes); }
+
+    __aicore__ __inline__ void Fetch(const Matrix& source, const Tile& tile) {
+        const Bytes raw = queue_.AllocTensor<uint8_t>();
+        source.CopyIn(raw, tile);
+        queue_.EnQue(raw);
+    }
+
+    // Each fetch must be taken before the next.
+    __aicore__ __inline__ void Take(const Floats& dst, const Matrix& source, const Tile& tile) {
+        Bytes raw = queue_.DeQue<uint8_t>();
+        source.ToFloats(dst, raw, tile);
+        queue_.FreeTensor(raw);
+    }
+
+private:
+    AscendC::TQue<AscendC::TPosition::VECIN, 1> queue_;
+};
+
 class TileWriter {
 public:
     __aicore__ __inline__ TileWriter(AscendC::TPipe& pipe, const Matrix& target, const TileShape& shape)

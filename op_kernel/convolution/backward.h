@@ -9,7 +9,6 @@
 // gradient joins. Each slice of the tokens writes its own row of dweight and dbias, for MindspeedColumnSum to add up.
 #pragma once
 
-#include "../common/activation.h"
 #include "base.h"
 
 namespace mindspeed_ops {
@@ -27,16 +26,18 @@ class ConvBackward : ConvBase {
 public:
     __aicore__ __inline__ ConvBackward(AscendC::TPipe& pipe, const ConvTiling& tiling, const ConvInputs& in,
                                        const ConvGradients& grads)
-        : ConvBase(pipe, tiling, in),
+        : ConvBase(pipe, tiling, in, tiling.taps * SumRows(tiling) * tiling.tile.pitch),
           dfinalIn_{grads.dfinal, tiling.channels * tiling.taps, tiling.finalType},
           dinitialOut_{grads.dinitial, tiling.channels * tiling.taps, tiling.initialType},
           dweightOut_{grads.dweight, tiling.channels, kFloat32},
           dbiasOut_{grads.dbias, tiling.channels, kFloat32},
-          dyIn_(pipe, {grads.dy, tiling.channels, tiling.xType}, tiling.tile),
-          dxOut_(pipe, {grads.dx, tiling.channels, tiling.xType}, tiling.tile),
+          xIn_{in.x, tiling.channels, tiling.xType},
+          dyIn_{grads.dy, tiling.channels, tiling.xType},
+          plainWeight_(AllocateFloats(pipe, tiling.taps * tiling.tile.pitch + kBankSkewFloats)),
           dz_(pipe, tiling),
-          sumRows_((tiling.tile.rows + 1) / 2),
-          dweight_(AllocateFloats(pipe, tiling.taps * sumRows_ * tiling.tile.pitch)),
+          inputs_(pipe, tiling.tile.rows * tiling.tile.pitch * xIn_.ElementBytes()),
+          dxOut_(pipe, {grads.dx, tiling.channels, tiling.xType}, tiling.tile),
+          sumRows_(SumRows(tiling)),
           dbias_(AllocateFloats(pipe, tiling.tile.pitch)) {
         if (dinitialOut_.Present()) dinitial_ = AllocateFloats(pipe, tiling.taps * tiling.tile.pitch);
     }
@@ -46,7 +47,8 @@ public:
             const ConvUnit unit = BeginUnit(index);
             const Tile weightRows = StripRows(unit, {unit.slice * t_.taps, (unit.slice + 1) * t_.taps});
             const Tile biasRow = StripRows(unit, {unit.slice, unit.slice + 1});
-            AscendC::Duplicate(dweight_, 0.0f, static_cast<int32_t>(sumRows_) * weightRows.Count());
+            AscendC::Muls(plainWeight_, weight_, Sign(), weightRows.Count());
+            AscendC::Duplicate(sums_, 0.0f, static_cast<int32_t>(sumRows_) * weightRows.Count());
             AscendC::Duplicate(dbias_, 0.0f, biasRow.Count());
             for (ConvSequenceWalk walk(cuSeqlens_, seqIdx_, t_, unit.tokens); !walk.Done(); walk.Advance()) {
                 if (HasWork(walk)) RunSequence(unit, walk);
@@ -55,31 +57,38 @@ public:
             for (uint32_t tap = 0; tap < t_.taps; ++tap) {
                 AccumulateRows(z_[tap * t_.tile.pitch], SumsOf(tap), StripRows(unit, {0, sumRows_}));
             }
-            Store(dweightOut_, z_, weightRows, scratch_);
-            if (biasIn_.Present()) Store(dbiasOut_, dbias_, biasRow, scratch_);
+            Store(dweightOut_, z_, weightRows, x_.Fresh());
+            if (biasIn_.Present()) Store(dbiasOut_, dbias_, biasRow, x_.Fresh());
         }
     }
 
 private:
-    __aicore__ __inline__ Floats SumsOf(uint32_t tap) const { return dweight_[tap * sumRows_ * t_.tile.pitch]; }
+    // Each tap sums into half a tile: two long instructions a tile, and room left for the tile to be tall.
+    __aicore__ __inline__ static uint32_t SumRows(const ConvTiling& tiling) { return (tiling.tile.rows + 1) / 2; }
+
+    __aicore__ __inline__ Floats SumsOf(uint32_t tap) const { return sums_[tap * sumRows_ * t_.tile.pitch]; }
 
     __aicore__ __inline__ void RunSequence(const ConvUnit& unit, const ConvSequenceWalk& sequence) {
         const Range tokens = sequence.Tokens();
-        const Range read = BeginSequence(unit, sequence, t_.taps);
+        const Range read = TokensToRead(unit, sequence, t_.taps);
         const Range own = tokens.Within(unit.tokens);
         const bool ownsInitial = dinitialOut_.Present() && tokens.begin >= unit.tokens.begin;
         const Range initial{tokens.begin - (ownsInitial ? t_.taps : 0), tokens.begin};
-        dyIn_.Start(read, unit.strip);
+        TileWalk walk(t_.tile, read, unit.strip);
+        if (!walk.Done()) inputs_.Fetch(xIn_, walk.Current());
+        FillHistory(unit, sequence, read);
         dz_.ClearHistory();
-        for (TileWalk walk(t_.tile, read, unit.strip); !walk.Done(); walk.Advance()) {
+        while (!walk.Done()) {
             const Tile tile = walk.Current();
             NextDz(tile);
+            walk.Advance();
+            if (!walk.Done()) inputs_.Fetch(xIn_, walk.Current());
             if (sequence.IsPadding()) {
                 AscendC::Duplicate(dz_.Fresh(), 0.0f, tile.Count());
             } else {
                 AccumulateParameters(tile, own);
             }
-            Filter(z_, dz_, t_.taps - 1, -1, tile);
+            Filter(z_, plainWeight_, dz_, t_.taps - 1, -1, tile);
             Emit(tile, own, initial);
             x_.Slide(tile.rows);
             dz_.Slide(tile.rows);
@@ -87,24 +96,33 @@ private:
         if (read.end == tokens.end) {
             const Tile flush = StripRows(unit, {tokens.end, tokens.end + t_.taps});
             AscendC::Duplicate(dz_.Fresh(), 0.0f, flush.Count());
-            Filter(z_, dz_, t_.taps - 1, -1, flush);
+            Filter(z_, plainWeight_, dz_, t_.taps - 1, -1, flush);
             if (dfinalIn_.Present()) {
-                states_.Read(scratch_, dfinalIn_, sequence.Index(), unit.strip);
-                AscendC::Add(z_, z_, scratch_, flush.Count());
+                states_.Read(x_.Fresh(), dfinalIn_, sequence.Index(), unit.strip);
+                AscendC::Add(z_, z_, x_.Fresh(), flush.Count());
             }
             Emit(flush, own, initial);
         }
         if (ownsInitial) states_.Write(dinitialOut_, dinitial_, sequence.Index(), unit.strip);
     }
 
+    // With s = sigmoid(z), silu'(z) = -s * (-z + z * s - 1). That takes one slow division, and no third tile.
     __aicore__ __inline__ void NextDz(const Tile& tile) {
-        xIn_.Next(x_.Fresh(), tile);
-        dyIn_.Next(dz_.Fresh(), tile);
-        if (!t_.silu) return;
-        Convolve(tile);
-        TimesSigmoid(dz_.Fresh(), z_, scratch_, tile.Count());
-        ToSiluExcess(scratch_, z_, tile.Count());
-        AscendC::MulAddDst(dz_.Fresh(), dz_.Fresh(), scratch_, tile.Count());
+        const Floats dz = dz_.Fresh();
+        const int32_t count = tile.Count();
+        inputs_.Take(x_.Fresh(), xIn_, tile);
+        inputs_.Fetch(dyIn_, tile);
+        if (t_.silu) {
+            Convolve(tile);
+            AscendC::Exp(dz, z_, count);
+            AscendC::Adds(dz, dz, 1.0f, count);
+            FromMinusOne<Arithmetic::kDiv>(dz, tile);
+            AscendC::MulAddDst(z_, z_, dz, count);
+            AscendC::Adds(z_, z_, -1.0f, count);
+            AscendC::Mul(dz, dz, z_, count);
+        }
+        inputs_.Take(t_.silu ? z_ : dz, dyIn_, tile);
+        if (t_.silu) AscendC::Mul(dz, dz, z_, count);
     }
 
     __aicore__ __inline__ void AccumulateParameters(const Tile& tile, const Range& own) {
@@ -136,12 +154,15 @@ private:
     const Matrix dinitialOut_;
     const Matrix dweightOut_;
     const Matrix dbiasOut_;
-    TileReader dyIn_;
-    TileWriter dxOut_;
+    const Matrix xIn_;
+    const Matrix dyIn_;
+    // Never negated.
+    const Floats plainWeight_;
     Window dz_;
-    // Each tap sums into half a tile: two long instructions a tile, and room left for the tile to be tall.
+    // A tile of dy arrives while its x is convolved, and the next of x while the gradients are summed.
+    SharedReader inputs_;
+    TileWriter dxOut_;
     const uint32_t sumRows_;
-    const Floats dweight_;
     const Floats dbias_;
     Floats dinitial_;
 };

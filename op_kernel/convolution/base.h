@@ -52,7 +52,10 @@ private:
 
 class ConvBase {
 protected:
-    __aicore__ __inline__ ConvBase(AscendC::TPipe& pipe, const ConvTiling& tiling, const ConvInputs& in)
+    // Each 64 KiB has banks of its own, so z_ comes first, and the windows and streams that it meets lie further on.
+    // The backward's `sumFloats` fill the gap.
+    __aicore__ __inline__ ConvBase(AscendC::TPipe& pipe, const ConvTiling& tiling, const ConvInputs& in,
+                                   uint32_t sumFloats = 0)
         : t_(tiling),
           strips_((tiling.channels + tiling.tile.cols - 1) / tiling.tile.cols),
           cuSeqlens_(in.cuSeqlens),
@@ -60,13 +63,15 @@ protected:
           weightIn_{in.weight, tiling.channels, tiling.weightType},
           biasIn_{in.bias, tiling.channels, tiling.biasType},
           initialIn_{in.initialState, tiling.channels * tiling.taps, tiling.initialType},
-          xIn_(pipe, {in.x, tiling.channels, tiling.xType}, tiling.tile),
-          states_(pipe, tiling),
-          x_(pipe, tiling),
+          minusOnes_(AllocateFloats(pipe, 2 * kBankSkewFloats)),
           z_(AllocateTile(pipe, tiling.tile)),
-          scratch_(AllocateTile(pipe, tiling.tile)),
-          weight_(AllocateFloats(pipe, tiling.taps * tiling.tile.pitch + kBankSkewFloats)),
-          bias_(AllocateFloats(pipe, tiling.tile.pitch)) {}
+          sums_(sumFloats > 0 ? AllocateFloats(pipe, sumFloats) : Floats()),
+          x_(pipe, tiling),
+          states_(pipe, tiling),
+          weight_(AllocateFloats(pipe, tiling.taps * tiling.tile.pitch)),
+          bias_(AllocateFloats(pipe, tiling.tile.pitch)) {
+        AscendC::Duplicate(minusOnes_, -1.0f, kRepeatFloats);
+    }
 
     __aicore__ __inline__ int64_t Units() const { return t_.slices * strips_; }
 
@@ -77,8 +82,13 @@ protected:
         const ConvUnit unit{slice,
                             EvenSlice(t_.sequences.tokens, slice, t_.slices),
                             {col, Least<int64_t>(col + t_.tile.cols, t_.channels)}};
-        Load(weight_, weightIn_, StripRows(unit, {0, t_.taps}), scratch_);
-        if (biasIn_.Present()) Load(bias_, biasIn_, StripRows(unit, {0, 1}), scratch_);
+        const Tile taps = StripRows(unit, {0, t_.taps}), row = StripRows(unit, {0, 1});
+        Load(weight_, weightIn_, taps, z_);
+        AscendC::Muls(weight_, weight_, Sign(), taps.Count());
+        if (biasIn_.Present()) {
+            Load(bias_, biasIn_, row, z_);
+            AscendC::Muls(bias_, bias_, Sign(), row.Count());
+        }
         return unit;
     }
 
@@ -91,34 +101,45 @@ protected:
         return !sequence.Tokens().Empty() || t_.initialType != kAbsent || t_.finalType != kAbsent;
     }
 
-    // Starts on the tokens of a sequence that a unit must read: its own, `taps` before them to fill the window, and
-    // `lookahead` after them.
-    __aicore__ __inline__ Range BeginSequence(const ConvUnit& unit, const ConvSequenceWalk& sequence,
-                                              int64_t lookahead) {
-        const Range read = sequence.Tokens().Within({unit.tokens.begin - t_.taps, unit.tokens.end + lookahead});
-        xIn_.Start(read, unit.strip);
+    // SiLU starts from exp(-z), so for it the weights and the bias are held negated.
+    __aicore__ __inline__ float Sign() const { return t_.silu ? -1.0f : 1.0f; }
+
+    // The tokens of a sequence that a unit must read: its own, `taps` before them to fill the window, and `lookahead`
+    // after them.
+    __aicore__ __inline__ Range TokensToRead(const ConvUnit& unit, const ConvSequenceWalk& sequence,
+                                             int64_t lookahead) const {
+        return sequence.Tokens().Within({unit.tokens.begin - t_.taps, unit.tokens.end + lookahead});
+    }
+
+    __aicore__ __inline__ void FillHistory(const ConvUnit& unit, const ConvSequenceWalk& sequence, const Range& read) {
         if (initialIn_.Present() && read.begin == sequence.Tokens().begin) {
             states_.Read(x_.History(), initialIn_, sequence.Index(), unit.strip);
         } else {
             x_.ClearHistory();
         }
-        return read;
     }
 
     // dst[row] = the sum over the taps of weight[tap] * window[first + tap * direction + row].
-    __aicore__ __inline__ void Filter(const Floats& dst, const Window& window, int32_t first, int32_t direction,
-                                      const Tile& tile) {
-        Sweep<Arithmetic::kMul>(Full(dst, tile), Full(window.From(first), tile), EachRow(weight_), tile);
+    __aicore__ __inline__ void Filter(const Floats& dst, const Floats& weight, const Window& window, int32_t first,
+                                      int32_t direction, const Tile& tile) {
+        Sweep<Arithmetic::kMul>(Full(dst, tile), Full(window.From(first), tile), EachRow(weight), tile);
         for (uint32_t tap = 1; tap < t_.taps; ++tap) {
             const Floats rows = window.From(first + static_cast<int32_t>(tap) * direction);
-            Sweep<Arithmetic::kMulAdd>(Full(dst, tile), Full(rows, tile), EachRow(weight_[tap * tile.pitch]), tile);
+            Sweep<Arithmetic::kMulAdd>(Full(dst, tile), Full(rows, tile), EachRow(weight[tap * tile.pitch]), tile);
         }
     }
 
-    // z_ = the convolution of the window's fresh rows, before the activation.
+    // z_ = Sign() times the convolution of the window's fresh rows.
     __aicore__ __inline__ void Convolve(const Tile& tile) {
-        Filter(z_, x_, 1, 1, tile);
+        Filter(z_, weight_, x_, 1, 1, tile);
         if (biasIn_.Present()) Shift(z_, EachRow(bias_), tile);
+    }
+
+    // data = -1 op data, in a window. Its skew has room for the rest of the last repeat.
+    template <Arithmetic op>
+    __aicore__ __inline__ void FromMinusOne(const Floats& data, const Tile& tile) const {
+        Repeat<op>(data, minusOnes_, data, kRepeatFloats, RoundUp(tile.Count(), kRepeatFloats) / kRepeatFloats,
+                   AscendC::BinaryRepeatParams(1, 1, 1, 8, 0, 8));
     }
 
     const ConvTiling& t_;
@@ -128,12 +149,12 @@ protected:
     const Matrix weightIn_;
     const Matrix biasIn_;
     const Matrix initialIn_;
-    TileReader xIn_;
-    StateTransposer states_;
-    Window x_;
+    const Floats minusOnes_;
     const Floats z_;
-    const Floats scratch_;
-    // Skewed like a tile, so that both windows lie in the other half of the bank groups from it.
+    const Floats sums_;
+    // The windows start in one half of the bank groups, and z_ and the weights in the other.
+    Window x_;
+    StateTransposer states_;
     const Floats weight_;
     const Floats bias_;
 };

@@ -8,7 +8,6 @@
 // window down its tokens, so it reads each of them once.
 #pragma once
 
-#include "../common/activation.h"
 #include "base.h"
 
 namespace mindspeed_ops {
@@ -19,6 +18,7 @@ public:
                                       GM_ADDR residual, GM_ADDR y, GM_ADDR finalState)
         : ConvBase(pipe, tiling, in),
           finalOut_{finalState, tiling.channels * tiling.taps, tiling.finalType},
+          xIn_(pipe, {in.x, tiling.channels, tiling.xType}, tiling.tile),
           residualIn_(pipe, {residual, tiling.channels, tiling.residualType}, tiling.tile),
           yOut_(pipe, {y, tiling.channels, tiling.xType}, tiling.tile) {}
 
@@ -33,18 +33,26 @@ public:
 
 private:
     __aicore__ __inline__ void RunSequence(const ConvUnit& unit, const ConvSequenceWalk& sequence) {
-        const Range read = BeginSequence(unit, sequence, 0);
+        const Range read = TokensToRead(unit, sequence, 0);
+        xIn_.Start(read, unit.strip);
         residualIn_.Start(read, unit.strip);
+        FillHistory(unit, sequence, read);
         for (TileWalk walk(t_.tile, read, unit.strip); !walk.Done(); walk.Advance()) {
             const Tile tile = walk.Current();
             xIn_.Next(x_.Fresh(), tile);
             Convolve(tile);
             x_.Slide(tile.rows);
-            if (t_.silu) TimesSigmoid(z_, z_, scratch_, tile.Count());
+            const Floats scratch = x_.Fresh();
+            if (t_.silu) {
+                // silu(z) = -z / (-1 - exp(-z))
+                AscendC::Exp(scratch, z_, tile.Count());
+                FromMinusOne<Arithmetic::kSub>(scratch, tile);
+                AscendC::Div(z_, z_, scratch, tile.Count());
+            }
             if (sequence.IsPadding()) AscendC::Duplicate(z_, 0.0f, tile.Count());
             if (residualIn_.Present()) {
-                residualIn_.Next(scratch_, tile);
-                AscendC::Add(z_, z_, scratch_, tile.Count());
+                residualIn_.Next(scratch, tile);
+                AscendC::Add(z_, z_, scratch, tile.Count());
             }
             yOut_.PutRows(z_, tile, unit.tokens);
         }
@@ -54,6 +62,7 @@ private:
     }
 
     const Matrix finalOut_;
+    TileReader xIn_;
     TileReader residualIn_;
     TileWriter yOut_;
 };

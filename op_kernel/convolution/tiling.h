@@ -8,6 +8,9 @@ constexpr uint32_t kMaxTaps = 8;
 // The weight's gradient is summed as one row of a matrix.
 constexpr int64_t kMaxConvChannels = kMaxMatrixCols / kMaxTaps;
 
+// The state that ConvStep takes.
+constexpr uint32_t kStepStateLength = 4;
+
 // Serves both directions. In the backward, finalType is that of the final state's gradient.
 struct ConvTiling {
     SequenceLayout sequences;
@@ -20,6 +23,8 @@ struct ConvTiling {
     uint32_t taps;
     // The inputs that a state keeps for each channel.
     uint32_t stateLength;
+    // For the update: whether the call is one that ConvStep takes.
+    uint32_t isStep;
     uint32_t silu;
     FloatType xType;
     FloatType weightType;
