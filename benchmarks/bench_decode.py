@@ -98,7 +98,7 @@ ESTIMATES = [
         "64x8192",
         update,
         lambda: update_inputs(64),
-        Work(2 * CHANNELS * (64 * (2 + 2 * TAPS) + TAPS), 0.23, most_traffic=1.1),
+        Work(2 * CHANNELS * (64 * (2 + 2 * TAPS) + TAPS), 0.47),
     ),
     Estimate(
         "packed decode",

@@ -20,6 +20,8 @@ ge::graphStatus InferShape(gert::InferShapeContext* context) {
 ge::graphStatus Tiling(gert::TilingContext* context) {
     // Enough for the tokens of a speculative step, which then never move within the window.
     constexpr int64_t kMostSpareRows = 8;
+    // A step is bound by memory from this width on, and a wider strip only delays its first write.
+    constexpr uint32_t kStepChannels = 1024;
     const Platform platform(context);
     const gert::Shape& x = InputShape(context, kX);
     const int64_t rows = x.GetDim(0);
@@ -47,14 +49,18 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
     conv.biasType = InputType(context, kBias);
     conv.initialType = conv.finalType = InputType(context, kState);
 
+    conv.isStep = length == 1 && kept == kStepStateLength && taps <= kept && conv.xType != kFloat32 &&
+                  conv.initialType == conv.xType;
     // StateTransposer, the window, the weights and the bias.
     const int64_t resident = (3 * kept + 1) + (kept + tiling.spareRows) + taps + 1;
-    conv.tile = BufferPlan(platform).Read(conv.xType).Write(conv.xType).Tiles(1).Rows(resident).Widest();
+    conv.tile = conv.isStep ? TileShape{1, kStepChannels, kStepChannels, 2}
+                            : BufferPlan(platform).Read(conv.xType).Write(conv.xType).Tiles(1).Rows(resident).Widest();
     // Strips of one width, and for a few rows enough of them to go round the cores.
     const int64_t wanted = std::max(CeilDiv(channels, conv.tile.cols), platform.vectorCores / rows);
     const int64_t cols = CeilDiv(channels, wanted * kConvStripChannels) * kConvStripChannels;
     conv.tile.cols = static_cast<uint32_t>(std::min(cols, channels));
-    conv.tile.pitch = PitchOf(conv.tile.cols);
+    // A step works on whole repeats.
+    conv.tile.pitch = PitchOf(conv.isStep ? CeilDiv(conv.tile.cols, kRepeatFloats) * kRepeatFloats : conv.tile.cols);
     return SetLaunch(context, std::min(rows * CeilDiv(channels, cols), platform.vectorCores));
 }
 

@@ -1,4 +1,4 @@
-#include "decode/convolution.h"
+#include "decode/convolution_step.h"
 
 extern "C" __global__ __aicore__ void mindspeed_causal_conv1d_update(GM_ADDR x, GM_ADDR state, GM_ADDR weight,
                                                                      GM_ADDR bias, GM_ADDR stateIndices,
@@ -8,6 +8,10 @@ extern "C" __global__ __aicore__ void mindspeed_causal_conv1d_update(GM_ADDR x, 
     REGISTER_TILING_DEFAULT(mindspeed_ops::ConvUpdateTiling);
     GET_TILING_DATA(plan, tiling);
     AscendC::TPipe pipe;
-    mindspeed_ops::ConvUpdate kernel(pipe, plan, {x, state, weight, bias, stateIndices, stateOut, y});
-    kernel.Run();
+    const mindspeed_ops::ConvUpdateTensors tensors{x, state, weight, bias, stateIndices, stateOut, y};
+    if (plan.conv.isStep) {
+        mindspeed_ops::ConvStep(pipe, plan, tensors).Run();
+    } else {
+        mindspeed_ops::ConvUpdate(pipe, plan, tensors).Run();
+    }
 }

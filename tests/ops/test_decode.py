@@ -110,6 +110,25 @@ def test_the_widest_strips_of_the_convolution(taps):
     check_pooled("causal_conv1d_update", conv_call(49, 49, 4608, taps, dtype=FP32))
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize(("taps", "channels"), [(4, 2100), (3, 70), (1, 257)])
+def test_a_step_on_four_inputs_has_the_bits_of_the_general_kernel(taps, channels, dtype):
+    call = conv_call(70, 80, channels, taps, torch.randperm(80)[:70].index_fill(0, torch.tensor([3, 69]), -1), dtype)
+    call |= {"conv_state": randn(80, channels, 4, dtype=dtype)}
+    step, general = on_device(call), on_device(call | {"conv_state": call["conv_state"].float()})
+    assert_same([causal_conv1d_update(**step)], [causal_conv1d_update(**general)])
+    assert_same([step["conv_state"].cpu().float()], [general["conv_state"]])
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_a_step_moves_every_bit_pattern_unchanged(dtype):
+    patterns = torch.arange(-(2**15), 2**15).to(torch.int16).view(8, 8192)
+    before = torch.stack([patterns.roll(shift, 1) for shift in range(1, 5)], dim=2)
+    state = lay_out(before.view(dtype))
+    causal_conv1d_update(lay_out(patterns.view(dtype)), state, lay_out(torch.ones(4, 8192)))
+    assert_same([state.cpu().view(torch.int16)], [torch.cat([before[..., 1:], patterns[..., None]], dim=2)])
+
+
 def test_float32_gate_inputs_beside_16_bit_tokens():
     arguments = packed_call(3, 3, 1, 2, 16, 24, dtype=FP16) | {"a": randn(3, 2), "dt_bias": randn(2, dtype=BF16)}
     assert check_pooled("gdn_packed_decode", arguments).dtype == FP16
