@@ -62,12 +62,12 @@ CASES = [
 
 # 16384 tokens of Qwen3-Next (hidden 2048, 32 value and 16 key heads of 128), DeepSeek-V4 (4096) and V3 (7168).
 TOKENS = 16384
-GOALS = (0.85, 0.70)
+GOALS = (0.91, 0.86)
 ESTIMATES = [
     *(streaming("add-norm", add_norm, [(TOKENS, d), (TOKENS, d), (d,)], (4, 4), GOALS) for d in (2048, 4096, 7168)),
     *(streaming("rms_norm", rms_norm, [(TOKENS, d), (d,)], (2, 3), GOALS) for d in (2048, 4096, 7168)),
     # DeepSeek-V4's 64 heads of 512, for 2048 tokens.
     streaming("rms_norm", rms_norm, [(2048 * 64, 512), (512,)], (2, 3), GOALS),
-    streaming("gated norm", gated_norm, [(TOKENS * 32, 128), (TOKENS * 32, 128), (128,)], (3, 5), (0.83, 0.70)),
+    streaming("gated norm", gated_norm, [(TOKENS * 32, 128), (TOKENS * 32, 128), (128,)], (3, 5), (0.95, 0.86)),
     streaming("l2norm", l2norm, [(TOKENS * 16, 128)], (2, 3), GOALS),
 ]

@@ -57,6 +57,8 @@ NormTiling& ReadCall(gert::TilingContext* context, size_t x, size_t first) {
 BufferPlan SharedBuffers(const Platform& platform, const NormTiling& tiling) {
     BufferPlan buffers(platform);
     buffers.Read(tiling.xType).Read(tiling.residualType).Read(tiling.gateType);
+    // Its five tiles at most, and the gap among them, each end on a whole round of the bank groups.
+    buffers.Floats(7 * kBankSkewFloats);
     return buffers.Tiles(2).Rows(tiling.weightType != kAbsent).RowDots().PerRow(4 + kBlockFloats);
 }
 
@@ -134,7 +136,7 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
     buffers.Read(tiling.yType).Read(tiling.sumType);
     buffers.Write(tiling.xType).Write(tiling.dresidualType).Write(tiling.gateType);
     buffers.Tiles((tiling.weightType != kAbsent) + 2 * gated).Rows((tiling.biasType != kAbsent) * (1 + gated));
-    buffers.PerRow(2 + kBlockFloats);
+    buffers.PerRow(2 + kBlockFloats).Floats(2 * kPitchMultiple);
     ChooseTile(tiling, buffers, slices);
     return SetLaunch(context, slices, tiling.twoPass ? tiling.rows * sizeof(float) : 0);
 }

@@ -21,7 +21,7 @@ public:
           yOut_(pipe, {y, tiling.cols, tiling.yType}, tiling.tile),
           sumOut_(pipe, {sum, tiling.cols, tiling.sumType}, tiling.tile) {
         if (biasIn_.Present()) bias_ = AllocateFloats(pipe, tiling.tile.pitch);
-        if (gateIn_.Present()) denominator_ = AllocateTile(pipe, tiling.tile);
+        AllocateTiles(pipe);
     }
 
     __aicore__ __inline__ void Run() {
@@ -45,7 +45,7 @@ private:
             AscendC::Duplicate(dots_, 0.0f, 1);
             for (TileWalk walk(t_.tile, {row, row + 1}, cols); !walk.Done(); walk.Advance()) {
                 NextRoundedSum(walk.Current());
-                RowDots(rstd_, x_, x_, dotScratch_, walk.Current());
+                DotWithX(rstd_, x_, rstdBlocks_, walk.Current());
                 AscendC::Add(dots_, dots_, rstd_, 1);
             }
             WriteRstd(StripRow(row, Strip(0)));
@@ -74,7 +74,7 @@ private:
         if (t_.twoPass) {
             rstdIn_.Next(rstd_, PerRowTile(tile));
         } else {
-            RowDots(dots_, x_, x_, dotScratch_, tile);
+            DotWithX(dots_, x_, rstdBlocks_, tile);
             WriteRstd(tile);
         }
         Spread(rstdBlocks_, rstd_, tile);
@@ -93,7 +93,6 @@ private:
     TileWriter rstdOut_;
     TileWriter yOut_;
     TileWriter sumOut_;
-    Floats denominator_;
 };
 
 }  // namespace mindspeed_ops

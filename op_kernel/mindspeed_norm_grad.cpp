@@ -7,7 +7,6 @@
 //
 // Each core also sums du * n and du over its rows, into its own row of dweight and dbias; MindspeedColumnSum adds those
 // up in a fixed order. Rows wider than a tile take a first pass, which leaves dn . n in the workspace.
-#include "common/activation.h"
 #include "norms/base.h"
 
 namespace mindspeed_ops {
@@ -37,85 +36,49 @@ public:
           dxOut_(pipe, {grads.dx, tiling.cols, tiling.xType}, tiling.tile),
           dresidualOut_(pipe, {grads.dresidual, tiling.cols, tiling.dresidualType}, tiling.tile),
           dgateOut_(pipe, {grads.dgate, tiling.cols, tiling.gateType}, tiling.tile),
-          dotBlocks_(AllocateFloats(pipe, RoundUp(tiling.tile.rows, 8) * kBlockFloats)),
-          rowTotal_(AllocateFloats(pipe, 1)) {
-        if (weightIn_.Present()) dweight_ = AllocateTile(pipe, tiling.tile);
+          dotBlocks_(AllocateBlocks(pipe)),
+          rowTotal_(AllocateFloats(pipe, 1)),
+          ones_(AllocateFloats(pipe, kBlockFloats)) {
         if (biasIn_.Present()) dbias_ = AllocateFloats(pipe, tiling.tile.pitch);
-        if (!gateIn_.Present()) return;
-        gate_ = AllocateTile(pipe, tiling.tile);
-        slope_ = AllocateTile(pipe, tiling.tile);
-        if (biasIn_.Present()) bias_ = AllocateFloats(pipe, tiling.tile.pitch);
+        if (biasIn_.Present() && gateIn_.Present()) bias_ = AllocateFloats(pipe, tiling.tile.pitch);
+        AllocateTiles(pipe, weightIn_.Present() ? tiling.tile.rows * tiling.tile.pitch : 0);
+        if (gateIn_.Present()) dgate_ = AllocateUnskewedTile(pipe);
+        AscendC::Duplicate(ones_, 1.0f, kBlockFloats);
     }
 
+    // The first pass of wide rows is strip -1 of the same loop, since two loops would not fit the instruction cache.
     __aicore__ __inline__ void Run() {
-        if (t_.twoPass) MeasureWideRows();
-        for (int64_t col = 0; col < t_.cols; col += t_.tile.cols) {
-            const Range strip = Strip(col);
+        if (t_.cols == 0) return;
+        for (int64_t col = t_.twoPass ? -int64_t{t_.tile.cols} : 0; col < t_.cols; col += t_.tile.cols) {
+            const bool isFirstPass = col < 0;
+            const Range cols = isFirstPass ? Range{0, t_.cols} : Strip(col);
             rstdIn_.Start({0, 1}, rows_);
-            dotsIn_.Start({0, 1}, rows_);
-            StartInputs(strip);
-            dsumIn_.Start(rows_, strip);
-            BeginStrip(strip);
-            for (TileWalk walk(t_.tile, rows_, strip); !walk.Done(); walk.Advance()) Differentiate(walk.Current());
-            EndStrip(strip);
+            StartSum(rows_, cols);
+            gateIn_.Start(rows_, cols);
+            dyIn_.Start(rows_, cols);
+            if (!isFirstPass) BeginStrip(cols);
+            for (TileWalk walk(t_.tile, rows_, cols); !walk.Done(); walk.Advance()) Step(walk.Current(), isFirstPass);
+            // The strips read the workspace back.
+            isFirstPass ? AscendC::PipeBarrier<PIPE_ALL>() : EndStrip(cols);
         }
     }
 
 private:
+    // As tall as a tile, so that a tile adds to it in one instruction. EndStrip adds its rows up.
+    __aicore__ __inline__ const Floats& Dweight() const { return between_; }
+
     // With no weight and no gate, only the projection needs n. Its two factors of rstd can then go to the dot instead.
     __aicore__ __inline__ bool RstdIsDeferred() const {
         return !t_.xIsNormalised && !weightIn_.Present() && !gateIn_.Present();
     }
 
-    __aicore__ __inline__ void StartInputs(const Range& cols) {
-        StartSum(rows_, cols);
-        dyIn_.Start(rows_, cols);
-        gateIn_.Start(rows_, cols);
-    }
-
-    // x_ = n and other_ = du. With a gate, slope_ is left as TimesSigmoid's denominator, and other_ lacks silu's
-    // factor.
-    __aicore__ __inline__ void NextInputs(const Tile& tile) {
-        NextSum(tile);
-        if (!t_.xIsNormalised && !RstdIsDeferred()) Scale(x_, PerRow(rstdBlocks_), tile);
-        dyIn_.Next(other_, tile);
-        if (!gateIn_.Present()) return;
-        gateIn_.Next(gate_, tile);
-        TimesSigmoid(other_, gate_, slope_, tile.Count());
-    }
-
-    __aicore__ __inline__ void NextRstd(const Tile& tile) {
-        rstdIn_.Next(rstd_, PerRowTile(tile));
-        Spread(rstdBlocks_, rstd_, tile);
-    }
-
-    __aicore__ __inline__ void MeasureWideRows() {
-        const Range cols{0, t_.cols};
-        rstdIn_.Start({0, 1}, rows_);
-        StartInputs(cols);
-        for (int64_t row = rows_.begin; row < rows_.end; ++row) {
-            const Tile first = StripRow(row, Strip(0));
-            NextRstd(first);
-            AscendC::Duplicate(rowTotal_, 0.0f, 1);
-            for (TileWalk walk(t_.tile, {row, row + 1}, cols); !walk.Done(); walk.Advance()) {
-                const Tile tile = walk.Current();
-                LoadParameter(weight_, weightIn_, Strip(tile.col));
-                NextInputs(tile);
-                if (gateIn_.Present() && t_.siluGate) AscendC::Mul(other_, other_, gate_, tile.Count());
-                if (weightIn_.Present()) Scale(other_, EachRow(weight_), tile);
-                RowDots(dots_, other_, x_, dotScratch_, tile);
-                AscendC::Add(rowTotal_, rowTotal_, dots_, 1);
-            }
-            dotsOut_.Put(rowTotal_, PerRowTile(first));
-        }
-        // The second pass reads the workspace back.
-        AscendC::PipeBarrier<PIPE_ALL>();
-    }
-
     __aicore__ __inline__ void BeginStrip(const Range& strip) {
+        dotsIn_.Start({0, 1}, rows_);
+        dsumIn_.Start(rows_, strip);
         LoadParameter(weight_, weightIn_, strip);
         if (gateIn_.Present()) LoadParameter(bias_, biasIn_, strip);
-        if (weightIn_.Present()) AscendC::Duplicate(dweight_, 0.0f, static_cast<int32_t>(t_.tile.rows * t_.tile.pitch));
+        if (weightIn_.Present())
+            AscendC::Duplicate(Dweight(), 0.0f, static_cast<int32_t>(t_.tile.rows * t_.tile.pitch));
         if (biasIn_.Present()) AscendC::Duplicate(dbias_, 0.0f, static_cast<int32_t>(t_.tile.pitch));
     }
 
@@ -124,46 +87,83 @@ private:
         if (biasIn_.Present()) Store(dbiasOut_, dbias_, own, other_);
         if (!weightIn_.Present()) return;
         AscendC::Duplicate(x_, 0.0f, own.Count());
-        AccumulateRows(x_, dweight_, own.WithRows({0, t_.tile.rows}));
+        AccumulateRows(x_, Dweight(), own.WithRows({0, t_.tile.rows}));
         Store(dweightOut_, x_, own, other_);
     }
 
-    // Writes dgate, and leaves other_ = du.
-    __aicore__ __inline__ void DifferentiateGate(const Tile& tile) {
-        const int32_t count = tile.Count();
-        if (t_.siluGate) {
-            ToSiluExcess(slope_, gate_, count);
-            AscendC::Adds(slope_, slope_, 1.0f, count);
-            AscendC::Mul(slope_, slope_, other_, count);
-            AscendC::Mul(other_, other_, gate_, count);
-        } else {
-            AscendC::Div(slope_, other_, slope_, count);
-            AscendC::Sub(slope_, other_, slope_, count);
+    __aicore__ __inline__ void Step(const Tile& tile, bool isFirstPass) {
+        if (isFirstPass) LoadParameter(weight_, weightIn_, Strip(tile.col));
+        if (!isFirstPass || tile.col == 0) {
+            rstdIn_.Next(rstd_, PerRowTile(tile));
+            Spread(rstdBlocks_, rstd_, tile);
         }
-        if (weightIn_.Present()) {
-            Sweep<Arithmetic::kMul>(Full(gate_, tile), Full(x_, tile), EachRow(weight_), tile);
-        } else {
-            CopyFloats(gate_, x_, count);
+        // x_ = n and other_ = du.
+        NextSum(tile);
+        if (!t_.xIsNormalised && !RstdIsDeferred()) Scale(x_, PerRow(rstdBlocks_), tile);
+        dyIn_.Next(gateIn_.Present() ? dgate_ : other_, tile);
+        if (gateIn_.Present()) NextGate(tile);
+        if (!isFirstPass) {
+            if (gateIn_.Present()) WriteDgate(tile);
+            if (biasIn_.Present()) AccumulateRows(dbias_, other_, tile);
+            if (weightIn_.Present()) AscendC::MulAddDst(Dweight(), other_, x_, tile.Count());
         }
-        if (biasIn_.Present()) Shift(gate_, EachRow(bias_), tile);
-        AscendC::Mul(slope_, slope_, gate_, count);
-        dgateOut_.Put(slope_, tile);
-    }
-
-    __aicore__ __inline__ void Differentiate(const Tile& tile) {
-        NextRstd(tile);
-        NextInputs(tile);
-        if (gateIn_.Present()) DifferentiateGate(tile);
-        if (biasIn_.Present()) AccumulateRows(dbias_, other_, tile);
-        if (weightIn_.Present()) {
-            AscendC::MulAddDst(dweight_, other_, x_, tile.Count());
-            Scale(other_, EachRow(weight_), tile);
-        }
-        if (t_.twoPass) {
+        // other_ = dn.
+        if (weightIn_.Present()) Scale(other_, EachRow(weight_), tile);
+        if (t_.twoPass && !isFirstPass) {
             dotsIn_.Next(dots_, PerRowTile(tile));
         } else {
-            RowDots(dots_, other_, x_, dotScratch_, tile);
+            DotWithX(dots_, other_, dotBlocks_, tile);
         }
+        isFirstPass ? AddToRowTotal(tile) : WriteDx(tile);
+    }
+
+    // Turns the dy in dgate_ into dy * act'(gate), and leaves other_ = du. With s = sigmoid(gate), that is du * (1 -
+    // s), and for silu dy * s more.
+    __aicore__ __inline__ void NextGate(const Tile& tile) {
+        const int32_t count = tile.Count();
+        const Floats& sigmoid = denominator_;
+        gateIn_.Next(other_, tile);
+        AscendC::Muls(denominator_, other_, -1.0f, count);
+        AscendC::Exp(denominator_, denominator_, count);
+        AscendC::Adds(denominator_, denominator_, 1.0f, count);
+        FromOne<Arithmetic::kDiv>(denominator_, tile);
+        AscendC::Mul(dgate_, dgate_, sigmoid, count);
+        FromOne<Arithmetic::kSub>(sigmoid, tile);
+        if (t_.siluGate) {
+            AscendC::Mul(other_, other_, dgate_, count);
+            AscendC::MulAddDst(dgate_, other_, sigmoid, count);
+        } else {
+            CopyFloats(other_, dgate_, count);
+            AscendC::Mul(dgate_, dgate_, sigmoid, count);
+        }
+    }
+
+    // data = 1 op data, up to the end of the tile's last repeat.
+    template <Arithmetic op>
+    __aicore__ __inline__ void FromOne(const Floats& data, const Tile& tile) const {
+        Repeat<op>(data, ones_, data, kRepeatFloats, RoundUp(tile.Count(), kRepeatFloats) / kRepeatFloats,
+                   AscendC::BinaryRepeatParams(1, 0, 1, 8, 0, 8));
+    }
+
+    __aicore__ __inline__ void WriteDgate(const Tile& tile) {
+        const Floats& ungated = denominator_;
+        if (weightIn_.Present()) {
+            Sweep<Arithmetic::kMul>(Full(ungated, tile), Full(x_, tile), EachRow(weight_), tile);
+        } else {
+            CopyFloats(ungated, x_, tile.Count());
+        }
+        if (biasIn_.Present()) Shift(ungated, EachRow(bias_), tile);
+        AscendC::Mul(dgate_, dgate_, ungated, tile.Count());
+        dgateOut_.Put(dgate_, tile);
+    }
+
+    __aicore__ __inline__ void AddToRowTotal(const Tile& tile) {
+        if (tile.col == 0) AscendC::Duplicate(rowTotal_, 0.0f, 1);
+        AscendC::Add(rowTotal_, rowTotal_, dots_, 1);
+        if (tile.col + tile.cols == t_.cols) dotsOut_.Put(rowTotal_, PerRowTile(tile));
+    }
+
+    __aicore__ __inline__ void WriteDx(const Tile& tile) {
         AscendC::Muls(dots_, dots_, -t_.squareScale, static_cast<int32_t>(tile.rows));
         for (int32_t factor = 0; factor < 2 * RstdIsDeferred(); ++factor) {
             AscendC::Mul(dots_, dots_, rstd_, static_cast<int32_t>(tile.rows));
@@ -191,11 +191,9 @@ private:
     TileWriter dgateOut_;
     const Floats dotBlocks_;
     const Floats rowTotal_;
-    // As tall as a tile, so that a tile adds to it in one instruction. EndStrip adds its rows up.
-    Floats dweight_;
+    const Floats ones_;
     Floats dbias_;
-    Floats gate_;
-    Floats slope_;
+    Floats dgate_;
 };
 
 }  // namespace mindspeed_ops

@@ -1,4 +1,4 @@
-// What the norm's forward and backward share: the inputs, the weights of one strip of columns, and two working tiles.
+// What the norm's forward and backward share: the inputs, the weights of one strip of columns, and the working tiles.
 #pragma once
 
 #include "../common/broadcast.h"
@@ -25,13 +25,31 @@ protected:
           xIn_(pipe, {in.x, tiling.cols, tiling.xType}, tiling.tile),
           residualIn_(pipe, {in.residual, tiling.cols, tiling.residualType}, tiling.tile),
           gateIn_(pipe, {in.gate, tiling.cols, tiling.gateType}, tiling.tile),
-          x_(AllocateTile(pipe, tiling.tile)),
-          other_(AllocateTile(pipe, tiling.tile)),
-          dotScratch_(AllocateFloats(pipe, RowDotScratchFloats(tiling.tile))),
           dots_(AllocateFloats(pipe, tiling.tile.rows)),
           rstd_(AllocateFloats(pipe, tiling.tile.rows)),
-          rstdBlocks_(AllocateFloats(pipe, RoundUp(tiling.tile.rows, 8) * kBlockFloats)) {
+          rstdBlocks_(AllocateBlocks(pipe)) {
         if (weightIn_.Present()) weight_ = AllocateFloats(pipe, tiling.tile.pitch);
+    }
+
+    // A block for each row of a tile.
+    __aicore__ __inline__ Floats AllocateBlocks(AscendC::TPipe& pipe) const {
+        return AllocateFloats(pipe, RoundUp(t_.tile.rows, 8) * kBlockFloats);
+    }
+
+    // The next buffer starts in the same bank group as this one.
+    __aicore__ __inline__ Floats AllocateUnskewedTile(AscendC::TPipe& pipe) const {
+        return AllocateFloats(pipe, RoundUp(t_.tile.rows * t_.tile.pitch, 2 * kBankSkewFloats));
+    }
+
+    // To be called after the streams are allocated. x_ meets other_ and denominator_ without a bank conflict if it
+    // starts in the other half of the bank groups, and in another 64 KiB. So it comes last, after a skew.
+    __aicore__ __inline__ void AllocateTiles(AscendC::TPipe& pipe, uint32_t floatsBetween = 0) {
+        other_ = AllocateUnskewedTile(pipe);
+        if (gateIn_.Present()) denominator_ = AllocateUnskewedTile(pipe);
+        const uint32_t gap = RoundUp(floatsBetween + RowDotScratchFloats(t_.tile), 2 * kBankSkewFloats);
+        between_ = AllocateFloats(pipe, gap + kBankSkewFloats);
+        dotScratch_ = between_[floatsBetween];
+        x_ = AllocateUnskewedTile(pipe);
     }
 
     __aicore__ __inline__ Range Strip(int64_t col) const { return {col, Least<int64_t>(col + t_.tile.cols, t_.cols)}; }
@@ -58,6 +76,23 @@ protected:
         AscendC::Add(x_, x_, other_, tile.Count());
     }
 
+    // dots[row] = a[row] . x_[row], with the bits of RowDots. For many short rows, summing blocks twice is much faster
+    // than summing whole repeats. Overwrites `blocks`.
+    __aicore__ __inline__ void DotWithX(const Floats& dots, const Floats& a, const Floats& blocks, const Tile& tile) {
+        if (tile.pitch > kNarrowCols) return RowDots(dots, a, x_, dotScratch_, tile);
+        const uint32_t lanes = Least(kRepeatFloats, tile.cols), rowBlocks = Full(a, tile).RowBlocks();
+        const int32_t rows = static_cast<int32_t>(tile.rows), whole = kRepeatFloats;
+        const AscendC::BinaryRepeatParams down(1, 1, 1, 8, rowBlocks, rowBlocks);
+        if (lanes < kRepeatFloats) AscendC::Duplicate(dotScratch_, 0.0f, rows * whole);
+        Repeat<Arithmetic::kMul>(dotScratch_, a, x_, lanes, tile.rows, down);
+        for (uint32_t col = lanes; col < tile.cols; col += kRepeatFloats) {
+            Repeat<Arithmetic::kMulAdd>(dotScratch_, a[col], x_[col], Least(kRepeatFloats, tile.cols - col), tile.rows,
+                                        down);
+        }
+        AscendC::BlockReduceSum(blocks, dotScratch_, rows, whole, 1, 1, 8);
+        AscendC::BlockReduceSum(dots, blocks, (rows + 7) / 8, whole, 1, 1, 8);
+    }
+
     const NormTiling& t_;
     const Range rows_;
     const Matrix weightIn_;
@@ -65,14 +100,17 @@ protected:
     TileReader xIn_;
     TileReader residualIn_;
     TileReader gateIn_;
-    const Floats x_;
-    const Floats other_;
-    const Floats dotScratch_;
     const Floats dots_;
     const Floats rstd_;
     const Floats rstdBlocks_;
     Floats weight_;
     Floats bias_;
+    Floats other_;
+    // Of the gate's sigmoid.
+    Floats denominator_;
+    Floats between_;
+    Floats dotScratch_;
+    Floats x_;
 };
 
 }  // namespace mindspeed_ops
