@@ -79,7 +79,7 @@ def rotary_estimate(shape: tuple[int, int, int], rotary: int, interleaved: bool,
     return Estimate(
         "apply_rotary, interleaved" if interleaved else "apply_rotary",
         f"{tokens}x{heads}x{channels}, {rotary} rotary",
-        lambda *tensors: (apply_rotary(*tensors, interleaved),),
+        lambda x, cos, sin: (apply_rotary(x, cos, sin, interleaved),),
         lambda: [*ones((1, *shape)), *ones((1, tokens, rotary), (1, tokens, rotary), grad=False)],
         work,
         work,
