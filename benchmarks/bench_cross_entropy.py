@@ -23,15 +23,15 @@ def labels(rows: int, classes: int = VOCABULARY) -> Tensor:
     return torch.randint(classes, (rows,))
 
 
-def estimate(rows: int, classes: int) -> Estimate:
+def estimate(rows: int, classes: int, goal: float) -> Estimate:
     size = 2 * rows * classes
     return Estimate(
         "cross entropy",
         f"{rows}x{classes}",
         cross_entropy,
         lambda: [*ones((rows, classes)), labels(rows, classes)],
-        Work(size, 0.70),
-        Work(2 * size, 0.70),
+        Work(size, goal),
+        Work(2 * size, 0.96),
     )
 
 
@@ -44,4 +44,4 @@ CASES = [
         rows=96,
     ),
 ]
-ESTIMATES = [estimate(1024, 248320), estimate(4096, 32000)]
+ESTIMATES = [estimate(1024, 248320, 0.91), estimate(4096, 32000, 0.81)]

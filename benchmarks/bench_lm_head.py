@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import torch
 from bench_cross_entropy import VOCABULARY, labels
-from case import Case, Estimate, floats
+from case import Case, Estimate, Work, floats, ones
 from torch import Tensor
 from torch.nn import functional
 
@@ -22,7 +22,25 @@ def head_inputs(rows: int) -> list[Tensor]:
     return [*floats((rows, 256)), (torch.randn(VOCABULARY, 256) / 16).bfloat16().requires_grad_(), labels(rows)]
 
 
+def step(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+    """Both directions as one, since the forward does most of the backward's work."""
+    return torch.autograd.grad(linear_cross_entropy(hidden, weight, labels), [hidden, weight])
+
+
+def estimate(tokens: int, width: int, classes: int, goal: float) -> Estimate:
+    """An eighth of Qwen3-Next's vocabulary. The logits and their gradient pass through memory, as extra traffic."""
+    moved = 2 * 2 * (tokens + classes) * width
+    return Estimate(
+        "linear cross entropy, step",
+        f"{tokens}x{width}x{classes}",
+        step,
+        lambda: [*ones((tokens, width), (classes, width)), labels(tokens, classes)],
+        Work(moved, goal, flops=6 * tokens * width * classes, most_traffic=4.7),
+        slow=True,
+    )
+
+
 CASES = [
     Case("linear cross entropy", head, eager_head, head_inputs, rows=4096, compiles=False, grows=False, most_rounds=1),
 ]
-ESTIMATES: list[Estimate] = []
+ESTIMATES = [estimate(2048, 2048, 18992, 0.65)]

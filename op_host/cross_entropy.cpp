@@ -1,4 +1,4 @@
-// The cross entropy's four operators: definitions, shape inference and tiling.
+// The cross entropy's five operators: definitions, shape inference and tiling.
 #include "../op_kernel/cross_entropy/tiling.h"
 #include "common/op_def.h"
 #include "common/row_tiles.h"
@@ -13,76 +13,143 @@ struct LossTypes {
     ge::DataType wide = ge::DT_FLOAT;
 };
 
-// With `narrowing`, also the 16-bit gradients of float logits, which the cube takes.
-std::vector<LossTypes> Combinations(bool narrowing) {
+// With the 16-bit gradients of float logits, which the cube takes.
+std::vector<LossTypes> Combinations() {
     std::vector<LossTypes> all;
     for (const ge::DataType labels : {ge::DT_INT32, ge::DT_INT64}) {
         for (const ge::DataType type : {ge::DT_BF16, ge::DT_FLOAT16, ge::DT_FLOAT}) {
             all.push_back({type, type, labels});
-            if (narrowing && type != ge::DT_FLOAT) all.push_back({ge::DT_FLOAT, type, labels});
+            if (type != ge::DT_FLOAT) all.push_back({ge::DT_FLOAT, type, labels});
         }
     }
     return all;
 }
 
-template <bool backward>
+// Both directions start with these.
+enum SharedInput : size_t { kLogits, kLabels, kSharedInputs };
+enum SharedAttribute : size_t { kIgnoreIndex, kFirstClass, kAllClasses, kSharedAttributes };
+
+CrossEntropyTiling& ReadCall(gert::TilingContext* context) {
+    CrossEntropyTiling& tiling = *context->GetTilingData<CrossEntropyTiling>();
+    tiling = {};
+    tiling.rows = InputShape(context, kLogits).GetDim(0);
+    tiling.classes = InputShape(context, kLogits).GetDim(1);
+    tiling.firstClass = *context->GetAttrs()->GetInt(kFirstClass);
+    tiling.allClasses = *context->GetAttrs()->GetInt(kAllClasses);
+    tiling.ignoreIndex = *context->GetAttrs()->GetInt(kIgnoreIndex);
+    tiling.labelBytes = context->GetOptionalInputDesc(kLabels)->GetDataType() == ge::DT_INT32 ? 4 : 8;
+    tiling.logitsType = InputType(context, kLogits);
+    return tiling;
+}
+
+int64_t MostTileRows(const CrossEntropyTiling& tiling, int64_t cores) {
+    return std::min<int64_t>(CeilDiv(tiling.rows, cores), kBatchRows);
+}
+
+namespace forward {
+
+// A gradient_scale of zero asks for no gradient.
+enum Attribute : size_t { kGradientScale = kSharedAttributes };
+enum Output : size_t { kLosses, kCounted, kStats, kDlogits };
+
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
-    const gert::Shape& logits = *context->GetRequiredInputShape(0);
-    const gert::Shape perRow({logits.GetDim(0)}), stats({2, logits.GetDim(0)});
-    if (backward) {
-        *context->GetOutputShape(0) = logits;
-    } else {
-        *context->GetOutputShape(0) = *context->GetOutputShape(1) = perRow;
-        *context->GetOutputShape(2) = stats;
-    }
+    const gert::Shape& logits = *context->GetRequiredInputShape(kLogits);
+    *context->GetOutputShape(kLosses) = *context->GetOutputShape(kCounted) = gert::Shape({logits.GetDim(0)});
+    *context->GetOutputShape(kStats) = gert::Shape({2, logits.GetDim(0)});
+    *context->GetOutputShape(kDlogits) = ShapeIf(*context->GetAttrs()->GetFloat(kGradientScale) != 0, logits);
     return ge::GRAPH_SUCCESS;
 }
 
-template <bool backward>
 ge::graphStatus Tiling(gert::TilingContext* context) {
     const Platform platform(context);
-    CrossEntropyTiling& tiling = *context->GetTilingData<CrossEntropyTiling>();
-    tiling = {};
-    tiling.rows = InputShape(context, 0).GetDim(0);
-    tiling.classes = InputShape(context, 0).GetDim(1);
-    if (tiling.rows > kMaxMatrixCols) return ge::GRAPH_FAILED;
-    tiling.ignoreIndex = *context->GetAttrs()->GetInt(0);
-    tiling.labelBytes = context->GetOptionalInputDesc(1)->GetDataType() == ge::DT_INT32 ? 4 : 8;
-    tiling.logitsType = InputType(context, 0);
-    BufferPlan buffers = BufferPlan(platform).Read(tiling.logitsType);
-    if (backward) {
-        tiling.gradientType = OutputType(context, 0);
-        tiling.weightsType = InputType(context, 3);
-        tiling.upstreamType = InputType(context, 4);
-        tiling.divisorType = InputType(context, 5);
-        buffers.Write(tiling.gradientType).Tiles(1).Floats(kBatchRows * (2 * kBlockFloats + 3));
-    } else {
-        buffers.Tiles(1).PerRow(kRepeatFloats).Floats(kHalfRowFloats + kBatchRows * (kBlockFloats + 7));
-    }
+    CrossEntropyTiling& tiling = ReadCall(context);
+    tiling.gradientScale = *context->GetAttrs()->GetFloat(kGradientScale);
+    tiling.gradientType = OutputType(context, kDlogits, tiling.gradientScale != 0);
+    const bool isLong = tiling.classes > kMaxShortRow, isFloat = tiling.logitsType == kFloat32;
+    const bool canDifferentiate =
+        isLong && isFloat && tiling.gradientType != kFloat32 && tiling.classes == tiling.allClasses;
+    if (tiling.rows > kMaxMatrixCols || (tiling.gradientType != kAbsent && !canDifferentiate)) return ge::GRAPH_FAILED;
     const int64_t cores = CoresForRows(platform, tiling.rows, tiling.classes);
-    tiling.tile = TileForRows(buffers, tiling.classes, std::min<int64_t>(CeilDiv(tiling.rows, cores), kBatchRows));
+    if (isLong) {
+        // LongRows takes 180 KiB at most.
+        const uint32_t cols = kStripBytes / (isFloat ? 4 : 2);
+        tiling.tile = {1, cols, cols, 2};
+    } else {
+        BufferPlan buffers = BufferPlan(platform).Read(tiling.logitsType).Tiles(1).PerRow(kRepeatFloats);
+        buffers.Floats(kLossBatchFloats + kHalfRowFloats + kBatchRows * (kBlockFloats + 2));
+        tiling.tile = buffers.Tallest(std::max<int64_t>(tiling.classes, 1), MostTileRows(tiling, cores));
+    }
     return SetLaunch(context, cores);
 }
 
-struct MindspeedCrossEntropy : TypedOpDef<LossTypes> {
-    explicit MindspeedCrossEntropy(const char* name) : TypedOpDef(name, Combinations(false)) {
+}  // namespace forward
+
+namespace backward {
+
+enum Input : size_t { kStats = kSharedInputs, kWeights, kUpstream, kDivisor };
+
+ge::graphStatus Tiling(gert::TilingContext* context) {
+    const Platform platform(context);
+    CrossEntropyTiling& tiling = ReadCall(context);
+    if (tiling.rows > kMaxMatrixCols) return ge::GRAPH_FAILED;
+    tiling.gradientType = OutputType(context, 0);
+    tiling.weightsType = InputType(context, kWeights);
+    tiling.upstreamType = InputType(context, kUpstream);
+    tiling.divisorType = InputType(context, kDivisor);
+    BufferPlan buffers = BufferPlan(platform).Read(tiling.logitsType).Write(tiling.gradientType);
+    buffers.Tiles(1).Floats(kBatchRows * (2 * kBlockFloats + 3));
+    const int64_t cores = CoresForRows(platform, tiling.rows, tiling.classes);
+    tiling.tile = TileForRows(buffers, tiling.classes, MostTileRows(tiling, cores));
+    return SetLaunch(context, cores);
+}
+
+}  // namespace backward
+
+class CrossEntropyDef : public TypedOpDef<LossTypes> {
+protected:
+    explicit CrossEntropyDef(const char* name) : TypedOpDef(name, Combinations()) {
         Required("logits", &LossTypes::logits);
         Required("labels", &LossTypes::labels);
-        Attr("ignore_index").Int();
-        for (const char* output : {"losses", "counted", "stats"}) Result(output, &LossTypes::wide);
-        Implement(InferShape<false>, Tiling<false>);
+        for (const char* attribute : {"ignore_index", "first_class", "all_classes"}) Attr(attribute).Int();
     }
 };
 
-struct MindspeedCrossEntropyGrad : TypedOpDef<LossTypes> {
-    explicit MindspeedCrossEntropyGrad(const char* name) : TypedOpDef(name, Combinations(true)) {
-        Required("logits", &LossTypes::logits);
-        Required("labels", &LossTypes::labels);
+struct MindspeedCrossEntropy : CrossEntropyDef {
+    explicit MindspeedCrossEntropy(const char* name) : CrossEntropyDef(name) {
+        Attr("gradient_scale").Float();
+        for (const char* output : {"losses", "counted", "stats"}) Result(output, &LossTypes::wide);
+        Result("dlogits", &LossTypes::gradient);
+        Implement(forward::InferShape, forward::Tiling);
+    }
+};
+
+struct MindspeedCrossEntropyGrad : CrossEntropyDef {
+    explicit MindspeedCrossEntropyGrad(const char* name) : CrossEntropyDef(name) {
         Required("stats", &LossTypes::wide);
         for (const char* factor : {"weights", "upstream", "divisor"}) Optional(factor, &LossTypes::wide);
-        Attr("ignore_index").Int();
         Result("dlogits", &LossTypes::gradient);
-        Implement(InferShape<true>, Tiling<true>);
+        Implement(InferLikeFirstInput, backward::Tiling);
+    }
+};
+
+ge::graphStatus InferMergeShape(gert::InferShapeContext* context) {
+    const gert::Shape& counted = *context->GetRequiredInputShape(1);
+    *context->GetOutputShape(0) = counted;
+    *context->GetOutputShape(1) = gert::Shape({2, counted.GetDim(0)});
+    return ge::GRAPH_SUCCESS;
+}
+
+ge::graphStatus MergeTiling(gert::TilingContext* context) {
+    const int64_t rows = InputShape(context, 0).GetDim(2);
+    *context->GetTilingData<LossMergeTiling>() = {rows, InputShape(context, 0).GetDim(0)};
+    return SetLaunch(context, std::clamp<int64_t>(CeilDiv(rows, kBatchRows), 1, Platform(context).vectorCores));
+}
+
+struct MindspeedLossMerge : TypedOpDef<LossTypes> {
+    explicit MindspeedLossMerge(const char* name) : TypedOpDef(name, {{ge::DT_FLOAT, ge::DT_FLOAT}}) {
+        for (const char* input : {"shares", "counted"}) Required(input, &LossTypes::wide);
+        for (const char* output : {"losses", "stats"}) Result(output, &LossTypes::wide);
+        Implement(InferMergeShape, MergeTiling);
     }
 };
 
@@ -132,6 +199,7 @@ struct MindspeedLossScale : TypedOpDef<LossTypes> {
 
 OP_ADD(MindspeedCrossEntropy);
 OP_ADD(MindspeedCrossEntropyGrad);
+OP_ADD(MindspeedLossMerge);
 OP_ADD(MindspeedLossSum);
 OP_ADD(MindspeedLossScale);
 

@@ -23,7 +23,7 @@ public:
           g_(AllocateFloats(pipe, kBatchRows)) {}
 
     __aicore__ __inline__ void Process(const Matrix& stats, const Matrix& weights, float scale) {
-        for (TileWalk walk = Batches(plan_, 2); !walk.Done(); walk.Advance()) {
+        for (TileWalk walk = Batches(plan_.rows, 2); !walk.Done(); walk.Advance()) {
             const Tile batch = walk.Current();
             Prepare(stats, weights, scale, batch);
             for (Range left = RowsOf(batch); !left.Empty();) {
@@ -67,9 +67,7 @@ private:
     }
 
     __aicore__ __inline__ void Zero(const Range& rows) {
-        TileWalk walk(plan_.tile, rows, {0, plan_.classes});
-        AscendC::Duplicate(values_, 0.0f, walk.Current().Count());
-        for (; !walk.Done(); walk.Advance()) dlogitsOut_.Put(values_, walk.Current());
+        PutZeros(dlogitsOut_, values_, TileWalk(plan_.tile, rows, {0, plan_.classes}));
     }
 
     const CrossEntropyTiling& plan_;

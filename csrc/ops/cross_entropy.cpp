@@ -6,27 +6,31 @@ namespace mindspeed_ops::cross_entropy {
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> Forward(const Tensor& logits, const Tensor& labels,
                                                    const OptionalTensor& weights, int64_t ignoreIndex,
-                                                   std::string_view reduction) {
+                                                   std::string_view reduction, GroupName group, int64_t rank,
+                                                   int64_t ranks) {
     const char* op = weights ? "fused_cross_entropy_loss" : "fused_cross_entropy";
     const Losses losses(op, logits, labels, reduction);
     TORCH_CHECK_VALUE(losses.reduces || !weights, op, ": weights need a reduction, got none");
     const Tensor stats = Output(logits, {2, labels.sym_numel()}, at::kFloat);
     if (!logits.is_meta()) {
-        CheckLabels(op, labels, logits.size(-1), ignoreIndex);
-        losses.Measure(Rows(logits), Flat(labels), 0, ignoreIndex, stats);
+        const Vocabulary vocabulary(op, logits.size(-1), rank, ranks, group);
+        vocabulary.Check(labels, ignoreIndex);
+        losses.Measure(Rows(logits), Flat(labels), 0, ignoreIndex, vocabulary, stats);
         losses.Reduce(weights);
     }
     return {losses.total, losses.each, losses.divisor, stats};
 }
 
 Tensor Gradient(const Tensor& logits, const Tensor& labels, const Tensor& stats, const OptionalTensor& weights,
-                const OptionalTensor& upstream, const OptionalTensor& divisor, int64_t ignoreIndex) {
+                const OptionalTensor& upstream, const OptionalTensor& divisor, int64_t ignoreIndex, int64_t rank,
+                int64_t ranks) {
     TORCH_CHECK_VALUE(stats.sym_size(1) == labels.sym_numel(), "cross_entropy_backward: stats must have shape [2, ",
                       labels.sym_numel(), "], got ", stats.sym_sizes());
     const Tensor dlogits = OutputLike(logits);
     if (logits.is_meta()) return dlogits;
+    const Vocabulary vocabulary("cross_entropy_backward", logits.size(-1), rank, ranks);
     MINDSPEED_LAUNCH(aclnnMindspeedCrossEntropyGrad, Rows(logits), Flat(labels), Dense(stats), Flat(weights),
-                     Flat(upstream), Flat(divisor), ignoreIndex, Rows(dlogits));
+                     Flat(upstream), Flat(divisor), ignoreIndex, vocabulary.first, vocabulary.all, Rows(dlogits));
     return dlogits;
 }
 
@@ -61,13 +65,13 @@ void Differentiate(Backward& call) {
 TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
     Define<Forward>(
         library, "fused_cross_entropy",
-        "cross_entropy_forward(Tensor logits, Tensor labels, Tensor? weights, int ignore_index, str reduction) "
-        "-> (Tensor total, Tensor losses, Tensor divisor, Tensor stats)")
+        "cross_entropy_forward(Tensor logits, Tensor labels, Tensor? weights, int ignore_index, str reduction, "
+        "str? group=None, int rank=0, int ranks=1) -> (Tensor total, Tensor losses, Tensor divisor, Tensor stats)")
         .Differentiated({Record, Differentiate});
     DefineBackward<Gradient>(
         library,
         "cross_entropy_backward(Tensor logits, Tensor labels, Tensor stats, Tensor? weights, Tensor? upstream, "
-        "Tensor? divisor, int ignore_index) -> Tensor");
+        "Tensor? divisor, int ignore_index, int rank=0, int ranks=1) -> Tensor");
     DefineBackward<Scale>(library, "loss_scale(Tensor x, Tensor upstream, Tensor divisor, ScalarType dtype) -> Tensor");
 }
 

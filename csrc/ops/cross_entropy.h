@@ -3,17 +3,11 @@
 
 #include "aclnn_mindspeed_cross_entropy.h"
 #include "aclnn_mindspeed_cross_entropy_grad.h"
+#include "aclnn_mindspeed_loss_merge.h"
 #include "aclnn_mindspeed_loss_sum.h"
-#include "operator.h"
+#include "vocabulary.h"
 
 namespace mindspeed_ops {
-
-inline void CheckLabels(const char* op, const Tensor& labels, int64_t classes, int64_t ignoreIndex) {
-    for (const int64_t label : EntriesOf(labels)) {
-        TORCH_CHECK_VALUE(label == ignoreIndex || (label >= 0 && label < classes), op, ": labels must be from 0 to ",
-                          classes - 1, " or the ignore_index ", ignoreIndex, ", got ", label);
-    }
-}
 
 // Of a Recording or a Backward.
 template <typename Call>
@@ -35,11 +29,20 @@ struct Losses {
     }
 
     // From dense logits of [rows, V], which belong to the tokens from `first` on. `labels` are those rows' own.
+    // The kernel can also write `dlogits` times `scale`, for long rows of floats that hold the whole vocabulary.
     void Measure(const Tensor& logits, const Tensor& labels, int64_t first, int64_t ignoreIndex,
-                 const Tensor& stats) const {
+                 const Vocabulary& vocabulary, const Tensor& stats, const OptionalTensor& dlogits = {},
+                 double scale = 0) const {
         const int64_t rows = labels.numel();
-        MINDSPEED_LAUNCH(aclnnMindspeedCrossEntropy, logits, labels, ignoreIndex, Flat(each).narrow(0, first, rows),
-                         counted.narrow(0, first, rows), stats);
+        const Tensor ownLosses = Flat(each).narrow(0, first, rows), ownCounted = counted.narrow(0, first, rows);
+        const auto launch = [&](const Tensor& lossesOut, const Tensor& statsOut) {
+            MINDSPEED_LAUNCH(aclnnMindspeedCrossEntropy, logits, labels, ignoreIndex, vocabulary.first, vocabulary.all,
+                             scale, lossesOut, ownCounted, statsOut, dlogits ? *dlogits : OutputLike(logits, false));
+        };
+        if (!vocabulary.IsSharded() || rows == 0) return launch(ownLosses, stats);
+        const Tensor share = Output(logits, {1, 3, rows}, at::kFloat);
+        launch(share[0][2], share[0].narrow(0, 0, 2));
+        MINDSPEED_LAUNCH(aclnnMindspeedLossMerge, vocabulary.Gather(share), ownCounted, ownLosses, stats);
     }
 
     void Reduce(const OptionalTensor& weights) const {

@@ -3,11 +3,15 @@
 //
 // A scalar loss has its gradients summed in the forward, while the logits are at hand, and the backward only scales
 // them. A loss for each token cannot, so its backward makes the logits again.
+//
+// With `defer`, the forward keeps the logits' gradient of all the tokens, and returns that as `dweight_of_sum`. The
+// backward makes both gradients from it in one launch, already scaled and rounded.
 #include <ATen/ops/empty.h>
 
 #include "cross_entropy.h"
+#include "gemm.h"
 #include "module.h"
-#include "op_kernel/common/layout.h"
+#include "op_kernel/cross_entropy/tiling.h"
 
 namespace mindspeed_ops::lm_head {
 
@@ -17,43 +21,48 @@ constexpr const char* kOp = "linear_cross_entropy";
 // element of the logits' gradient is above 1, so this factor is safe, and it comes off again in float32.
 constexpr double kHalfHeadroom = 1 << 15;
 
-void Multiply(const Tensor& a, const Tensor& b, const Tensor& d, bool accumulate = false) {
-    static const c10::OperatorHandle gemm = *Kernels().find("gemm")->second.handle;
-    torch::jit::Stack stack{a, b, d, c10::IValue(), accumulate};
-    gemm.callBoxed(stack);
-}
-
 struct Head {
     Tensor hidden;
     Tensor weight;
     Tensor labels;
     int64_t ignoreIndex;
-    c10::SymInt chunkSize;
-
-    void Check() const {
-        TORCH_CHECK_VALUE(chunkSize > 0, kOp, ": chunk_size must be above zero, got ", chunkSize);
-        if (!hidden.is_meta()) CheckLabels(kOp, labels, weight.size(0), ignoreIndex);
-    }
+    int64_t chunkSize;
+    Vocabulary vocabulary;
 };
 
-// One that is not wanted has no elements. The factors are those of MindspeedCrossEntropyGrad.
+void CheckChunkSize(const c10::SymInt& chunkSize) {
+    TORCH_CHECK_VALUE(chunkSize > 0, kOp, ": chunk_size must be above zero, got ", chunkSize);
+}
+
+// One that is not wanted has no elements. The factors are those of MindspeedCrossEntropyGrad, or just a `constant`.
 struct Gradients {
     Tensor hidden;
     Tensor weight;
+    // Whether `weight` takes the logits' gradient of all the tokens, and no product is made of it.
+    bool areDeferred = false;
+    double constant = 0;
     OptionalTensor ofTokens = {};
     OptionalTensor upstream = {};
     OptionalTensor divisor = {};
 };
 
 void Sweep(const Head& head, const Losses& losses, const Gradients& gradients) {
+    const Vocabulary& vocabulary = head.vocabulary;
+    vocabulary.Check(head.labels, head.ignoreIndex);
     const int64_t tokens = head.labels.numel(), classes = head.weight.size(0), width = head.weight.size(1);
-    const int64_t chunk = std::min(head.chunkSize.expect_int(), tokens);
+    const int64_t chunk = std::min(head.chunkSize, tokens);
     const at::ScalarType type = head.hidden.scalar_type();
     const Tensor hidden = Rows(head.hidden), weight = Dense(head.weight).to(type), labels = Flat(head.labels);
     const OptionalTensor ofTokens = Flat(gradients.ofTokens);
     const bool forHidden = gradients.hidden.numel() > 0, forWeight = gradients.weight.numel() > 0;
     const Tensor allLogits = Output(hidden, {chunk, classes}, at::kFloat);
-    const Tensor allDlogits = Output(hidden, {chunk, classes}, type, forHidden || forWeight);
+    const bool defers = gradients.areDeferred;
+    const Tensor allDlogits =
+        defers ? gradients.weight : Output(hidden, {chunk, classes}, type, forHidden || forWeight);
+    const Tensor dhidden = gradients.hidden.view({forHidden ? tokens : 0, width});
+    const bool inOneLaunch = gradients.constant != 0 && classes > kMaxShortRow && !vocabulary.IsSharded();
+    OptionalTensor upstream = Flat(gradients.upstream);
+    if (gradients.constant > 1 && !inOneLaunch) upstream = Output(hidden, {1}, at::kFloat).fill_(gradients.constant);
 
     // Without tokens it still goes round once, to zero the weight's gradient.
     for (int64_t first = 0; first < std::max<int64_t>(tokens, 1); first += std::max<int64_t>(chunk, 1)) {
@@ -61,32 +70,48 @@ void Sweep(const Head& head, const Losses& losses, const Gradients& gradients) {
         const int64_t rows = std::min(chunk, tokens - first);
         const auto own = [&](const Tensor& tensor) { return tensor.narrow(0, first, rows); };
         const Tensor logits = allLogits.narrow(0, 0, rows), stats = Output(hidden, {2, rows}, at::kFloat);
-        Multiply(own(hidden), weight.t(), logits);
-        losses.Measure(logits, own(labels), first, head.ignoreIndex, stats);
-        if (!forHidden && !forWeight) continue;
-        const Tensor dlogits = allDlogits.narrow(0, 0, rows);
-        MINDSPEED_LAUNCH(aclnnMindspeedCrossEntropyGrad, logits, own(labels), stats,
-                         ofTokens ? own(*ofTokens) : ofTokens, Flat(gradients.upstream), Flat(gradients.divisor),
-                         head.ignoreIndex, dlogits);
-        if (forHidden) Multiply(dlogits, weight, own(gradients.hidden.view({tokens, width})));
-        if (forWeight) Multiply(dlogits.t(), own(hidden), gradients.weight, first > 0);
+        const auto measure = [&](const OptionalTensor& dlogits, double scale) {
+            losses.Measure(logits, own(labels), first, head.ignoreIndex, vocabulary, stats, dlogits, scale);
+        };
+        gemm::Run(kOp, {{own(hidden), weight.t(), logits}});
+        if (!forHidden && !forWeight) {
+            measure({}, 0);
+            continue;
+        }
+        const Tensor dlogits = allDlogits.narrow(0, defers ? first : 0, rows);
+        if (inOneLaunch) {
+            measure(dlogits, gradients.constant);
+        } else {
+            measure({}, 0);
+            MINDSPEED_LAUNCH(aclnnMindspeedCrossEntropyGrad, logits, own(labels), stats,
+                             ofTokens ? own(*ofTokens) : ofTokens, upstream, Flat(gradients.divisor), head.ignoreIndex,
+                             vocabulary.first, vocabulary.all, dlogits);
+        }
+        if (defers) continue;
+        const OptionalTensor earlier = first > 0 ? OptionalTensor(gradients.weight) : std::nullopt;
+        gemm::Run(kOp, {{dlogits, weight, forHidden ? own(dhidden) : dhidden},
+                        {dlogits.t(), own(hidden), gradients.weight, earlier}});
     }
+    vocabulary.SumInPlace(gradients.hidden);
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> Forward(const Tensor& hidden, const Tensor& weight,
                                                            const Tensor& labels, int64_t ignoreIndex,
                                                            std::string_view reduction, c10::SymInt chunkSize,
-                                                           bool forHidden, bool forWeight) {
-    const Head head{hidden, weight, labels, ignoreIndex, chunkSize};
-    head.Check();
+                                                           bool forHidden, bool forWeight, GroupName group,
+                                                           int64_t rank, int64_t ranks, bool defer) {
+    CheckChunkSize(chunkSize);
     const Losses losses(kOp, hidden, labels, reduction);
-    Gradients sums{Output(hidden, hidden.sym_sizes(), at::kFloat, forHidden),
-                   Output(hidden, weight.sym_sizes(), at::kFloat, forWeight)};
+    const bool needsHeadroom = hidden.scalar_type() == at::kHalf && (forHidden || forWeight);
+    const bool defers = defer && (forHidden || forWeight);
+    const Gradients sums{Output(hidden, hidden.sym_sizes(), at::kFloat, forHidden && !defers),
+                         defers ? Output(hidden, {labels.sym_numel(), weight.sym_size(0)}, hidden.scalar_type())
+                                : Output(hidden, weight.sym_sizes(), at::kFloat, forWeight),
+                         defers, needsHeadroom ? kHalfHeadroom : 1};
     if (!hidden.is_meta()) {
-        const bool needsHeadroom = hidden.scalar_type() == at::kHalf && (forHidden || forWeight);
-        if (needsHeadroom) sums.upstream = Output(hidden, {}, at::kFloat).fill_(kHalfHeadroom);
-        Sweep(head, losses, sums);
-        if (needsHeadroom) {
+        const Vocabulary vocabulary(kOp, weight.size(0), rank, ranks, group);
+        Sweep({hidden, weight, labels, ignoreIndex, chunkSize.expect_int(), vocabulary}, losses, sums);
+        if (needsHeadroom && !defers) {
             for (const Tensor& sum : {sums.hidden, sums.weight}) sum.mul_(1 / kHalfHeadroom);
         }
         losses.Reduce(std::nullopt);
@@ -94,16 +119,45 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> Forward(const Tensor& hidden,
     return {losses.total, losses.each, losses.divisor, sums.hidden, sums.weight};
 }
 
-std::tuple<Tensor, Tensor> Recompute(const Tensor& hidden, const Tensor& weight, const Tensor& labels,
-                                     const OptionalTensor& dlosses, const OptionalTensor& upstream,
-                                     const OptionalTensor& divisor, int64_t ignoreIndex, c10::SymInt chunkSize,
-                                     bool forHidden, bool forWeight) {
-    const Head head{hidden, weight, labels, ignoreIndex, chunkSize};
-    head.Check();
-    const Gradients gradients{OutputLike(hidden, forHidden), Output(hidden, weight.sym_sizes(), at::kFloat, forWeight),
-                              dlosses, upstream, divisor};
-    if (!hidden.is_meta()) Sweep(head, Losses(kOp, hidden, labels, "none"), gradients);
-    return {gradients.hidden, gradients.weight.to(weight.scalar_type())};
+// From the `dlogits` that a forward has kept.
+void MultiplyDeferred(const Head& head, const Tensor& dlogits, const Gradients& gradients) {
+    const Tensor hidden = Rows(head.hidden), dense = Dense(dlogits);
+    const bool forHidden = gradients.hidden.numel() > 0, isHalf = hidden.scalar_type() == at::kHalf;
+    const Tensor weight = forHidden ? Dense(head.weight).to(hidden.scalar_type()) : head.weight;
+    const Tensor divisor = isHalf ? gradients.divisor->mul(kHalfHeadroom) : *gradients.divisor;
+    const auto scaled = [&](gemm::Gemm product) {
+        product.multiplier = Flat(gradients.upstream);
+        product.divisor = Flat(divisor);
+        return product;
+    };
+    gemm::Run(kOp, {scaled({dense, weight, forHidden ? Rows(gradients.hidden) : gradients.hidden}),
+                    scaled({dense.t(), hidden, gradients.weight})});
+    head.vocabulary.SumInPlace(gradients.hidden);
+}
+
+std::tuple<Tensor, Tensor> BackwardPass(const Tensor& hidden, const Tensor& weight, const Tensor& labels,
+                                        const OptionalTensor& dlosses, const OptionalTensor& upstream,
+                                        const OptionalTensor& divisor, int64_t ignoreIndex, c10::SymInt chunkSize,
+                                        bool forHidden, bool forWeight, GroupName group, int64_t rank, int64_t ranks,
+                                        const OptionalTensor& dlogits) {
+    CheckChunkSize(chunkSize);
+    if (dlogits) {
+        constexpr const char* op = "linear_cross_entropy_backward";
+        TORCH_CHECK_VALUE(upstream && divisor && !dlosses, op, ": dlogits needs upstream and divisor, and no dlosses");
+        TORCH_CHECK_VALUE(dlogits->sym_size(0) == labels.sym_numel(), op, ": dlogits must have ", labels.sym_numel(),
+                          " rows, got ", dlogits->sym_size(0));
+    }
+    // The ranks' parts, and the chunks', are added up before they are rounded.
+    const Tensor dhidden = Output(hidden, hidden.sym_sizes(), ranks > 1 ? at::kFloat : hidden.scalar_type(), forHidden);
+    const Tensor dweight = Output(hidden, weight.sym_sizes(), dlogits ? weight.scalar_type() : at::kFloat, forWeight);
+    if (!hidden.is_meta()) {
+        const Vocabulary vocabulary(kOp, weight.size(0), rank, ranks, group);
+        const Head head{hidden, weight, labels, ignoreIndex, chunkSize.expect_int(), vocabulary};
+        const Gradients gradients{dhidden, dweight, false, 0, dlosses, upstream, divisor};
+        dlogits ? MultiplyDeferred(head, *dlogits, gradients)
+                : Sweep(head, Losses(kOp, hidden, labels, "none"), gradients);
+    }
+    return {dhidden.to(hidden.scalar_type()), dweight.to(weight.scalar_type())};
 }
 
 void Record(Recording& call) {
@@ -111,11 +165,13 @@ void Record(Recording& call) {
     if (Reduces(call)) call.Keep({"divisor"});
     const bool hasSums = Reduces(call) && (call["for_hidden"].toBool() || !call.RequiresGrad("hidden")) &&
                          (call["for_weight"].toBool() || !call.RequiresGrad("weight"));
-    if (!hasSums) return call.Keep({"hidden", "weight", "labels"});
-    call.Keep({"dhidden_of_sum", "dweight_of_sum"});
+    if (hasSums) {
+        call.Keep({"dhidden_of_sum", "dweight_of_sum"});
+        call.KeepDependence();
+    }
+    if (!hasSums || call["defer"].toBool()) return call.Keep({"hidden", "weight", "labels"});
     // The backward needs only their types.
     for (const char* name : {"hidden", "weight"}) call.Keep(name, at::empty({0}, call[name].toTensor().options()));
-    call.KeepDependence();
 }
 
 void Differentiate(Backward& call) {
@@ -125,7 +181,8 @@ void Differentiate(Backward& call) {
                                                         {{"dlosses", Reduces(call) ? std::nullopt : upstream},
                                                          {"upstream", Reduces(call) ? upstream : std::nullopt},
                                                          {"for_hidden", call.Needs("hidden")},
-                                                         {"for_weight", call.Needs("weight")}}));
+                                                         {"for_weight", call.Needs("weight")},
+                                                         {"dlogits", call["dweight_of_sum"]}}));
     }
     for (const auto& [name, sum] : {std::pair("hidden", "dhidden_of_sum"), std::pair("weight", "dweight_of_sum")}) {
         if (!call.Needs(name)) continue;
@@ -137,15 +194,16 @@ void Differentiate(Backward& call) {
 TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
     Define<Forward>(library, kOp,
                     "linear_cross_entropy_forward(Tensor hidden, Tensor weight, Tensor labels, int ignore_index, "
-                    "str reduction, SymInt chunk_size, bool for_hidden, bool for_weight) "
+                    "str reduction, SymInt chunk_size, bool for_hidden, bool for_weight, "
+                    "str? group=None, int rank=0, int ranks=1, bool defer=False) "
                     "-> (Tensor total, Tensor losses, Tensor divisor, Tensor dhidden_of_sum, Tensor dweight_of_sum)")
         .Limits({{"V", 0, kMaxMatrixCols}, {"H", 0, kMaxMatrixCols}})
         .Differentiated({Record, Differentiate});
-    DefineBackward<Recompute>(
+    DefineBackward<BackwardPass>(
         library,
         "linear_cross_entropy_backward(Tensor hidden, Tensor weight, Tensor labels, Tensor? dlosses, "
-        "Tensor? upstream, Tensor? divisor, int ignore_index, SymInt chunk_size, bool for_hidden, bool for_weight) "
-        "-> (Tensor, Tensor)");
+        "Tensor? upstream, Tensor? divisor, int ignore_index, SymInt chunk_size, bool for_hidden, bool for_weight, "
+        "str? group=None, int rank=0, int ranks=1, Tensor? dlogits=None) -> (Tensor, Tensor)");
 }
 
 }  // namespace mindspeed_ops::lm_head

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,10 @@ from .._samples import Samples
 from .._tensors import Tensors, floats, indices
 from ..reference import cross_entropy as reference
 from ..reference._precision import wide
+from ..reference._vocabulary import share_of
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 # What a backward multiplies by, and divides by.
 SCALARS = {"upstream divisor": floats("", (torch.float32,))}
@@ -41,19 +45,27 @@ def _sample(s: Samples) -> dict[str, Any]:
 
 
 @operator(reference.fused_cross_entropy, TENSORS.kernels, _sample)
-def fused_cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
+def fused_cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    process_group: str | None | ProcessGroup = None,  # noqa: RUF036
+) -> Tensor:
     """As `F.cross_entropy` in float32, for logits of `[..., V]` and labels of `[...]`. The logits stay unchanged.
 
-    With every label ignored, the mean is 0.
+    With every label ignored, the mean is 0. With a `process_group`, or its name, each rank holds an equal, consecutive
+    share of the classes and the same labels, and gets the whole loss.
     """
     op = "fused_cross_entropy"
     call = Call(op, TENSORS, logits=logits, labels=labels)
     ignore_index = check.integer(op, "ignore_index", ignore_index)
     check.one_of(op, "reduction", reduction, REDUCTIONS)
+    share = share_of(op, process_group, logits)
     if not call.has_kernel():
-        return reference.fused_cross_entropy(logits, labels, ignore_index, reduction)
+        return reference.fused_cross_entropy(logits, labels, ignore_index, reduction, process_group)
     results: tuple[Tensor, ...] = torch.ops.mindspeed_ops.cross_entropy_forward(
-        logits, labels, None, ignore_index, reduction
+        logits, labels, None, ignore_index, reduction, *share
     )
     return results[1] if reduction == "none" else results[0]
 

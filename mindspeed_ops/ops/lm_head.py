@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,9 +13,13 @@ from .._operators import operator
 from .._samples import Samples
 from .._tensors import CUBE_TYPES, Tensors, factors, floats, indices
 from ..reference import lm_head as reference
+from ..reference._vocabulary import share_of
 from ._cube import as_autocast_would
 from .cross_entropy import REDUCTIONS, SCALARS, SCALING, sample_labels
 from .gemm import GEMM
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 TENSORS = Tensors(
     {
@@ -24,10 +28,19 @@ TENSORS = Tensors(
         "labels": indices("..."),
         "dlosses": floats("..."),
         **SCALARS,
+        "dlogits": floats("tokens,V", like="hidden"),
     },
     kernels=("linear_cross_entropy_forward", "linear_cross_entropy_backward"),
     rows=[],
 )
+
+
+def _is_better_deferred(tokens: int, classes: int, width: int) -> bool:
+    """Whether to keep the logits' 16-bit gradient, in place of the weight's float32 sum.
+
+    It must take no more room, and the passes over that sum which it saves must be worth more than a launch.
+    """
+    return bool(classes * width >= 2**20 and tokens <= 2 * width)
 
 
 def _sample(s: Samples) -> dict[str, Any]:
@@ -43,11 +56,13 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
     chunk_size: int = 1024,
+    process_group: str | None | ProcessGroup = None,  # noqa: RUF036
 ) -> Tensor:
     """`fused_cross_entropy(hidden @ weight.T, labels)`, holding the logits of `chunk_size` tokens at a time.
 
     hidden is `[..., H]` and weight `[V, H]`. A weight in float32 is first rounded to the type of hidden, as autocast
-    would round it.
+    would round it. With a `process_group`, or its name, each rank holds an equal, consecutive share of the weight's
+    rows, and gets the whole loss and the whole gradient of hidden.
     """
     op = "linear_cross_entropy"
     hidden, weight = as_autocast_would(hidden, weight)
@@ -57,8 +72,11 @@ def linear_cross_entropy(
         check.count(op, "chunk_size", chunk_size),
     )
     check.one_of(op, "reduction", reduction, REDUCTIONS)
+    share = share_of(op, process_group, weight)
     if not call.has_kernel():
-        return reference.linear_cross_entropy(hidden, weight, labels, ignore_index, reduction, chunk_size)
+        return reference.linear_cross_entropy(
+            hidden, weight, labels, ignore_index, reduction, chunk_size, process_group
+        )
     early = torch.is_grad_enabled() and reduction != "none"
     results: tuple[Tensor, ...] = torch.ops.mindspeed_ops.linear_cross_entropy_forward(
         hidden,
@@ -69,5 +87,7 @@ def linear_cross_entropy(
         chunk_size,
         early and hidden.requires_grad,
         early and weight.requires_grad,
+        *share,
+        defer=early and weight.requires_grad and _is_better_deferred(labels.numel(), *weight.shape),
     )
     return results[1] if reduction == "none" else results[0]

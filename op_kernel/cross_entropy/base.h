@@ -8,6 +8,9 @@
 
 namespace mindspeed_ops {
 
+// No maximum is taken lower than this, so that logits of nothing but -inf sum to zero and not to NaN.
+constexpr float kLowestLogit = -3.40282347e38f;
+
 __aicore__ __inline__ float ReadScalar(GM_ADDR data) {
     AscendC::GlobalTensor<float> tensor;
     tensor.SetGlobalBuffer(reinterpret_cast<__gm__ float*>(data));
@@ -22,7 +25,7 @@ public:
 
     __aicore__ __inline__ bool Counts(int64_t row) const {
         const int64_t label = list_.At(row);
-        return label != plan_.ignoreIndex && label >= 0 && label < plan_.classes;
+        return label != plan_.ignoreIndex && label >= 0 && label < plan_.allClasses;
     }
 
     // The rows from the first on that all count, or that all do not.
@@ -35,7 +38,7 @@ public:
 
     // Where the label of one of the tile's rows lies in the tile, or -1 if another tile has it.
     __aicore__ __inline__ int32_t PlaceIn(const Tile& tile, uint32_t row) const {
-        const int64_t col = list_.At(tile.row + row) - tile.col;
+        const int64_t col = list_.At(tile.row + row) - plan_.firstClass - tile.col;
         return col >= 0 && col < tile.cols ? static_cast<int32_t>(row * tile.pitch + col) : -1;
     }
 
@@ -45,12 +48,17 @@ private:
 };
 
 // Visits a core's rows a batch at a time, as columns of a matrix that has `values` rows.
-__aicore__ __inline__ TileWalk Batches(const CrossEntropyTiling& plan, uint32_t values) {
-    return TileWalk({values, kBatchRows, kBatchRows, 1}, {0, values}, CoreSlice(plan.rows));
+__aicore__ __inline__ TileWalk Batches(int64_t rows, uint32_t values) {
+    return TileWalk({values, kBatchRows, kBatchRows, 1}, {0, values}, CoreSlice(rows));
 }
 
 __aicore__ __inline__ Range RowsOf(const Tile& batch) {
     return {batch.col, batch.col + batch.cols};
+}
+
+__aicore__ __inline__ void PutZeros(TileWriter& out, const Floats& zeros, TileWalk walk) {
+    AscendC::Duplicate(zeros, 0.0f, walk.Current().Count());
+    for (; !walk.Done(); walk.Advance()) out.Put(zeros, walk.Current());
 }
 
 }  // namespace mindspeed_ops

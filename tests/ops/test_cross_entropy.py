@@ -58,7 +58,9 @@ def test_against_the_oracle(function, leading, classes, ignore_index, reduction,
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32])
-@pytest.mark.parametrize(("rows", "classes"), [(3, 248320), (1, 600001), (5, 15361), (20000, 7), (400, 600)])
+@pytest.mark.parametrize(
+    ("rows", "classes"), [(3, 248320), (1, 600001), (5, 16385), (4, 8192), (4, 8193), (20000, 7), (400, 600)]
+)
 def test_long_rows_and_many_rows(rows, classes, dtype):
     labels = labels_for([rows], classes, 0.02)
     labels[0], labels[-1] = 0, classes - 1

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, assert_accurate, assert_same, lay_out, layouts, randn, rms
+from harness import DEVICE, DTYPES, KernelCalls, assert_accurate, assert_same, lay_out, layouts, randn, rms
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from measure import peak_bytes
@@ -75,6 +75,55 @@ def test_the_largest_vocabulary():
     check(*inputs((12,), 16, 248320), chunk_size=8)
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_long_rows_get_their_gradient_in_the_launch_that_measures_them(dtype):
+    check(*inputs((150,), 16, 8200, dtype), chunk_size=140)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "classes", "dtype", "weight_type"),
+    [(40, 8200, BF16, BF16), (40, 8200, FP16, FP16), (21, 4100, FP16, FP32)],
+)
+def test_few_tokens_leave_the_products_to_the_backward(tokens, classes, dtype, weight_type):
+    hidden, weight, labels = inputs((tokens,), -(-(2**20) // classes), classes, dtype)
+    with KernelCalls() as recorder:
+        check(hidden, weight.to(weight_type), labels, chunk_size=16)
+    assert any("linear_cross_entropy_backward" in str(kernel) for kernel, *_ in recorder.calls)
+
+
+@pytest.mark.parametrize(("tokens", "trains_hidden"), [(0, True), (3, False)])
+def test_a_deferred_product_of_no_counted_tokens_is_zero(tokens, trains_hidden):
+    hidden, weight, labels = inputs((tokens,), 256, 4100)
+    hidden, weight = lay_out(hidden).requires_grad_(trains_hidden), lay_out(weight).requires_grad_()
+    loss = linear_cross_entropy(hidden, weight, lay_out(labels.fill_(-100)))
+    assert_same(torch.autograd.grad(loss, weight), [torch.zeros(4100, 256, dtype=BF16)])
+
+
+@pytest.mark.compiler
+@pytest.mark.builtins
+def test_a_deferred_product_compiles_and_has_no_second_derivative():
+    hidden, weight, labels = map(lay_out, inputs((5,), 256, 4100))
+    leaves = [hidden.requires_grad_(), weight.requires_grad_()]
+    compiled = torch.compile(linear_cross_entropy, fullgraph=True, dynamic=True, backend="aot_eager")
+    expected = torch.autograd.grad(linear_cross_entropy(*leaves, labels), leaves, create_graph=True)
+    assert_same(torch.autograd.grad(compiled(*leaves, labels), leaves), expected)
+    with pytest.raises(RuntimeError, match="there is no double backward"):
+        expected[1].sum().backward()
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="reads the CPU allocator's events")
+def test_a_deferred_product_needs_no_float32_sum():
+    tokens, classes, chunk = 64, 8200, 32
+    hidden, weight, labels = inputs((tokens,), 128, classes)
+
+    def step():
+        loss = linear_cross_entropy(hidden.requires_grad_(), weight.requires_grad_(), labels, chunk_size=chunk)
+        return torch.autograd.grad(loss, [hidden, weight])
+
+    with mindspeed_ops.sim.chip("ascend910b1", vector_cores=2):
+        assert peak_bytes(step, "cpu") < 4 * weight.numel()
+
+
 @both
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("tokens", [0, 5])
@@ -123,12 +172,12 @@ def test_a_direct_caller_who_asked_for_no_sums_still_gets_gradients():
     ("reduction", "trains", "products"), [("mean", True, 3), ("none", True, 4), ("mean", False, 1)]
 )
 def test_no_product_is_wasted(reduction, trains, products):
-    hidden, weight, labels = inputs((8,), 16, 50)
+    hidden, weight, labels = inputs((16,), 16, 16)
     with mindspeed_ops.sim.profile() as profile, torch.set_grad_enabled(trains):
         loss = linear_cross_entropy(hidden.requires_grad_(), weight.requires_grad_(), labels, reduction=reduction)
         if trains:
             loss.sum().backward()
-    assert sum("gemm" in kernel.name.lower() for kernel in profile.kernels) == products
+    assert sum(kernel.instructions.get("M", 0) for kernel in profile.kernels) == products
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="reads the CPU allocator's events")
