@@ -1,6 +1,7 @@
 """A small model of each family in the table of patch_transformers, and the kernels that its step should launch."""
 
 import pytest
+import torch
 import transformers
 from qwen import EXPERTS, SMALL, stir
 
@@ -35,10 +36,21 @@ LATENT = {name: value for name, value in DENSE.items() if name != "head_dim"} | 
     "qk_rope_head_dim": 16,
     "v_head_dim": 16,
 }
-KDA = {"linear_head_dim": 16, "linear_num_heads": 2, "mlp_layer_types": ["dense", "sparse"]}
+KDA = {
+    "linear_head_dim": 16,
+    "linear_num_heads": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "mlp_layer_types": ["dense", "sparse"],
+}
+COMPRESSED = {
+    "layer_types": ["sliding_attention", "compressed_sparse_attention"],
+    "mlp_layer_types": ["hash_moe", "moe"],
+    "sliding_window": 8,
+    "q_lora_rank": 24,
+    "o_groups": 2,
+    "o_lora_rank": 16,
+}
 INDEXER = {"index_n_heads": 2, "index_head_dim": 16, "index_topk": 128}
-# Low, so that clipping happens.
-LIMIT = {"swiglu_limit": 1.0}
 VISION = {
     "depth": 1,
     "hidden_size": 16,
@@ -52,11 +64,16 @@ IMAGE_TOKEN, IMAGE_START = 62, 63
 
 # For each model_type: its settings, and how often a forward launches each kernel that has a backward.
 LLAMA = {"norm": 5, "rotary": 4, "clipped_swiglu": 2}
-DELTA_NET = {"norm": 10, "rotary": 2, "clipped_swiglu": 2, "causal_conv1d": 1, "delta_rule": 1}
+DELTA_NET = {"norm": 8, "rotary": 2, "clipped_swiglu": 2, "causal_conv1d": 1, "delta_rule": 1}
 
 
-def routed(layers, router="moe_topk_softmax"):
-    return {router: layers, "grouped_matmul": 2 * layers}
+def routed(layers, router="moe_topk_softmax", product="grouped_matmul"):
+    return {router: layers, "moe_permute": layers, product: 2 * layers, "moe_unpermute": layers}
+
+
+GROUPED = routed(1, "moe_biased_topk") | {"clipped_swiglu": 3}
+KIMI = GROUPED | {"causal_conv1d": 1, "kda_gate": 1, "kda": 1}
+HYPER = {"mhc_pre": 4, "mhc_post": 4}
 
 
 FAMILIES = {
@@ -71,9 +88,37 @@ FAMILIES = {
     "qwen3_5": (HYBRID, DELTA_NET),
     "qwen3_5_moe": (HYBRID | EXPERTS, DELTA_NET | routed(2) | {"clipped_swiglu": 4}),
     "olmo_hybrid": (HYBRID | {"linear_num_key_heads": 4, "linear_dt_min": 0.5, "linear_dt_max": 1.0}, DELTA_NET),
+    "gpt_oss": (
+        DENSE | LOCAL_EXPERTS | {"sliding_window": 8},
+        LLAMA | routed(2, product="npu_gmm"),
+    ),
+    "glm4_moe": (DENSE | SHARED_EXPERTS | {"use_qk_norm": True}, LLAMA | GROUPED | {"norm": 9}),
+    "deepseek_v3": (LATENT | SHARED_EXPERTS | {"first_k_dense_replace": 1}, LLAMA | GROUPED | {"norm": 9}),
+    "kimi_linear": (LATENT | SHARED_EXPERTS | KDA, KIMI | {"norm": 8}),
+    "deepseek_v4": (
+        DENSE | SHARED_EXPERTS | INDEXER | COMPRESSED,
+        HYPER
+        | routed(2, "moe_biased_topk")
+        | {"moe_biased_topk": 1, "mhc_head": 1}
+        | {"norm": 13, "rotary": 6, "clipped_swiglu": 4},
+    ),
+    "glm5_next": (
+        LATENT | SHARED_EXPERTS | KDA | INDEXER | {"qk_rope_head_dim": 0},
+        KIMI | HYPER | {"norm": 8},
+    ),
 }
 SPARSE_ATTENTION = ("deepseek_v4", "glm5_next")
 WITH_VISION = ("qwen3_5", "qwen3_5_moe", "glm5_next")
+
+
+def _stir(model):
+    """The routers' buffers start as zeros too."""
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.uniform_(0, 0.3)
+        elif name.endswith("tid2eid"):
+            buffer.copy_(torch.rand(buffer.shape[0], model.config.n_routed_experts).topk(buffer.shape[1]).indices)
+    return stir(model)
 
 
 def build(model_type, **changes):
@@ -83,7 +128,7 @@ def build(model_type, **changes):
     settings = FAMILIES[model_type][0] | changes
     if model_type not in WITH_VISION:
         config = transformers.AutoConfig.for_model(model_type, **settings)
-        return stir(transformers.AutoModelForCausalLM.from_config(config))
+        return _stir(transformers.AutoModelForCausalLM.from_config(config))
     config = transformers.AutoConfig.for_model(
         model_type,
         text_config=settings,
@@ -91,4 +136,10 @@ def build(model_type, **changes):
         image_token_id=IMAGE_TOKEN,
         vision_start_token_id=IMAGE_START,
     )
-    return stir(transformers.AutoModelForImageTextToText.from_config(config))
+    return _stir(transformers.AutoModelForImageTextToText.from_config(config))
+
+
+def with_scales_joined(results):
+    """A hyper-connection has three scales, and alone their gradients can cancel to little more than rounding."""
+    scales = [result for result in results if result.shape == (3,)]
+    return [result for result in results if result.shape != (3,)] + ([torch.cat(scales)] if scales else [])

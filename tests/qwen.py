@@ -71,7 +71,9 @@ def counting():
     kernels = Counter()
     with KernelCalls() as recorder:
         yield kernels
-    kernels.update(kernel.__name__.partition(".")[0] for kernel, _, _ in recorder.calls)
+    names = (kernel.__name__.partition(".")[0] for kernel, _, _ in recorder.calls)
+    # The chunked rules' two kernels count under names like the others'.
+    kernels.update(name.replace("_chunks_backward", "_backward").replace("_chunks", "_forward") for name in names)
     # It launches nothing.
     del kernels["dependence"]
 

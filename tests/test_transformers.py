@@ -66,8 +66,8 @@ def test_the_type_on_the_cube(weights, autocast, cube_dtype, wanted):
         with KernelCalls() as recorder, torch.autocast(DEVICE, autocast, enabled=autocast is not None):
             loss = model(input_ids=ids, labels=ids).loss
         got = [loss, *gradients(model, loss)]
-    types = {(kernel.__name__.partition("_forward")[0], args[0].dtype) for kernel, args, _ in recorder.calls}
-    names = ("delta_rule", "grouped_matmul", "linear_cross_entropy")
+    types = {(kernel.__name__.partition(".")[0], args[0].dtype) for kernel, args, _ in recorder.calls}
+    names = ("delta_rule_chunks", "grouped_matmul_forward", "linear_cross_entropy_forward")
     assert {pair for pair in types if pair[0] in names} == {(name, wanted) for name in names}
     assert_near([result.float() for result in got], expected, 0.1)
 
@@ -169,8 +169,9 @@ def test_a_packed_training_step_compiles_to_one_graph():
     with patch_transformers(model, linear_cross_entropy=True, attention=True, **HALF):
         losses = [run(**call).loss for run in (torch.compile(model, fullgraph=True, backend=backend), model)]
         assert_near(*([loss, *gradients(model, loss)] for loss in losses), 1e-3)
+    assert "mindspeed_ops.delta_rule_chunks" in targets
     for name in (
-        "delta_rule",
+        "moe_permute",
         "flash_attn_varlen",
         "rotary",
         "moe_topk_softmax",

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import transformers
-from families import FAMILIES, SPARSE_ATTENTION, build
+from families import FAMILIES, SPARSE_ATTENTION, build, with_scales_joined
 from harness import DEVICE
 from qwen import CACHE, HALF, assert_near, counting, gradients, snapshot, step, tokens
 
@@ -38,12 +38,15 @@ def test_logits_gradients_and_generation_match_and_undo_restores(family, attenti
     if attention and family not in SPARSE_ATTENTION:
         pairs = pairs | {"flash_attn": 2 - pairs.get("causal_conv1d", 0)}
     wanted = {f"{name}_{way}": count for name, count in pairs.items() for way in ("forward", "backward")}
+    if family == "deepseek_v4":
+        # Its indexer only chooses, so its norm gets no gradient.
+        wanted["norm_backward"] -= 1
     # Given positions, attention looks for packed sequences.
     assert {name.replace("_varlen", ""): count for name, count in kernels.items()} == wanted | {
         "linear_cross_entropy_forward": 1,
         "loss_scale": 2,
     }
-    assert_near([*got, model(ids).logits], [*expected, logits])
+    assert_near(with_scales_joined([*got, model(ids).logits]), with_scales_joined([*expected, logits]))
     with counting() as kernels:
         output = generate(model, ids[:, :9])
     assert kernels["norm_forward"] > 3 * pairs["norm"]
@@ -65,7 +68,7 @@ def test_a_packed_batch_is_kept_apart_or_refused(family, attention):
     expected = torch.cat([model(part).logits for part in ids.split([9, 1, 14], dim=1)], dim=1)
     packed = {"cu_seqlens": torch.tensor([0, 9, 10, 24]).to(DEVICE)}
     with patch_transformers(model, attention=attention, **HALF):
-        if family in SPARSE_ATTENTION or (family == "gpt_oss" and CACHE != "cache" and not attention):
+        if family == "deepseek_v4" or (family == "gpt_oss" and CACHE != "cache" and not attention):
             with pytest.raises(ValueError, match="would mix packed sequences"):
                 model(ids, **packed)
         else:

@@ -22,7 +22,7 @@ def one_at_a_time(model, ids, lengths=LENGTHS):
     return torch.cat([model(part).logits for part in ids.split(lengths, dim=1)], dim=1)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5", "olmo_hybrid"])
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5", "olmo_hybrid", "kimi_linear", "glm5_next"])
 def test_the_flattening_collator_with_its_defaults(family):
     model, ids = build(family), tokens(1, 20)
     batch = transformers.DataCollatorWithFlattening()([{"input_ids": part.tolist()} for part in ids[0].split(LENGTHS)])
@@ -84,6 +84,17 @@ def test_positions_that_cannot_be_kept_apart_are_refused():
             model(ids, position_ids=positions, use_cache=True)
         with pytest.raises(ValueError, match="pass no attention_mask"):
             model(ids, position_ids=positions, attention_mask=(positions_of([20]) < 19).long())
+
+
+@torch.no_grad()
+def test_sparse_attention_that_goes_by_offsets_takes_one_row():
+    model, ids = build("glm5_next", index_kpool=2, index_topk=12), tokens(2, 20)
+    expected = one_at_a_time(model, ids[:1])
+    sequences = (positions_of(LENGTHS) == 0).cumsum(1)
+    with patch_transformers(model, **HALF):
+        assert_near([model(ids[:1], seq_idx=sequences).logits], [expected])
+        with pytest.raises(ValueError, match="takes packed sequences in one row, got 2 rows"):
+            model(ids, seq_idx=sequences.expand(2, -1))
 
 
 @pytest.mark.skipif(CACHE != "cache", reason="in 5.2 the layer's forward need not be its own")

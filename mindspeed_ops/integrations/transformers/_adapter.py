@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._operators import OPERATORS
-from ._swap import Rebound, foreign_forward, globals_called_by, positional_names, replace_forward
+from ._swap import Rebound, foreign_forward, globals_called_by, own_forward, positional_names, replace_forward
 
 
 class LeftAlone(Exception):
@@ -46,7 +46,7 @@ class Part:
         return positional_names(type(self.module), self.known)
 
     def require_known_forward(self) -> None:
-        if type(self.module).forward is not self.known.forward:
+        if own_forward(type(self.module)) is not own_forward(self.known):
             raise LeftAlone(f"it overrides the forward of {self.known.__name__}")
         if foreign_forward(self.module) is not None:
             raise LeftAlone("other code has replaced its forward")

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from torch import Tensor
 from ..._dispatch import outside_the_graph
 from ...ops.experts import moe_w2_reduce, moe_w13
 from ...ops.gemm import grouped_matmul
+from ...ops.gmm import npu_gmm_v2
+from ...ops.permute import moe_permute, npu_moe_token_unpermute
 from ...ops.swiglu import clipped_swiglu
 from ._adapter import Adapter, LeftAlone, Part, agree, reference_of, trial
 from ._choice import needs_gradient, type_for
@@ -27,17 +29,16 @@ NAME = "mindspeed_ops"
 FEW_TOKENS = 16
 
 
-def _scatter(rows: Tensor, places: Tensor) -> Tensor:
-    """A permutation whose backward is a gather, where that of indexing would accumulate."""
-    return torch.empty_like(rows).index_copy_(0, places, rows)
-
-
 @dataclass(frozen=True)
 class Experts(Adapter):
     """`gate_up_proj` is `[E, 2I, H]`, gate first, and `down_proj` is `[E, H, I]`."""
 
     # The attribute that holds the limit, if gate and up are clipped.
     limit: str | None = None
+
+    # transformers' `is_transposed` and `has_bias`.
+    layout: ClassVar[tuple[bool, bool]] = (False, False)
+    product: ClassVar[str] = "grouped_matmul"
 
     def activate(self, operator: Any, experts: Any, gate_up: Tensor) -> Any:
         return operator(gate_up, 1.0, math.inf if self.limit is None else getattr(experts, self.limit), 0.0)
@@ -46,49 +47,76 @@ class Experts(Adapter):
         return grouped_matmul(rows, getattr(experts, name).to(rows.dtype), sizes)
 
     def by_token(self, experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        ids = ids.masked_fill((ids < 0) | (ids >= experts.gate_up_proj.shape[0]), -1)
         act = self.activate(clipped_swiglu, experts, moe_w13(hidden, experts.gate_up_proj, ids))
         return moe_w2_reduce(act, experts.down_proj, ids, weights)
 
-    def by_expert(self, experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
-        count = experts.gate_up_proj.shape[0]
+    def by_expert(
+        self, experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor, cube_dtype: torch.dtype | None
+    ) -> Tensor:
         # Absent experts sort past the last group, where the products and their gradients are zero.
-        sorted_ids, order = ids.masked_fill(ids < 0, count).flatten().long().sort(stable=True)
-        sizes = torch.searchsorted(sorted_ids, torch.arange(count + 1, device=ids.device)).diff()
-        places = _scatter(torch.arange(order.shape[0], device=ids.device), order)
-        rows = _scatter(hidden.to(dtype).repeat_interleave(ids.shape[1], dim=0), places)
+        tokens = hidden.to(type_for(self.product, hidden, cube_dtype))
+        rows, places, sizes = moe_permute(tokens, ids, experts.gate_up_proj.shape[0])
         act = self.activate(clipped_swiglu, experts, self.project(experts, "gate_up_proj", rows, sizes))
-        # Weighting here spares the backward the wider rows that come out of the second product.
-        act = (act * _scatter(weights.reshape(-1, 1), places)).to(dtype)
-        routed = _scatter(self.project(experts, "down_proj", act, sizes), order)
-        return routed.view(*ids.shape, hidden.shape[1]).sum(1, dtype=hidden.dtype)
+        return npu_moe_token_unpermute(self.project(experts, "down_proj", act, sizes), places, weights).to(hidden.dtype)
 
     def run(self, experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor, cube_dtype: torch.dtype | None) -> Tensor:
         """An id below zero or past the last expert stands for one on another rank, and adds nothing."""
-        ids = ids.masked_fill((ids < 0) | (ids >= experts.gate_up_proj.shape[0]), -1)
         if hidden.shape[0] <= FEW_TOKENS and not needs_gradient(
             hidden, weights, experts.gate_up_proj, experts.down_proj
         ):
             return self.by_token(experts, hidden, ids, weights)
-        return self.by_expert(experts, hidden, ids, weights, type_for("grouped_matmul", hidden, cube_dtype))
+        return self.by_expert(experts, hidden, ids, weights, cube_dtype)
 
-    def apply(self, part: Part) -> str | None:
-        experts = part.module
+    def require_match(self, experts: Any) -> None:
         if not all(hasattr(experts, name) for name in ("config", "is_transposed", "gate_up_proj", "down_proj")):
             raise LeftAlone("it does not keep its experts in gate_up_proj and down_proj, behind transformers' table")
-        if experts.is_transposed or experts.has_bias or getattr(experts, "has_post_expert_norm", False):
+        if (experts.is_transposed, experts.has_bias) != self.layout or getattr(experts, "has_post_expert_norm", False):
             raise LeftAlone("its weights are not laid out as this family's are")
         with trial():
             gate_up = around_the_limit(4, 8).repeat(1, 2).roll(1, 1)
             if not agree(experts._apply_gate(gate_up), self.activate(reference_of(clipped_swiglu), experts, gate_up)):
                 raise LeftAlone("its activation differs from clipped_swiglu")
+
+    def apply(self, part: Part) -> str | None:
+        self.require_match(part.module)
         _register_during(part.request.undo)
-        replace(experts, "config", _ExpertsConfig(experts.config, self, part.request.cube_dtype))
-        return "grouped_matmul, clipped_swiglu"
+        replace(part.module, "config", _ExpertsConfig(part.module.config, self, part.request.cube_dtype))
+        return f"moe_permute, {self.product}, clipped_swiglu, npu_moe_token_unpermute"
+
+
+class GptOssExperts(Experts):
+    """Its matrices are transposed and have biases, and the channels of gate and up alternate."""
+
+    layout = (True, True)
+    product = "npu_gmm_v2"
+
+    def activate(self, operator: Any, experts: Any, gate_up: Tensor) -> Any:
+        return operator(gate_up.unflatten(-1, (-1, 2)).mT.flatten(-2), experts.alpha, experts.limit, 1.0)
+
+    def project(self, experts: Any, name: str, rows: Tensor, sizes: Tensor) -> Tensor:
+        weight, bias = getattr(experts, name), getattr(experts, f"{name}_bias")
+        return npu_gmm_v2(rows, weight.to(rows.dtype), bias=bias, group_list=sizes)
+
+    def run(self, experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor, cube_dtype: torch.dtype | None) -> Tensor:
+        """The kernels for a few tokens take neither its layout nor a bias."""
+        return self.by_expert(experts, hidden, ids, weights, cube_dtype)
+
+
+@outside_the_graph
+def _for_unpatched(experts: Any) -> Experts:
+    """A model that is not patched may name this implementation in its config, whatever its experts compute."""
+    adapter = Experts()
+    try:
+        adapter.require_match(experts)
+    except LeftAlone as reason:
+        name = type(experts).__name__
+        raise ValueError(f'experts_implementation="{NAME}" cannot serve this {name}: {reason}') from reason
+    return adapter
 
 
 def _run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    # A model that is not patched may name this implementation in its config.
-    adapter, cube_dtype = getattr(experts.config, "patched_with", (Experts(), None))
+    adapter, cube_dtype = getattr(experts.config, "patched_with", None) or (_for_unpatched(experts), None)
     return adapter.run(experts, hidden_states, top_k_index, top_k_weights, cube_dtype)
 
 

@@ -59,7 +59,8 @@ def _update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, activ
 
 
 def _chunked(rule: GatedDeltaRule, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-    return rule.chunked(*args, **kwargs | {"cu_seqlens": getattr(_running, "cu_seqlens", None)})
+    kwargs["cu_seqlens"] = getattr(_running, "cu_seqlens", None)
+    return rule.chunked(*args, **kwargs)
 
 
 def holds_its_functions(layer: nn.Module) -> bool:

@@ -40,7 +40,11 @@ def _starts(changes: Tensor) -> Tensor:
 
 def _padded_offsets(starts: Tensor) -> Tensor:
     """cu_seqlens that end with empty sequences, so that nothing waits for the device to count them."""
-    return torch.searchsorted(starts.cumsum(0) - 1, torch.arange(starts.shape[0] + 1, device=starts.device))
+    # A search or a sum of int64 would run on the chip's AI CPU.
+    tokens = starts.shape[0]
+    index = torch.arange(tokens, dtype=torch.int32, device=starts.device)
+    sequences = torch.where(starts, starts.cumsum(0, dtype=torch.int32) - 1, tokens).long()
+    return index.new_full([tokens + 1], tokens).scatter(0, sequences, torch.where(starts, index, tokens))
 
 
 def offsets_in(keywords: dict[str, Any], tokens: Tensor) -> Tensor | None:
@@ -70,7 +74,7 @@ def _restarts(positions: Tensor) -> Tensor:
     return (positions[0] if positions.dim() == 3 else positions).diff() < 1
 
 
-def _offsets_from_positions(model: Any, call: dict[str, Any], tokens: Tensor) -> Tensor | None:
+def _offsets_from_positions(model: Any, call: dict[str, Any], tokens: Tensor, can_pack: bool) -> Tensor | None:
     """cu_seqlens, if `position_ids` alone say that the call is packed. Takes a mask of ones out of the call."""
     positions, mask = call.get("position_ids"), call.get("attention_mask")
     if positions is None or tokens.shape[1] < 2 or _has_cache(call):
@@ -81,8 +85,9 @@ def _offsets_from_positions(model: Any, call: dict[str, Any], tokens: Tensor) ->
         restarts = restarts & padding[:, 1:] & padding[:, :-1]
     if torch.compiler.is_compiling() or tokens.is_meta:
         # A graph cannot look. It treats the call as packed where that loses neither a cache nor a mask.
-        use_cache = call.get("use_cache")
-        if padding is None and not (model.config.use_cache and not model.training if use_cache is None else use_cache):
+        asked = call.get("use_cache")
+        use_cache = model.config.use_cache and not model.training if asked is None else asked
+        if can_pack and padding is None and not use_cache:
             return _padded_offsets(_starts(restarts))
         torch._assert_async(~restarts.any(), "position_ids restart: pass use_cache=False and no attention_mask")
         return None
@@ -101,7 +106,11 @@ def _restarting(positions: Tensor | None, offsets: Tensor, tokens: Tensor) -> Te
     """Positions that start anew with each sequence. Attention depends only on their differences."""
     shape = tokens.shape[:2]
     index = torch.arange(shape[0] * shape[1], device=offsets.device)
-    first = offsets[torch.searchsorted(offsets.long(), index, right=True) - 1]
+    # The kernels refuse offsets that lie outside the batch.
+    bounds = offsets.long().clamp(0, index.shape[0])
+    ones = torch.ones_like(bounds, dtype=torch.int32)
+    begun = ones.new_zeros(index.shape[0] + 1).index_add(0, bounds, ones).cumsum(0, dtype=torch.int32)
+    first = bounds[begun[:-1] - 1]
     if positions is not None and positions.dim() == 3:
         # Of four rows the first tells sequences apart, and the others turn the heads.
         return torch.cat([(index - first).view(1, *shape), positions[-3:].to(offsets.device).expand(3, *shape)])
@@ -119,6 +128,8 @@ class Packing:
     # Whether its attention keeps sequences apart, and whether it is the one that the config names.
     separates: bool
     follows_config: bool
+    # Whether its attention goes by cu_seq_lens_q instead, which it takes for a batch of one row.
+    reads_offsets: bool
 
     def __call__(self, model: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         kwargs = {**without(kwargs, [FOR_THE_TEXT]), **kwargs.get(FOR_THE_TEXT, {})}
@@ -127,17 +138,21 @@ class Packing:
         # transformers' continuous batching describes its paged cache so.
         is_paged = not self.recurrent and _has_cache(call) and call.get("cu_seq_lens_q") is not None
         offsets = None if tokens is None or is_paged else offsets_in(call, tokens)
+        fits = tokens is None or tokens.shape[0] == 1 or not self.reads_offsets
         if tokens is not None and offsets is None and self.recurrent:
-            offsets = _offsets_from_positions(model, call, tokens)
+            offsets = _offsets_from_positions(model, call, tokens, fits)
         if tokens is None or offsets is None:
             return forward(*args, **kwargs)
         is_flash = self.follows_config and "flash" in (model.config._attn_implementation or "")
         if not (self.separates or is_flash):
             raise ValueError(f"the attention of {type(model).__name__} would mix packed sequences: pass one a row")
+        if not fits:
+            raise ValueError(f"{type(model).__name__} takes packed sequences in one row, got {tokens.shape[0]} rows")
         if _is_padding(call.get("attention_mask")) and not is_flash:
             raise ValueError(NO_MASK)
         positions = _restarting(call.get("position_ids"), offsets, tokens)
-        return forward(**{**call, "cu_seqlens": offsets, "position_ids": positions, "use_cache": False})
+        keyword = "cu_seq_lens_q" if self.reads_offsets else "cu_seqlens"
+        return forward(**{**call, keyword: offsets, "position_ids": positions, "use_cache": False})
 
 
 def _hide_from_the_tower(_: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -26,7 +26,7 @@ class Rotary:
     def run(self, operator: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
         return self._heads(operator, q, cos, sin, unsqueeze_dim), self._heads(operator, k, cos, sin, unsqueeze_dim)
 
-    def example(self) -> tuple[Tensor, ...]:
+    def example(self) -> tuple[Any, ...]:
         angles = numbers(1, 3, 4).repeat(1, 1, 2)
         return numbers(2, 2, 3, 8), numbers(2, 1, 3, 8), angles.cos(), angles.sin()
 

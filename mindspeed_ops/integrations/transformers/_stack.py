@@ -14,8 +14,10 @@ from ._swap import wrap_forward
 class Stack(Adapter):
     # Whether it has linear attention.
     recurrent: bool = False
-    # Whether its full attention sees all earlier keys, or a window of them. Sparse attention cannot be packed.
+    # Whether its full attention sees all earlier keys, or a window of them.
     is_dense: bool = True
+    # Whether its sparse attention tells packed sequences apart, by cu_seq_lens_q. Other sparse attention mixes them.
+    reads_offsets: bool = False
 
     def masks_go_by_position(self, part: Part) -> bool:
         return self.is_dense
@@ -24,10 +26,10 @@ class Stack(Adapter):
         is_ours = part.request.attention and self.is_dense
         if is_ours:
             make_our_masks(part)
-        separates = is_ours or self.masks_go_by_position(part)
-        wrap_forward(
-            part.module, Packing(part.argument_names, self.recurrent, separates, self.is_dense and not is_ours)
-        )
+        separates = is_ours or self.reads_offsets or self.masks_go_by_position(part)
+        follows_config = self.is_dense and not is_ours
+        packing = Packing(part.argument_names, self.recurrent, separates, follows_config, self.reads_offsets)
+        wrap_forward(part.module, packing)
         return "packed batches" if separates else None
 
 

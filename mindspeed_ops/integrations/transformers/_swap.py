@@ -26,6 +26,14 @@ def foreign_forward(module: nn.Module) -> Any:
     return None if getattr(forward, "__func__", None) is type(module).forward else forward
 
 
+def own_forward(owner: type[nn.Module]) -> Any:
+    """transformers wraps a decoder layer's forward anew for each subclass, such as the one that `fully_shard` makes."""
+    forward: Any = owner.forward
+    while getattr(getattr(forward, "__code__", None), "co_name", "") == "forward_with_checkpointing":
+        forward = forward.__wrapped__
+    return forward
+
+
 class Swap:
     """A module's forward. It is no hook, since peft and others call `forward` directly.
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from ._adapter import Adapter
-from ._experts import Experts
+from ._adapter import Adapter, Theirs
+from ._experts import Experts, GptOssExperts
+from ._hyper_connections import DeepseekV4Layer, Glm5NextLayer, HyperConnection, HyperHead
+from ._kda import ForgetGate, KimiDeltaRule
 from ._layer_functions import DeltaNetBlock
 from ._linear_attention import LinearAttention
 from ._loss import CausalLM
 from ._mlp import MLP
-from ._norms import GatedNorm, Norm, PromotingNorm, ZeroCentredNorm
+from ._norms import GatedNorm, Norm, PromotingNorm, UnweightedNorm, ZeroCentredNorm
 from ._packing import VisionAndText
-from ._rotary import Rotary
-from ._routers import SoftmaxRouter
+from ._rotary import DeinterleavingRotary, HalfTableRotary, Rotary, TrailingRotary
+from ._routers import BiasedRouter, GroupedRouter, RoutingBlock, SoftmaxRouter
 from ._self_attention import SelfAttention
-from ._stack import Stack
+from ._stack import GptOssStack, Stack
 
 Parts = dict[str, Adapter]
 
@@ -28,6 +30,64 @@ SOFTMAX_EXPERTS: Parts = {"TopKRouter": SoftmaxRouter(), "Experts": Experts()}
 DELTA_NET: Parts = {"GatedDeltaNet": LinearAttention(), "RMSNormGated": GatedNorm(), "Model": Stack(recurrent=True)}
 QWEN3_NEXT: Parts = LLAMA | DELTA_NET | {"RMSNorm": ZeroCentredNorm(), "DecoderLayer": DeltaNetBlock()}
 VISION: Parts = {"Model": VisionAndText(), "TextModel": Stack(recurrent=True), "ForConditionalGeneration": CausalLM()}
+# transformers 5.2 has the experts under the last name.
+GROUPED_EXPERTS: Parts = {
+    "TopkRouter": GroupedRouter(),
+    "MoE": RoutingBlock(),
+    "Experts": Experts(),
+    "NaiveMoe": Experts(),
+}
+KDA: Parts = {"ForgetGate": ForgetGate(), "RMSNormGated": GatedNorm()}
+HYPER_CONNECTIONS: Parts = {"UnweightedRMSNorm": UnweightedNorm(), "HyperConnection": HyperConnection()}
+
+GPT_OSS: Parts = SOFTMAX_EXPERTS | {
+    "RMSNorm": Norm(),
+    "Attention": SelfAttention(apply_rotary_pos_emb=HalfTableRotary()),
+    "Experts": GptOssExperts(),
+    "Model": GptOssStack(),
+    "ForCausalLM": CausalLM(),
+}
+DEEPSEEK_V3: Parts = {
+    "Attention": SelfAttention(apply_rotary_pos_emb=Rotary(), apply_rotary_pos_emb_interleave=DeinterleavingRotary())
+}
+KIMI_LINEAR: Parts = KDA | {
+    "Attention": SelfAttention(),
+    "DeltaAttention": LinearAttention(KimiDeltaRule),
+    "Model": Stack(recurrent=True),
+}
+DEEPSEEK_V4: Parts = HYPER_CONNECTIONS | {
+    "RMSNorm": Norm(),
+    "Attention": SelfAttention(is_dense=False, apply_rotary_pos_emb=TrailingRotary()),
+    "Compressor": Theirs("we have no operator for its pooling of keys"),
+    "Indexer": Theirs("we have no operator for its choice of keys"),
+    "MLP": MLP("limit"),
+    "TopKRouter": BiasedRouter(),
+    "HashRouter": Theirs("it looks its experts up by token, and ranks none"),
+    "Experts": Experts("limit"),
+    "DecoderLayer": DeepseekV4Layer(),
+    "HyperHead": HyperHead(),
+    "Model": Stack(is_dense=False),
+    "ForCausalLM": CausalLM(is_dense=False),
+}
+GLM5_TEXT: Parts = {
+    **KDA,
+    **HYPER_CONNECTIONS,
+    "RMSNorm": PromotingNorm(),
+    "LinearAttention": LinearAttention(KimiDeltaRule),
+    "Attention": Theirs("we have no operator for its sparse attention"),
+    "Indexer": Theirs("we have no operator for its choice of keys"),
+    "MLP": MLP("swiglu_limit"),
+    "TopkRouter": GroupedRouter(),
+    "Experts": Experts("swiglu_limit"),
+    "DecoderLayer": Glm5NextLayer(),
+    "Model": Stack(recurrent=True, is_dense=False, reads_offsets=True),
+}
+GLM5_VISION: Parts = {
+    "RMSNorm": PromotingNorm(),
+    "VisionMLP": MLP("swiglu_limit"),
+    "Model": VisionAndText(),
+    "ForConditionalGeneration": CausalLM(is_dense=False),
+}
 
 
 def _named(prefix: str, parts: Parts) -> Parts:
@@ -46,4 +106,10 @@ FAMILIES: dict[str, Parts] = {
     "qwen3_5": _named("Qwen3_5", QWEN3_NEXT | VISION),
     "qwen3_5_moe": _named("Qwen3_5Moe", QWEN3_NEXT | VISION | SOFTMAX_EXPERTS),
     "olmo_hybrid": _named("OlmoHybrid", LLAMA | DELTA_NET | {"RMSNorm": Norm()}),
+    "gpt_oss": _named("GptOss", GPT_OSS),
+    "glm4_moe": _named("Glm4Moe", LLAMA | GROUPED_EXPERTS),
+    "deepseek_v3": _named("DeepseekV3", LLAMA | GROUPED_EXPERTS | DEEPSEEK_V3),
+    "kimi_linear": _named("KimiLinear", LLAMA | GROUPED_EXPERTS | KIMI_LINEAR),
+    "deepseek_v4": _named("DeepseekV4", DEEPSEEK_V4),
+    "glm5_next": _named("Glm5NextText", GLM5_TEXT) | _named("Glm5Next", GLM5_VISION),
 }
