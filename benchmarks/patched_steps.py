@@ -1,0 +1,137 @@
+"""Times a training step of each family that patch_transformers knows, patched and unpatched, on the host.
+
+Both models have one type and one thread, and the time is the process's own. In float32 the cube's operators run their
+PyTorch references. In bfloat16 every operator is a kernel, but on a CPU without bf16 instructions PyTorch's products
+are slow, which flatters ours.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import functools
+import os
+import statistics
+import time
+import warnings
+from typing import Any
+
+import measure
+import torch
+from publish import ROOT, fill
+from run import Table
+from torch import Tensor
+
+import mindspeed_ops
+from mindspeed_ops.integrations.transformers._table import FAMILIES
+
+# A family takes those that its config has.
+SIZES = {
+    "vocab_size": 8192,
+    "hidden_size": 512,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "q_lora_rank": 256,
+    "kv_lora_rank": 128,
+    "o_groups": 2,
+    "o_lora_rank": 128,
+    "index_n_heads": 4,
+    "linear_num_heads": 4,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_experts": 16,
+    "num_local_experts": 16,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 256,
+    "first_k_dense_replace": 1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+VISION = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 512}
+EXCEPTIONS: dict[str, dict[str, int]] = {
+    "deepseek_v3": {"head_dim": 64},
+    "deepseek_v4": {"num_key_value_heads": 1, "intermediate_size": 256},
+    "gpt_oss": {"intermediate_size": 256},
+    "mixtral": {"intermediate_size": 256},
+}
+
+
+def build(family: str, dtype: torch.dtype) -> Any:
+    import transformers
+
+    defaults = transformers.AutoConfig.for_model(family)
+    sizes = {name: size for name, size in SIZES.items() if hasattr(defaults.get_text_config(), name)}
+    sizes |= EXCEPTIONS.get(family, {})
+    if hasattr(defaults, "vision_config"):
+        config = transformers.AutoConfig.for_model(family, text_config=sizes, vision_config=VISION)
+        return transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype)
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def step(model: Any, ids: Tensor) -> list[Tensor]:
+    loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+    loss.backward()
+    model.zero_grad()
+    return [loss.detach()]
+
+
+def row(name: str, plain: Any, tokens: int, rounds: int) -> list[str]:
+    ours, ids = copy.deepcopy(plain.train()), torch.randint(SIZES["vocab_size"], (1, tokens))
+    steps = [functools.partial(step, model, ids) for model in (ours, plain)]
+    with mindspeed_ops.patch_transformers(ours, linear_cross_entropy=True):
+        # This also warms both up.
+        peaks = [measure.peak_bytes(each, "cpu") / 2**20 for each in steps]
+        times, losses = [], []
+        for each in steps * rounds:
+            start = time.process_time()
+            losses += each()
+            times.append(1000 * (time.process_time() - start))
+    if not torch.allclose(losses[0], losses[1], rtol=0.01):
+        raise SystemExit(f"{name}: the patched loss is {losses[0]}, and the unpatched one {losses[1]}")
+    ms, plain_ms = statistics.median(times[::2]), statistics.median(times[1::2])
+    return [name, str(tokens), f"{ms:.0f}", f"{plain_ms:.0f}", f"{plain_ms / ms:.2f}x", *(f"{p:.0f}" for p in peaks)]
+
+
+def main() -> None:
+    import transformers
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--family", action="append", default=[], choices=list(FAMILIES), help="default: all")
+    parser.add_argument("--pretrained", action="append", default=[], help="a name on the hub, or a folder")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--tokens", type=int, default=256, help="for a family; a pretrained model gets 1024")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--publish", action="store_true", help="time every family, and write the table into the docs")
+    options = parser.parse_args()
+    if options.tokens < 2 or options.rounds < 1:
+        parser.error(f"--tokens must be at least 2 and --rounds 1, got {options.tokens} and {options.rounds}")
+    dtype = getattr(torch, options.dtype)
+    os.environ["MINDSPEED_OPS_STRICT"] = "1" if dtype == torch.bfloat16 else "0"
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    warnings.filterwarnings("ignore", ".* runs its PyTorch reference")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+
+    every_family = options.publish or not (options.family or options.pretrained)
+    table = Table("model", "tokens", "patched, ms", "unpatched, ms", "speed-up", "patched peak, MiB", "unpatched, MiB")
+    for name in FAMILIES if every_family else options.family:
+        if name in transformers.CONFIG_MAPPING:
+            table.add(*row(name, build(name, dtype), options.tokens, options.rounds))
+    for name in options.pretrained:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        table.add(*row(name, model, 1024, options.rounds))
+    if options.publish:
+        fill(ROOT / "docs/benchmarks.md", {f"steps in {options.dtype}": table.lines})
+
+
+if __name__ == "__main__":
+    main()
