@@ -165,13 +165,12 @@ def attention_forward(
     if kwargs.get("block_table") is not None and offsets[1] is not None:
         # Continuous batching decodes one token of each sequence, which its lengths count already.
         q, k, v = (x.flatten(0, 1)[:, None] for x in (q, k, v))
-        caches = (kwargs["k_cache"], kwargs["v_cache"])
         places = {
             "cache_seqlens": (offsets[1][: q.shape[0] + 1].diff() - 1).clamp(min=0),
             "block_table": kwargs["block_table"][: q.shape[0]],
         }
         check.unsupported("attention on a paged cache", {"dropout": options.pop("dropout_p")}, {"dropout": 0})
-        out = flash_attn_with_kvcache(q, *caches, k, v, **places, **options)
+        out = flash_attn_with_kvcache(q, kwargs["k_cache"], kwargs["v_cache"], k, v, **places, **options)
     elif attention_mask is not None and attention_mask.dim() == 4:
         out = _attend_masked(q, k, v, attention_mask, options)
     elif attention_mask is not None:
