@@ -115,9 +115,17 @@ def _check_type(op: str, name: str, rule: Rule, tensors: dict[str, Any]) -> str 
     return None
 
 
+def _is_traced(size: int) -> bool:
+    return torch.compiler.is_compiling() or isinstance(size, torch.SymInt)
+
+
 def _check_shape(op: str, name: str, rule: Rule, shape: Sequence[int], sizes: Sizes) -> None:
     if rule.packs:
         return _count_sequences(op, shape, sizes)
+    # A graph may make offsets from a tensor's contents, and cannot branch on their length. The binding has it asserted.
+    if rule.layout.text == "N+1" and len(shape) == 1 and _is_traced(shape[0]):
+        sizes.setdefault("N", shape[0] - 1)
+        return
     known = len(sizes)
     if not rule.layout.match(shape, sizes):
         earlier = dict(list(sizes.items())[:known])
@@ -137,7 +145,7 @@ def _count_sequences(op: str, shape: Sequence[int], sizes: Sizes) -> None:
         raise ValueError(f"{op}: with cu_seqlens, the batch must be 1, got {sizes['B']}")
     # A graph may make cu_seqlens from a tensor's contents, and then cannot branch on its length. So N stays unknown
     # here, and the binding has the graph assert it.
-    if torch.compiler.is_compiling() or isinstance(shape[0], torch.SymInt):
+    if _is_traced(shape[0]):
         return
     if shape[0] < (2 if sizes["T"] > 0 else 1):
         raise ValueError(f"{op}: cu_seqlens must run from 0 to the token count, got {shape[0]} entries")

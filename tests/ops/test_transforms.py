@@ -120,7 +120,7 @@ def test_selective_checkpointing_that_saves_our_operators_skips_no_write(name):
         arguments = {key: v.detach().clone() if torch.is_tensor(v) else v for key, v in made.items()}
         results = OPERATORS[name].function(**arguments)
         seen = [*(results if isinstance(results, tuple) else [results]), *(arguments[key] for key in targets_of(name))]
-        return energy([tensor.float() * scale for tensor in seen if tensor is not None])
+        return energy([tensor.float().nan_to_num(posinf=2, neginf=-2) * scale for tensor in seen if tensor is not None])
 
     made, scale = plain(sample(name)), torch.ones((), device=DEVICE, requires_grad=True)
     contexts = functools.partial(create_selective_checkpoint_contexts, save_our_operators)
@@ -132,6 +132,7 @@ def test_selective_checkpointing_that_saves_our_operators_skips_no_write(name):
 KEPT_RESULTS = {"npu_add_rms_norm_bias": {1, 2}, "l2norm_fwd": {1}}
 # That of attention reads the output.
 KEPT_RESULTS |= {name: {0} for name in ("flash_attn_func", "flash_attn_varlen_func")}
+KEPT_RESULTS |= {name: {0} for name in ("infllmv2_attn_varlen_func", "infllmv2_attention")}
 
 
 @every_differentiable
@@ -162,11 +163,12 @@ PACKED = [name for name in OPERATORS if "cu_seqlens" in sample(name, device="met
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize("name", PACKED)
+@pytest.mark.parametrize("name", [*PACKED, "flash_attn_varlen_func", "infllmv2_attention"])
 def test_cu_seqlens_may_be_made_from_data_inside_the_graph(name):
-    def layer(cu_seqlens, **arguments):
+    def layer(**arguments):
         # Every entry is kept, and the graph cannot know that.
-        return OPERATORS[name].function(cu_seqlens=cu_seqlens[(cu_seqlens >= 0).nonzero()[:, 0]], **arguments)
+        made = {key: v[(v >= 0).nonzero()[:, 0]] for key, v in arguments.items() if key.startswith("cu_seqlens")}
+        return OPERATORS[name].function(**arguments | made)
 
     torch.compiler.reset()
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
@@ -198,6 +200,8 @@ def test_without_a_gradient_a_backward_raises(name):
     arguments = sample(name)
     floats = {key: v.requires_grad_() for key, v in arguments.items() if torch.is_tensor(v) and v.is_floating_point()}
     results = OPERATORS[name].function(**arguments)
+    if torch.is_tensor(results) and not results.is_floating_point():
+        pytest.skip("indices take no gradient")
     for leaf in floats.values():
         with pytest.raises(RuntimeError, match=r"the derivative for mindspeed_ops::\w+ is not implemented"):
             torch.autograd.grad(energy(results if isinstance(results, tuple) else [results]), leaf, retain_graph=True)

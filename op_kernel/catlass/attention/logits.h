@@ -74,9 +74,6 @@ public:
     }
 
 private:
-    __aicore__ __inline__ static float ToFloat(int64_t value) {
-        return static_cast<float>(static_cast<int32_t>(value));
-    }
     __aicore__ __inline__ static uint32_t RowBlocks(const Tile& tile) { return tile.pitch / kBlockFloats; }
 
     // Keeps lane c of row i where slope * c compares so with i + offset.

@@ -78,15 +78,46 @@ struct AttentionShape {
     int64_t right;
 };
 
-// Lists of int32 for a source that does not stream all that is visible. Each source says what they hold.
-struct SourceLists {
+// For block-sparse attention: the blocks of keys that each token chose, and the tokens that chose each block.
+struct BlockLists {
+    // The caller's lists of `width` entries, with strides in entries.
+    IndexTensor given;
+    int64_t sequenceStride;
+    int64_t headStride;
+    uint32_t width;
+    // The others are int32. `blocks` is [key head, token, pitch]: those that the token sees, once each and in order.
+    // The rest of a row, which is never empty, holds -1 minus their count.
+    uint32_t pitch;
+    uint64_t blocks;
+    // A count, and a begin and an end in `choosers`, for each block, key head and half of the tokens.
+    uint64_t counts;
     uint64_t bounds;
-    uint64_t entries;
-    int64_t boundsPitch;
-    int64_t entriesPitch;
+    uint64_t choosers;
 };
 
-enum class AttentionStage : uint32_t { kForward, kVllmForward, kCombine, kStatistics, kQueryGradient, kKeyGradient };
+// For scoring compressed keys, each of which stands for a window of tokens.
+struct WindowLayout {
+    // The tokens from one window to the next. Zero if every query sees every window.
+    int64_t stride;
+    // If present, a sequence that has as many windows here takes the finer stride.
+    IndexTensor fineOffsets;
+    int64_t fineStride;
+    // The columns of the scores.
+    int64_t width;
+};
+
+enum class AttentionStage : uint32_t {
+    kForward,
+    kVllmForward,
+    kCombine,
+    kStatistics,
+    kQueryGradient,
+    kKeyGradient,
+    kSortBlocks,
+    kCountChoosers,
+    kListChoosers,
+    kGroupScores,
+};
 
 struct AttentionPlan {
     AttentionShape shape;
@@ -112,7 +143,8 @@ struct AttentionPlan {
     // [key head, token, group, kStatisticsFloats], with so many tokens.
     uint64_t statistics;
     int64_t allQueries;
-    SourceLists lists;
+    BlockLists lists;
+    WindowLayout windows;
     Region scores;
     Region sums;
     float scale;

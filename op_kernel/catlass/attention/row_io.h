@@ -11,6 +11,10 @@ constexpr float kInfinity = __builtin_inff();
 constexpr float kLowest = -3.0e38f;
 constexpr uint32_t kMaxCoreRows = kMaxOwned / kVectorsPerCube;
 
+__aicore__ __inline__ float ToFloat(int64_t value) {
+    return static_cast<float>(static_cast<int32_t>(value));
+}
+
 // Rows on chip, with no place of their own in global memory.
 __aicore__ __inline__ Tile TileOf(int64_t rows, uint32_t cols, uint32_t multiple = kPitchMultiple) {
     return {0, 0, static_cast<uint32_t>(rows), cols, RoundUp(cols, multiple)};
