@@ -124,7 +124,7 @@ void MultiplyDeferred(const Head& head, const Tensor& dlogits, const Gradients& 
     const Tensor hidden = Rows(head.hidden), dense = Dense(dlogits);
     const bool forHidden = gradients.hidden.numel() > 0, isHalf = hidden.scalar_type() == at::kHalf;
     const Tensor weight = forHidden ? Dense(head.weight).to(hidden.scalar_type()) : head.weight;
-    const Tensor divisor = isHalf ? gradients.divisor->mul(kHalfHeadroom) : *gradients.divisor;
+    const Tensor divisor = isHalf ? gradients.divisor->clone().mul_(kHalfHeadroom) : *gradients.divisor;
     const auto scaled = [&](gemm::Gemm product) {
         product.multiplier = Flat(gradients.upstream);
         product.divisor = Flat(divisor);
