@@ -61,7 +61,10 @@ def energy(results):
     weights = [
         torch.arange(result.numel(), device=result.device).view(result.shape).float().cos() for result in results
     ]
-    return sum((result * weight).sum() for result, weight in zip(results, weights, strict=True))
+    return sum(
+        (result.to(weight.dtype if result.itemsize == 1 else result.dtype) * weight).sum()
+        for result, weight in zip(results, weights, strict=True)
+    )
 
 
 def through_torch_ops(name):

@@ -6,15 +6,23 @@
 
 namespace mindspeed_ops::gemm {
 
-// A matrix, or a stack of them, whose rows or whose columns are contiguous is read where it lies.
+bool Lies(const Tensor& tensor, int64_t along, int64_t across) {
+    return (tensor.stride(along) == 1 || tensor.size(along) == 1) &&
+           (tensor.stride(across) >= tensor.size(along) || tensor.size(across) == 1);
+}
+
+Tensor Readable(const Tensor& given) {
+    const Tensor tensor = device::Plain(given);
+    return Lies(tensor, -1, -2) || Lies(tensor, -2, -1) ? tensor : Dense(tensor);
+}
+
+bool IsTransposed(const Tensor& readable) {
+    return !Lies(readable, -1, -2);
+}
+
 GemmOperand Describe(DirectCall& call, const char* name, const Tensor& given) {
-    const auto lies = [](const Tensor& tensor, int64_t along, int64_t across) {
-        return (tensor.stride(along) == 1 || tensor.size(along) == 1) &&
-               (tensor.stride(across) >= tensor.size(along) || tensor.size(across) == 1);
-    };
-    Tensor tensor = device::Plain(given);
-    if (!lies(tensor, -1, -2) && !lies(tensor, -2, -1)) tensor = Dense(tensor);
-    const bool transposed = !lies(tensor, -1, -2);
+    const Tensor tensor = Readable(given);
+    const bool transposed = IsTransposed(tensor);
     const auto [along, across] = transposed ? std::pair(-2, -1) : std::pair(-1, -2);
     const int64_t pitch = tensor.size(across) == 1 ? tensor.size(along) : tensor.stride(across);
     return {call.Reads(name, tensor), pitch, tensor.dim() == 3 ? tensor.stride(0) : 0, transposed};
@@ -53,12 +61,12 @@ GemmPlan Plan(DirectCall& call, const char* op, const Gemm& gemm) {
     plan.m = a.size(-2);
     plan.n = b.size(-1);
     plan.k = a.size(-1);
-    TORCH_CHECK_VALUE(d.size(-1) <= kMaxMatrixCols, op, ": the result must have fewer than 2**30 columns, got ",
-                      d.size(-1));
+    const int64_t pitch = plan.m > 1 ? d.stride(-2) : d.size(-1);
+    TORCH_CHECK_VALUE(pitch <= kMaxMatrixCols, op, ": the result must have fewer than 2**30 columns, got ", pitch);
     plan.a = Describe(call, "a", a);
     plan.b = Describe(call, "b", b);
     plan.c = call.Reads("c", c);
-    plan.d = {call.Writes("d", d), plan.m > 1 ? d.stride(-2) : d.size(-1), d.dim() == 3 ? d.stride(0) : 0, false};
+    plan.d = {call.Writes("d", d), pitch, d.dim() == 3 ? d.stride(0) : 0, false};
     plan.groups = call.Reads("the groups", Dense(groups));
     plan.multiplier = call.Reads("the multiplier", multiplier);
     plan.divisor = call.Reads("the divisor", divisor);
@@ -111,7 +119,7 @@ void Run(const char* op, std::initializer_list<Gemm> gemms) {
     if (handsOver) launch.plans[1].prefetches = false;
     const int64_t blocks = call.Blocks(tasks);
     if (handsOver) Workspace(blocks).Add(launch.products, kGemmHandOvers, kHandOverBytes).Allocate(call, first);
-    call.Launch(MINDSPEED_CATLASS(gemm), launch, blocks);
+    call.Launch(Launcher(), launch, blocks);
 }
 
 void RunInPlace(const char* op, Gemm gemm, const std::function<void(const Gemm&)>& run) {
@@ -135,6 +143,11 @@ void RunInPlace(const char* op, const Gemm& gemm) {
     RunInPlace(op, gemm, [op](const Gemm& dense) { Run(op, {dense}); });
 }
 
+OptionalTensor Addend(const char* op, const Tensor& d, const OptionalTensor& c, bool accumulate) {
+    TORCH_CHECK_VALUE(!(c && accumulate), op, ": give c or accumulate, and not both");
+    return accumulate ? d : c;
+}
+
 void CheckIndices(const char* op, const Tensor& indices, int64_t groups) {
     if (!indices.is_cpu()) return;
     std::vector<bool> seen(groups);
@@ -156,10 +169,21 @@ void CheckLimits(const char* op, const Tensor& limits, int64_t rows) {
 constexpr const char* kIndexed = "m_grouped_bf16_gemm_nt_contiguous";
 constexpr const char* kMasked = "m_grouped_bf16_gemm_nt_masked";
 constexpr const char* kGrouped = "grouped_matmul";
+constexpr const char* kEinsum = "einsum";
 
 void Multiply(const Tensor& a, const Tensor& b, const Tensor& d, const OptionalTensor& c, bool accumulate) {
-    TORCH_CHECK_VALUE(!(c && accumulate), "gemm: give c or accumulate, and not both");
-    RunInPlace("gemm", {a, b, d, accumulate ? d : c});
+    RunInPlace("gemm", {a, b, d, Addend("gemm", d, c, accumulate)});
+}
+
+// The sum of the products of all groups.
+void MultiplySumming(const Tensor& a, const Tensor& b, const Tensor& d, const OptionalTensor& c, bool accumulate) {
+    RunInPlace(kEinsum, {a, b, d, Addend(kEinsum, d, c, accumulate)});
+}
+
+// A product for each head, where the heads are the middle dimension of a and d.
+void MultiplyHeads(const Tensor& a, const Tensor& b, const Tensor& d) {
+    RunInPlace(kEinsum, {a, b, d},
+               [](const Gemm& dense) { Run(kEinsum, {{dense.a.transpose(0, 1), dense.b, dense.d.transpose(0, 1)}}); });
 }
 
 void MultiplyIndexed(const Tensor& a, const Tensor& b, const Tensor& d, const Tensor& indices) {
@@ -223,6 +247,10 @@ TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
         .Limits({columns});
     Define<MultiplyMasked>(library, kMasked, "gemm_masked(Tensor a, Tensor b, Tensor(a!) d, Tensor masked_m) -> ()")
         .Limits({columns});
+    Define<MultiplySumming>(library, kEinsum,
+                            "gemm_summed(Tensor a, Tensor b, Tensor(a!) d, Tensor? c, bool accumulate) -> ()")
+        .Limits({columns});
+    Define<MultiplyHeads>(library, kEinsum, "gemm_heads(Tensor a, Tensor b, Tensor(a!) d) -> ()");
     Define<Grouped>(library, kGrouped, "grouped_matmul_forward(Tensor x, Tensor weight, Tensor group_sizes) -> Tensor")
         .Limits({columns, {"K", 0, kMaxMatrixCols}})
         .Differentiated({Record, Differentiate});

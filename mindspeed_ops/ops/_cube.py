@@ -1,6 +1,10 @@
-"""What the operators on the cube share: autocast, and the cap on its cores."""
+"""What the operators on the cube share: autocast, errors in the caller's words, and the cap on its cores."""
 
 from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +27,14 @@ def as_autocast_would(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         return x, weight
     dtype = torch.get_autocast_dtype(x.device.type)
     return x.to(dtype), weight.to(dtype)
+
+
+def call_kernel_as(names: dict[str, str], kernel: Callable[..., None], *arguments: Any) -> None:
+    """Only the binding can tell whether tensors overlap, and it says so by its own names. `names` are the caller's."""
+    try:
+        kernel(*arguments)
+    except ValueError as error:
+        raise ValueError(re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error))) from None
 
 
 def set_num_cores(n: int | None) -> None:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._deep_gemm import settings
 from .._dispatch import Call
 from .._operators import operator
 from .._samples import InPlace, Samples
 from .._tensors import CUBE_TYPES, Rule, Tensors, factors, floats, indices
 from ..reference import gemm as reference
-from ._cube import as_autocast_would
+from ._cube import as_autocast_would, call_kernel_as
 
 
-def _product(a: str, b: str, d: str, names: Sequence[str] = "abd") -> dict[str, Rule]:
+def product_rules(a: str, b: str, d: str, names: Sequence[str] = "abd") -> dict[str, Rule]:
     """Two factors of one type, and a result of that type or float32."""
     rules = [factors(a), factors(b, like=names[0]), floats(d, like=names[0], or_float32=True)]
     return dict(zip(names, rules, strict=True))
@@ -25,15 +25,15 @@ def _product(a: str, b: str, d: str, names: Sequence[str] = "abd") -> dict[str, 
 
 def _plain(layout: str) -> dict[str, Rule]:
     a, b = "K,M" if layout[0] == "t" else "M,K", "N,K" if layout[1] == "t" else "K,N"
-    return _product(a, b, "M,N") | {"c": floats("M,N")}
+    return product_rules(a, b, "M,N") | {"c": floats("M,N")}
 
 
 def _indexed(b: str) -> dict[str, Rule]:
-    return _product("M,K", b, "M,N") | {"m_indices": indices("M")}
+    return product_rules("M,K", b, "M,N") | {"m_indices": indices("M")}
 
 
 def _masked(b: str) -> dict[str, Rule]:
-    return _product("G,M,K", b, "G,M,N") | {"masked_m": indices("G")}
+    return product_rules("G,M,K", b, "G,M,N") | {"masked_m": indices("G")}
 
 
 # The kernels take each factor untransposed, as a view, and read it where it lies.
@@ -42,7 +42,7 @@ GEMM_INDEXED = Tensors(_indexed("G,K,N"), kernels=["gemm_indexed"]).kernels
 GEMM_MASKED = Tensors(_masked("G,K,N"), kernels=["gemm_masked"]).kernels
 PLAIN = {layout: Tensors(_plain(layout)) for layout in ("nt", "nn", "tn", "tt")}
 INDEXED, MASKED = Tensors(_indexed("G,N,K")), Tensors(_masked("G,N,K"))
-MATMUL_ADD = Tensors(_product("rows,N", "rows,M", "M,N", ("total_input", "grad_output", "grad")))
+MATMUL_ADD = Tensors(product_rules("rows,N", "rows,M", "M,N", ("total_input", "grad_output", "grad")))
 GROUPED = Tensors(
     {
         "x": factors("M,K"),
@@ -58,16 +58,13 @@ def _multiply(call: Call, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None, nam
     """`names` are the caller's for the kernel's arguments."""
     if not call.has_kernel():
         return reference.gemm(a, b, d, c)
-    try:
-        torch.ops.mindspeed_ops.gemm(a, b, d, None if c is d else c, c is d)
-    except ValueError as error:
-        # Only the binding can tell whether tensors overlap, and it calls them by its own names.
-        names = names | {"gemm": call.op}
-        raise ValueError(re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error))) from None
+    call_kernel_as(names | {"gemm": call.op}, torch.ops.mindspeed_ops.gemm, a, b, d, None if c is d else c, c is d)
 
 
 def _gemm(layout: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
     call = Call(f"bf16_gemm_{layout}", PLAIN[layout], a=a, b=b, d=d, c=c)
+    if settings.only_checks():
+        return
     _multiply(call, a.t() if layout[0] == "t" else a, b.t() if layout[1] == "t" else b, d, c, {})
 
 
@@ -81,25 +78,25 @@ def _gemm_sample(a: tuple[int, int], b: tuple[int, int], adds: bool) -> Callable
 
 
 @operator(reference.bf16_gemm_nt, GEMM, _gemm_sample((150, 300), (70, 300), False), CUBE_TYPES, overwrites=("d",))
-def bf16_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
+def bf16_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
     """`d = c + a @ b.T`, for a `[M, K]` and b `[N, K]`. d has their type or float32, and c may be d."""
     _gemm("nt", a, b, d, c)
 
 
 @operator(reference.bf16_gemm_nn, GEMM, _gemm_sample((150, 40), (40, 70), True), CUBE_TYPES, overwrites=("d",))
-def bf16_gemm_nn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
+def bf16_gemm_nn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
     """`d = c + a @ b`, for a `[M, K]` and b `[K, N]`."""
     _gemm("nn", a, b, d, c)
 
 
 @operator(reference.bf16_gemm_tn, GEMM, _gemm_sample((40, 150), (40, 70), False), CUBE_TYPES, overwrites=("d",))
-def bf16_gemm_tn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
+def bf16_gemm_tn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
     """`d = c + a.T @ b`, for a `[K, M]` and b `[K, N]`."""
     _gemm("tn", a, b, d, c)
 
 
 @operator(reference.bf16_gemm_tt, GEMM, _gemm_sample((40, 150), (70, 40), True), CUBE_TYPES, overwrites=("d",))
-def bf16_gemm_tt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
+def bf16_gemm_tt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
     """`d = c + a.T @ b.T`, for a `[K, M]` and b `[N, K]`."""
     _gemm("tt", a, b, d, c)
 
@@ -140,9 +137,14 @@ def _contiguous_sample(s: Samples) -> dict[str, Any]:
 
 
 @operator(reference.m_grouped_bf16_gemm_nt_contiguous, GEMM_INDEXED, _contiguous_sample, CUBE_TYPES, overwrites=("d",))
-def m_grouped_bf16_gemm_nt_contiguous(a: Tensor, b: Tensor, d: Tensor, m_indices: Tensor) -> None:
+def m_grouped_bf16_gemm_nt_contiguous(
+    a: Tensor, b: Tensor, d: Tensor, m_indices: Tensor, compiled_dims: str = ""
+) -> None:
     """`d[i] = a[i] @ b[m_indices[i]].T`, and zero where the index is -1. A group's rows lie together."""
-    if not Call("m_grouped_bf16_gemm_nt_contiguous", INDEXED, a=a, b=b, d=d, m_indices=m_indices).has_kernel():
+    call = Call("m_grouped_bf16_gemm_nt_contiguous", INDEXED, a=a, b=b, d=d, m_indices=m_indices)
+    if settings.only_checks():
+        return
+    if not call.has_kernel():
         return reference.m_grouped_bf16_gemm_nt_contiguous(a, b, d, m_indices)
     torch.ops.mindspeed_ops.gemm_indexed(a, b.transpose(1, 2), d, m_indices)
 
@@ -158,9 +160,14 @@ def _masked_sample(s: Samples) -> dict[str, Any]:
 
 
 @operator(reference.m_grouped_bf16_gemm_nt_masked, GEMM_MASKED, _masked_sample, CUBE_TYPES, overwrites=("d",))
-def m_grouped_bf16_gemm_nt_masked(a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int) -> None:
+def m_grouped_bf16_gemm_nt_masked(
+    a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = ""
+) -> None:
     """`d[g, :m] = a[g, :m] @ b[g].T` with `m = masked_m[g]`. The other rows stay, and `expected_m` is not needed."""
-    if not Call("m_grouped_bf16_gemm_nt_masked", MASKED, a=a, b=b, d=d, masked_m=masked_m).has_kernel():
+    call = Call("m_grouped_bf16_gemm_nt_masked", MASKED, a=a, b=b, d=d, masked_m=masked_m)
+    if settings.only_checks():
+        return
+    if not call.has_kernel():
         return reference.m_grouped_bf16_gemm_nt_masked(a, b, d, masked_m, expected_m)
     torch.ops.mindspeed_ops.gemm_masked(a, b.transpose(1, 2), d, masked_m)
 

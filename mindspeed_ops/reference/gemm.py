@@ -21,20 +21,27 @@ def gemm(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
     d.copy_(_product(a, b) if c is None else _product(a, b) + c)
 
 
-def bf16_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
+def bf16_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
     gemm(a, b.t(), d, c)
 
 
-def bf16_gemm_nn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
+def bf16_gemm_nn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
     gemm(a, b, d, c)
 
 
-def bf16_gemm_tn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
+def bf16_gemm_tn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
     gemm(a.t(), b, d, c)
 
 
-def bf16_gemm_tt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
+def bf16_gemm_tt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
     gemm(a.t(), b.t(), d, c)
+
+
+@torch.no_grad()
+def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, use_cublaslt: bool = False) -> None:
+    with no_autocast(a):
+        product = torch.einsum(expr, wide(a), wide(b))
+    d.copy_(product if c is None else product + c)
 
 
 def npu_matmul_add_fp32(total_input: Tensor, grad_output: Tensor, grad: Tensor) -> None:
@@ -46,8 +53,8 @@ def npu_matmul_add_fp16(total_input: Tensor, grad_output: Tensor, grad: Tensor) 
 
 
 @opaque(lambda a, b, dtype, **_: a.new_empty(a.shape[0], b.shape[1], dtype=dtype))
-def _indexed_products(a: Tensor, b: Tensor, m_indices: Tensor, dtype: torch.dtype) -> Tensor:
-    op, (groups, counts) = "m_grouped_bf16_gemm_nt_contiguous", m_indices.unique_consecutive(return_counts=True)
+def _indexed_products(a: Tensor, b: Tensor, m_indices: Tensor, dtype: torch.dtype, op: str) -> Tensor:
+    groups, counts = m_indices.unique_consecutive(return_counts=True)
     products, seen = [a.new_zeros(0, b.shape[1], dtype=dtype)], set()
     for group, rows in zip(groups.tolist(), a.split(counts.tolist()) if len(a) else (), strict=True):
         if not -1 <= group < len(b):
@@ -62,23 +69,35 @@ def _indexed_products(a: Tensor, b: Tensor, m_indices: Tensor, dtype: torch.dtyp
 
 
 @torch.no_grad()
-def m_grouped_bf16_gemm_nt_contiguous(a: Tensor, b: Tensor, d: Tensor, m_indices: Tensor) -> None:
-    d.copy_(_indexed_products(a, b, m_indices, d.dtype))
+def indexed(op: str, a: Tensor, b: Tensor, d: Tensor, m_indices: Tensor) -> None:
+    d.copy_(_indexed_products(a, b, m_indices, d.dtype, op))
+
+
+def m_grouped_bf16_gemm_nt_contiguous(
+    a: Tensor, b: Tensor, d: Tensor, m_indices: Tensor, compiled_dims: str = ""
+) -> None:
+    indexed("m_grouped_bf16_gemm_nt_contiguous", a, b, d, m_indices)
 
 
 @opaque(lambda d, **_: d.new_empty(d.shape))
-def _masked_products(a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor) -> Tensor:
+def _masked_products(a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, op: str) -> Tensor:
     limits, result = masked_m.tolist(), d.clone()
     if wrong := [rows for rows in limits if not 0 <= rows <= a.shape[1]]:
-        raise ValueError(f"m_grouped_bf16_gemm_nt_masked: masked_m must be 0 to {a.shape[1]}, got {wrong[0]}")
+        raise ValueError(f"{op}: masked_m must be 0 to {a.shape[1]}, got {wrong[0]}")
     for group, rows in enumerate(limits):
         gemm(a[group, :rows], b[group].t(), result[group, :rows], None)
     return result
 
 
 @torch.no_grad()
-def m_grouped_bf16_gemm_nt_masked(a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int) -> None:
-    d.copy_(_masked_products(a, b, d, masked_m))
+def masked(op: str, a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor) -> None:
+    d.copy_(_masked_products(a, b, d, masked_m, op))
+
+
+def m_grouped_bf16_gemm_nt_masked(
+    a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = ""
+) -> None:
+    masked("m_grouped_bf16_gemm_nt_masked", a, b, d, masked_m)
 
 
 @opaque(lambda x, weight, **_: x.new_empty(x.shape[0], weight.shape[1]))

@@ -1,0 +1,1 @@
+"""What DeepGEMM has besides its operators: settings, scale layouts and helpers for tests."""

@@ -1,0 +1,58 @@
+# ruff: noqa: F401
+"""DeepGEMM's interface: `from mindspeed_ops.api import deep_gemm`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from ..._deep_gemm.layouts import get_paged_mqa_logits_metadata, transform_sf_into_required_layout
+from ..._deep_gemm.settings import (
+    get_compile_mode,
+    get_num_sms,
+    get_tc_util,
+    set_compile_mode,
+    set_num_sms,
+    set_tc_util,
+)
+from ..._status import preload_kernels
+from ...ops import mqa_logits as _mqa_logits
+from ...ops.einsum import einsum
+from ...ops.fp8_cast import dequantize_fp8
+from ...ops.fp8_gemm import (
+    fp8_gemm_nn,
+    fp8_gemm_nt,
+    fp8_gemm_nt_skip_head_mid,
+    fp8_gemm_tn,
+    fp8_gemm_tt,
+    k_grouped_fp8_gemm_nt_contiguous,
+    k_grouped_fp8_gemm_tn_contiguous,
+    m_grouped_fp8_gemm_nn_contiguous,
+    m_grouped_fp8_gemm_nt_contiguous,
+    m_grouped_fp8_gemm_nt_masked,
+)
+from ...ops.gemm import (
+    bf16_gemm_nn,
+    bf16_gemm_nt,
+    bf16_gemm_tn,
+    bf16_gemm_tt,
+    m_grouped_bf16_gemm_nt_contiguous,
+    m_grouped_bf16_gemm_nt_masked,
+)
+from ...ops.mqa_logits import fp8_mqa_logits
+from . import testing, utils
+from .utils import *  # noqa: F403
+
+cublaslt_gemm_nt, cublaslt_gemm_nn = bf16_gemm_nt, bf16_gemm_nn
+cublaslt_gemm_tn, cublaslt_gemm_tt = bf16_gemm_tn, bf16_gemm_tt
+fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+
+
+@functools.wraps(_mqa_logits.fp8_paged_mqa_logits)
+def fp8_paged_mqa_logits(*args: Any, **kwargs: Any) -> Tensor:
+    # DeepSeek's own DeepGEMM has another name for the cache than SGLang's.
+    if "kv_cache" in kwargs and "fused_kv_cache" not in kwargs:
+        kwargs["fused_kv_cache"] = kwargs.pop("kv_cache")
+    return _mqa_logits.fp8_paged_mqa_logits(*args, **kwargs)
