@@ -4,7 +4,14 @@
 
 namespace mindspeed_ops::situ {
 
+// The kernels divide by a bound, and take a linear_beta of zero for none.
+void CheckBounds(double beta, std::optional<double> linearBeta) {
+    for (const double bound : {beta, linearBeta.value_or(1)})
+        TORCH_CHECK_VALUE(bound > 0, "situ_glu: beta and linear_beta must be above zero, got ", bound);
+}
+
 Tensor Forward(const Tensor& gateUp, double beta, std::optional<double> linearBeta) {
+    CheckBounds(beta, linearBeta);
     std::vector<c10::SymInt> shape = gateUp.sym_sizes().vec();
     shape.back() /= 2;
     const Tensor y = Output(gateUp, shape, gateUp.scalar_type());
@@ -13,6 +20,7 @@ Tensor Forward(const Tensor& gateUp, double beta, std::optional<double> linearBe
 }
 
 Tensor Gradient(const Tensor& dy, const Tensor& gateUp, double beta, std::optional<double> linearBeta) {
+    CheckBounds(beta, linearBeta);
     const Tensor dgateUp = OutputLike(gateUp);
     if (dy.is_meta()) return dgateUp;
     MINDSPEED_LAUNCH(aclnnMindspeedSituGluGrad, Rows(gateUp), Rows(dy), beta, linearBeta.value_or(0), Rows(dgateUp));

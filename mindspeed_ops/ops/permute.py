@@ -81,6 +81,14 @@ def moe_permute(tokens: Tensor, indices: Tensor, num_experts: int) -> tuple[Tens
     return permuted, rows.flatten(), counts
 
 
+def _check_restore_shape(op: str, shape: object, tokens: int, width: int) -> None:
+    if not isinstance(shape, (list, tuple)):
+        raise TypeError(f"{op}: restore_shape must be a sequence of sizes, got {type(shape).__name__}")
+    sizes = [check.integer(op, "each of restore_shape", size) for size in shape]
+    if any(size < 0 for size in sizes) or math.prod(sizes) != tokens * width:
+        raise ValueError(f"{op}: restore_shape must hold a result of {[tokens, width]}, got {sizes}")
+
+
 def _unpermute_sample(s: Samples) -> dict[str, Any]:
     rows = s.indices(*[slot * 7 % 120 for slot in range(120)])
     return {"permuted_tokens": s.floats(115, 900), "sorted_indices": rows, "probs": s.floats(40, 3)}
@@ -105,8 +113,8 @@ def npu_moe_token_unpermute(
     tokens, k = (slots, 1) if probs is None else probs.shape
     if tokens * k != slots:
         raise ValueError(f"{op}: probs must have an entry for each of the {slots} sorted_indices, got {[tokens, k]}")
-    if restore_shape is not None and math.prod(restore_shape) != tokens * width:
-        raise ValueError(f"{op}: restore_shape must hold a result of {[tokens, width]}, got {list(restore_shape)}")
+    if restore_shape is not None:
+        _check_restore_shape(op, restore_shape, tokens, width)
     if not call.has_kernel():
         return reference.npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs, False, restore_shape)
     weights = None if probs is None else beside(permuted_tokens, probs)[0]

@@ -169,6 +169,9 @@ def test_there_and_back(dtype):
         (lambda x, i: npu_moe_token_unpermute(x, i, padded_mode=True), ValueError, "padded_mode is not supported"),
         (lambda x, i: npu_moe_token_unpermute(x, i, x), ValueError, r"each of the 4 sorted_indices, got \[4, 3\]"),
         (lambda x, i: npu_moe_token_unpermute(x, i, restore_shape=[2, 3]), ValueError, r"\[4, 3\], got \[2, 3\]"),
+        (lambda x, i: npu_moe_token_unpermute(x, i, restore_shape=[-4, -3]), ValueError, r"got \[-4, -3\]"),
+        (lambda x, i: npu_moe_token_unpermute(x, i, restore_shape=[4.0, 3]), TypeError, "restore_shape must be an int"),
+        (lambda x, i: npu_moe_token_unpermute(x, i, restore_shape=12), TypeError, "sequence of sizes, got int"),
     ],
 )
 def test_bad_arguments(call, error, message):

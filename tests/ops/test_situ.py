@@ -73,3 +73,9 @@ def test_infinities_are_capped_and_nan_passes(function):
 def test_bad_arguments(width, options, error, message):
     with pytest.raises(error, match=f"situ_glu: {message}"):
         situ_glu(lay_out(randn(2, width)), **options)
+
+
+@pytest.mark.parametrize("bounds", [(0.0, None), (1.0, 0.0)])
+def test_direct_callers_are_checked_too(bounds):
+    with pytest.raises(ValueError, match="beta and linear_beta must be above zero, got 0"):
+        torch.ops.mindspeed_ops.situ_glu_forward(lay_out(randn(2, 4)), *bounds)
