@@ -86,9 +86,9 @@ def hc_split_sinkhorn(
 def _collapse_sample(s: Samples, mixes: int, scales: int) -> dict[str, Any]:
     return {
         "x": s.floats(2, 21, 4, 136),
-        "phi": s.floats(mixes, 4 * 136, through=lambda values: values / 32),
-        "alpha": s.floats(scales),
-        "bias": s.floats(mixes),
+        "phi": s.floats(mixes, 4 * 136, dtype=torch.float32, through=lambda values: values / 32),
+        "alpha": s.floats(scales, dtype=torch.float32),
+        "bias": s.floats(mixes, dtype=torch.float32),
     }
 
 
