@@ -45,7 +45,7 @@ def get_mn_major_tma_aligned_tensor(a: Tensor) -> Tensor:
 
 def _pack(scales: Tensor) -> Tensor:
     exponents = F.pad(scales.view(torch.int32) >> 23, (0, -scales.shape[-1] % 4)).to(torch.uint8)
-    return exponents.reshape(-1, 4).view(torch.int32).view(*scales.shape[:-1], ceil_div(scales.shape[-1], 4))
+    return exponents.contiguous().view(-1, 4).view(torch.int32).view(*scales.shape[:-1], ceil_div(scales.shape[-1], 4))
 
 
 def get_mn_major_tma_aligned_packed_ue8m0_tensor(a: Tensor) -> Tensor:

@@ -115,6 +115,8 @@ def test_layouts_of_scales():
     packed = deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales * 1.9)
     assert (packed.dtype, packed.shape, packed.stride()) == (torch.int32, (2, 5, 2), (16, 1, 8))
     assert packed[0, 0].tolist() == [0x64636261, 0x6665]
+    by_columns = deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(turned[0, :, :4])
+    assert torch.equal(by_columns, packed[0, :, :1])
     grouped = deep_gemm.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(scales[0].t(), None, [128, 0, 640])
     assert grouped.is_contiguous() and grouped[:, 0].tolist() == [0x61, 0x65646362, 0x66]
 
