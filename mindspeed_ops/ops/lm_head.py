@@ -38,9 +38,10 @@ TENSORS = Tensors(
 def _is_better_deferred(tokens: int, classes: int, width: int) -> bool:
     """Whether to keep the logits' 16-bit gradient, in place of the weight's float32 sum.
 
-    It must take no more room, and the passes over that sum which it saves must be worth more than a launch.
+    It must take no more room, and the passes over that sum which it saves must be worth more than a launch. A
+    compiled graph must serve any number of tokens, so there the choice is not made.
     """
-    return bool(classes * width >= 2**20 and tokens <= 2 * width)
+    return not torch.compiler.is_compiling() and bool(classes * width >= 2**20 and tokens <= 2 * width)
 
 
 def _sample(s: Samples) -> dict[str, Any]:

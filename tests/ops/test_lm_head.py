@@ -99,16 +99,22 @@ def test_a_deferred_product_of_no_counted_tokens_is_zero(tokens, trains_hidden):
     assert_same(torch.autograd.grad(loss, weight), [torch.zeros(4100, 256, dtype=BF16)])
 
 
-@pytest.mark.compiler
 @pytest.mark.builtins
-def test_a_deferred_product_compiles_and_has_no_second_derivative():
+def test_a_deferred_product_has_no_second_derivative():
     hidden, weight, labels = map(lay_out, inputs((5,), 256, 4100))
     leaves = [hidden.requires_grad_(), weight.requires_grad_()]
-    compiled = torch.compile(linear_cross_entropy, fullgraph=True, dynamic=True, backend="aot_eager")
-    expected = torch.autograd.grad(linear_cross_entropy(*leaves, labels), leaves, create_graph=True)
-    assert_same(torch.autograd.grad(compiled(*leaves, labels), leaves), expected)
+    gradients = torch.autograd.grad(linear_cross_entropy(*leaves, labels), leaves, create_graph=True)
     with pytest.raises(RuntimeError, match="there is no double backward"):
-        expected[1].sum().backward()
+        gradients[1].sum().backward()
+
+
+@pytest.mark.compiler
+@pytest.mark.builtins
+def test_one_graph_serves_few_tokens_and_many():
+    compiled = torch.compile(linear_cross_entropy, fullgraph=True, dynamic=True, backend="aot_eager")
+    check(*inputs((5,), 16, 2**16), function=compiled)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(*inputs((40,), 16, 2**16), function=compiled)
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="reads the CPU allocator's events")
