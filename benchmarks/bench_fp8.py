@@ -8,6 +8,7 @@ from case import Case, Estimate, Work, floats, ones
 from torch import Tensor
 
 import mindspeed_ops as ops
+from mindspeed_ops.reference import fp8_cast as reference
 
 FP8 = torch.float8_e4m3fn
 Pair = tuple[Tensor, Tensor]
@@ -19,8 +20,13 @@ def fp8_gemm(a: Tensor, sfa: Tensor, b: Tensor, sfb: Tensor) -> tuple[Tensor, ..
     return (d,)
 
 
+def widen(values: Tensor) -> Tensor:
+    """An A2 cannot cast FP8, so there eager code works on the bits."""
+    return values.view(FP8).float() if values.is_cpu else reference.decode(values)
+
+
 def eager_dequantize(values: Tensor, scales: Tensor) -> Tensor:
-    tiles = values.view(FP8).float().view(len(scales), -1, scales.shape[1], 128)
+    tiles = widen(values).view(len(scales), -1, scales.shape[1], 128)
     return tiles.mul_(scales[:, None, :, None]).view(values.shape)
 
 
@@ -49,6 +55,8 @@ def cast(function: Callable[[Tensor, bool], Pair]) -> Callable[[Tensor], tuple[T
 
 
 def eager_cast(x: Tensor, _: bool) -> Pair:
+    if not x.is_cpu:
+        return reference.cast(x, 1, 128, False)
     tiles = x.view(len(x), -1, 128)
     scales = tiles.abs().float().amax(2).clamp(1e-4) / 448
     return (tiles * (1.0 / scales[..., None])).to(FP8).view(x.shape), scales
@@ -59,7 +67,7 @@ def logits(q: Tensor, keys: Tensor, scales: Tensor, weights: Tensor, starts: Ten
 
 
 def eager_logits(q: Tensor, keys: Tensor, scales: Tensor, weights: Tensor, *_: Tensor) -> tuple[Tensor]:
-    scores = (q.view(FP8).float() @ keys.view(FP8).float().t()).relu_()
+    scores = (widen(q) @ widen(keys).t()).relu_()
     return ((weights[:, None] @ scores)[:, 0] * scales,)
 
 

@@ -43,6 +43,8 @@ Scaled Readable(const Scaled& factor) {
 }
 
 Fp8Operand Describe(DirectCall& call, const Scaled& factor) {
+    TORCH_CHECK_VALUE(factor.values.size(-1) <= kMaxMatrixCols, "an FP8 matrix must have a K below 2**30, got ",
+                      factor.values.sizes());
     // The scale of a single row is read more cheaply as that of a block.
     const bool perRow = factor.Packed() || factor.scales.size(-2) > CeilDiv(factor.values.size(-2), kFp8Block);
     return {gemm::Describe(call, "the values", factor.values), gemm::Describe(call, "the scales", factor.scales),

@@ -89,6 +89,19 @@ def test_a_row_has_the_same_bits_alone_as_in_a_panel_and_on_any_number_of_cores(
     assert_same([part], [whole.cpu()[:200]])
 
 
+def allocated_by(function, *arguments):
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        function(*arguments)
+    return sum(max(event.self_cpu_memory_usage, 0) for event in profile.function_events)
+
+
+@pytest.mark.slow
+@on_cpu
+def test_panels_take_at_most_64_mebibytes():
+    a = torch.zeros(1280, 32768, dtype=torch.uint8), torch.ones(1280, 256)
+    assert 2**25 < allocated_by(ops.fp8_gemm_nt, a, a, junk(1280, 1280), None, (1, 1, 128)) <= 2**26
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("splits", [None, (100, 12, 50)])
 def test_several_panels_each_way(splits):
@@ -163,12 +176,6 @@ def test_groups_along_k(kind, m, n, scales, addend):
     getattr(ops, f"k_grouped_fp8_gemm_{kind}_contiguous")(a, b, d, ks, lay_out(torch.tensor(ks)), given_c)
     products = torch.stack([left @ right.t() for left, right in zip(a_values, b_values, strict=True)])
     assert_within_bound(d, products + (0 if addend is None else c), (1, scales))
-
-
-def allocated_by(function, *arguments):
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        function(*arguments)
-    return sum(max(event.self_cpu_memory_usage, 0) for event in profile.function_events)
 
 
 @on_cpu
