@@ -3,22 +3,40 @@
 # _bootstrap loads the libraries, and must come before anything that imports torch.
 from . import _bootstrap, _sharding, sim
 from ._dispatch import InPlaceError
-from ._exports_attention import *  # noqa: F403
-from ._exports_fp8 import *  # noqa: F403
-from ._exports_infllm import *  # noqa: F403
-from ._exports_kda import *  # noqa: F403
-from ._exports_mixing import *  # noqa: F403
-from ._exports_routing import *  # noqa: F403
 from ._status import preload_kernels, status
 from .integrations.transformers import patch_transformers
+from .integrations.transformers._attention import register as register_transformers_attention
 from .ops._cube import get_num_cores, set_num_cores
+from .ops.attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, fused_paged_prefill
+from .ops.attn_res import attn_res
 from .ops.convolution import causal_conv1d
 from .ops.cross_entropy import FusedCrossEntropyLossFunction, fused_cross_entropy, fused_cross_entropy_loss
 from .ops.cumsum import chunk_local_cumsum
 from .ops.decode import causal_conv1d_update, fused_recurrent_gated_delta_rule, gdn_packed_decode, gdn_qk_map
+from .ops.decode_kda import fused_recurrent_kda
 from .ops.delta_rule import chunk_gated_delta_rule, chunk_scaled_dot_kkt_fwd, solve_tril
+from .ops.einsum import einsum
 from .ops.experts import moe_exact_reduce, moe_w2_reduce, moe_w13, moe_weight_gather
-from .ops.gates import gdn_beta_decay
+from .ops.fp8_cast import (
+    dequantize_fp8,
+    per_block_cast_to_fp8,
+    per_channel_cast_to_fp8,
+    per_custom_dims_cast_to_fp8,
+    per_token_cast_to_fp8,
+)
+from .ops.fp8_gemm import (
+    fp8_gemm_nn,
+    fp8_gemm_nt,
+    fp8_gemm_nt_skip_head_mid,
+    fp8_gemm_tn,
+    fp8_gemm_tt,
+    k_grouped_fp8_gemm_nt_contiguous,
+    k_grouped_fp8_gemm_tn_contiguous,
+    m_grouped_fp8_gemm_nn_contiguous,
+    m_grouped_fp8_gemm_nt_contiguous,
+    m_grouped_fp8_gemm_nt_masked,
+)
+from .ops.gates import fused_kda_gate, gdn_beta_decay
 from .ops.gemm import (
     bf16_gemm_nn,
     bf16_gemm_nt,
@@ -30,12 +48,27 @@ from .ops.gemm import (
     npu_matmul_add_fp16,
     npu_matmul_add_fp32,
 )
+from .ops.gmm import npu_gmm, npu_gmm_v2, npu_groupmatmul_add_fp32
+from .ops.infllm import infllmv2_attention, infllmv2_attn_varlen_func, infllmv2_attn_with_kvcache
+from .ops.infllm_masks import blockmask_to_uint64, topk_to_uint64, uint64_to_bool
+from .ops.infllm_selection import (
+    compress_k,
+    infllmv2_attn_stage1,
+    infllmv2_select_blocks,
+    max_pooling_1d,
+    max_pooling_1d_varlen,
+)
+from .ops.kda import chunk_kda
 from .ops.lm_head import linear_cross_entropy
+from .ops.mhc import hc_split_sinkhorn, mhc_head, mhc_post, mhc_pre_sinkhorn
+from .ops.mqa_logits import fp8_mqa_logits, fp8_paged_mqa_logits
 from .ops.norms import l2norm, l2norm_bwd, l2norm_fwd, npu_add_rms_norm_bias, rms_norm, rms_norm_gated
 from .ops.paged import kv_block_transfer, paged_kv_gather
+from .ops.permute import moe_permute, npu_moe_token_permute, npu_moe_token_unpermute
 from .ops.rotary import apply_rotary, inplace_rope
+from .ops.situ import situ_glu
 from .ops.swiglu import clipped_swiglu
-from .ops.topk import moe_topk_softmax, topk_softmax
+from .ops.topk import moe_biased_topk, moe_topk_softmax, topk_softmax
 from .stand_ins import provide
 from .utils import (
     autocast_custom_bwd,
@@ -53,21 +86,40 @@ __all__ = [
     "FusedCrossEntropyLossFunction",
     "InPlaceError",
     "apply_rotary",
+    "attn_res",
     "autocast_custom_bwd",
     "autocast_custom_fwd",
     "bf16_gemm_nn",
     "bf16_gemm_nt",
     "bf16_gemm_tn",
     "bf16_gemm_tt",
+    "blockmask_to_uint64",
     "causal_conv1d",
     "causal_conv1d_update",
     "chunk_gated_delta_rule",
+    "chunk_kda",
     "chunk_local_cumsum",
     "chunk_scaled_dot_kkt_fwd",
     "clipped_swiglu",
+    "compress_k",
+    "dequantize_fp8",
+    "einsum",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "fp8_gemm_nn",
+    "fp8_gemm_nt",
+    "fp8_gemm_nt_skip_head_mid",
+    "fp8_gemm_tn",
+    "fp8_gemm_tt",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
     "fused_cross_entropy",
     "fused_cross_entropy_loss",
+    "fused_kda_gate",
+    "fused_paged_prefill",
     "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
     "gdn_beta_decay",
     "gdn_packed_decode",
     "gdn_qk_map",
@@ -76,9 +128,17 @@ __all__ = [
     "get_num_cores",
     "get_vector_num",
     "grouped_matmul",
+    "hc_split_sinkhorn",
+    "infllmv2_attention",
+    "infllmv2_attn_stage1",
+    "infllmv2_attn_varlen_func",
+    "infllmv2_attn_with_kvcache",
+    "infllmv2_select_blocks",
     "inplace_rope",
     "input_guard",
     "is_arch35",
+    "k_grouped_fp8_gemm_nt_contiguous",
+    "k_grouped_fp8_gemm_tn_contiguous",
     "kv_block_transfer",
     "l2norm",
     "l2norm_bwd",
@@ -86,26 +146,49 @@ __all__ = [
     "linear_cross_entropy",
     "m_grouped_bf16_gemm_nt_contiguous",
     "m_grouped_bf16_gemm_nt_masked",
+    "m_grouped_fp8_gemm_nn_contiguous",
+    "m_grouped_fp8_gemm_nt_contiguous",
+    "m_grouped_fp8_gemm_nt_masked",
+    "max_pooling_1d",
+    "max_pooling_1d_varlen",
+    "mhc_head",
+    "mhc_post",
+    "mhc_pre_sinkhorn",
+    "moe_biased_topk",
     "moe_exact_reduce",
+    "moe_permute",
     "moe_topk_softmax",
     "moe_w2_reduce",
     "moe_w13",
     "moe_weight_gather",
     "npu_add_rms_norm_bias",
+    "npu_gmm",
+    "npu_gmm_v2",
+    "npu_groupmatmul_add_fp32",
     "npu_matmul_add_fp16",
     "npu_matmul_add_fp32",
+    "npu_moe_token_permute",
+    "npu_moe_token_unpermute",
     "paged_kv_gather",
     "patch_transformers",
+    "per_block_cast_to_fp8",
+    "per_channel_cast_to_fp8",
+    "per_custom_dims_cast_to_fp8",
+    "per_token_cast_to_fp8",
     "preload_kernels",
     "prepare_chunk_indices",
     "provide",
+    "register_transformers_attention",
     "rms_norm",
     "rms_norm_gated",
     "set_num_cores",
     "sim",
+    "situ_glu",
     "solve_tril",
     "status",
     "topk_softmax",
+    "topk_to_uint64",
+    "uint64_to_bool",
 ]
 
 _sharding.register_once_loaded()
