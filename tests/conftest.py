@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import mindspeed_ops
+from mindspeed_ops._operators import OPERATORS
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -25,8 +26,21 @@ def pytest_addoption(parser):
     parser.addoption("--update-counts", action="store_true", help="record the estimates' bytes and instructions anew")
 
 
+def repeats_a_sibling(item):
+    """Compiling takes seconds. So every operator compiles with dynamic shapes, and one of a module in every way."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    operator = OPERATORS.get(parameters.get("name")) if item.get_closest_marker("compiler") else None
+    if operator is None or parameters.get("dynamic"):
+        return False
+    module = operator.function.__module__
+    return operator is not next(other for other in OPERATORS.values() if other.function.__module__ == module)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest files go first, so that parallel workers end together."""
+    for item in filter(repeats_a_sibling, items):
+        item.add_marker(pytest.mark.slow)
+    # The longest files go first, so that parallel workers end together.
     longest = ("test_torch_npu.py", "test_checked.py", "test_bootstrap.py", "test_build.py")
     items.sort(key=lambda item: item.path.name not in longest)
 
