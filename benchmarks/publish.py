@@ -1,4 +1,4 @@
-"""Writes a whole run's results into the docs, between their `<!-- name -->` marks, and draws the README's chart."""
+"""Writes a run's results into the docs, between their `<!-- name -->` marks, and draws the README's chart."""
 
 from __future__ import annotations
 
@@ -47,7 +47,11 @@ def fill(page: Path, blocks: Mapping[str, Sequence[str]]) -> None:
     page.write_text(text, encoding="utf-8")
 
 
-def publish(tables: Mapping[str, Sequence[str]], headlines: Sequence[str], speed_ups: Mapping[str, float]) -> None:
+def publish_measured(tables: Mapping[str, Sequence[str]], speed_ups: Mapping[str, float]) -> None:
     fill(ROOT / "docs/benchmarks.md", tables)
-    fill(ROOT / "README.md", {"estimates": headlines})
     (ROOT / "docs/speed.svg").write_text(chart(speed_ups), encoding="utf-8")
+
+
+def publish_estimated(table: Sequence[str], headlines: Sequence[str]) -> None:
+    fill(ROOT / "docs/benchmarks.md", {"estimates": table})
+    fill(ROOT / "README.md", {"estimates": headlines})

@@ -16,22 +16,39 @@ import measure
 import overhead
 import torch
 from case import Case, Estimate, Function, declared
-from publish import publish
+from publish import publish_estimated, publish_measured
 from rivals import RIVALS
 
 import mindspeed_ops
 
 MIB = 2**20
-# The estimates that the README shows.
+# The cases in the README's chart, and the estimates in its table.
+CHARTED = (
+    "add-norm",
+    "apply_rotary",
+    "attention, float32 sdpa",
+    "conv",
+    "cross entropy",
+    "delta rule",
+    "fp8 gemm",
+    "gemm, float32 mm",
+    "kda",
+    "mHC pre",
+    "permute",
+    "swiglu",
+    "top-k, training",
+)
 HEADLINES = (
     "add-norm 16384x2048",
+    "attention 4096 tokens, 12x128, causal",
     "conv 1x16384x8192",
     "cross entropy 1024x248320",
-    "delta rule 16x8192, 16 and 16 heads",
-    "gemm 4096x4096x4096",
+    "delta rule 1x4096, 16 and 32 heads",
+    "fp8 gemm 4096x4096x2048",
     "grouped_matmul 32 experts of 2048x512, 16384 rows",
-    "packed decode 64x32x128x128",
-    "swiglu 16384x4096",
+    "kda 1x2048, 32 and 32 heads",
+    "mHC pre 2048x4x4096",
+    "permute 4096x2048, top-10 of 512",
 )
 
 
@@ -182,6 +199,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "npu"])
     parser.add_argument("--rounds", type=int, default=21, help="timed turns of each implementation")
     parser.add_argument("--only", action="append", choices=names, metavar="NAME", help="run just this case")
+    parser.add_argument("--part", choices=["measured", "estimated"], help="on the host, run just this half")
     parser.add_argument("--publish", action="store_true", help="also write the results into the README and the docs")
     options = parser.parse_args()
     on_host = mindspeed_ops.status().target == "host"
@@ -203,18 +221,17 @@ def main() -> None:
     )
     if options.device == "npu":
         return report_chip(cases, options.rounds, overhead.NAME in (options.only or names))
-    times, speed_ups = report_time(cases, options.device, options.rounds)
-    growth = report_growth(cases, options.device, options.rounds)
-    if overhead.NAME in (options.only or names):
-        calls = report_overhead(options.device, options.rounds)
-    if on_host:
+    if options.part != "estimated":
+        times, speed_ups = report_time(cases, options.device, options.rounds)
+        tables = {"times": times.lines, "memory": report_growth(cases, options.device, options.rounds).lines}
+        if overhead.NAME in (options.only or names):
+            tables["overhead"] = report_overhead(options.device, options.rounds).lines
+        if options.publish:
+            publish_measured(tables, {name: speed_ups[name] for name in CHARTED})
+    if on_host and options.part != "measured":
         table, summary = report_estimates(estimates)
         if options.publish:
-            publish(
-                {"times": times.lines, "memory": growth.lines, "overhead": calls.lines, "estimates": table.lines},
-                summary.lines,
-                speed_ups,
-            )
+            publish_estimated(table.lines, summary.lines)
 
 
 if __name__ == "__main__":
