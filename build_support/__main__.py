@@ -32,7 +32,7 @@ VARIABLES = """variables:
   CATLASS_SOURCE_DIR
                 a copy of CATLASS to use (default: ascend-catlass-dsl 2.1.0, installed or downloaded into build/)
   MINDSPEED_BUILD_CATLASS
-                0 builds without CATLASS: the GEMMs and the chunked delta rule then run their references
+                0 builds without CATLASS: the operators on the cube then run their references
   MAX_JOBS      how many compilers run at once (default: one for each core)
   PYTHON        the Python to start from (default: python3)"""
 BUILD_WHEEL = "import sys, setuptools.build_meta as b; b.build_wheel(sys.argv[1], {'--global-option': '--quiet'})"
