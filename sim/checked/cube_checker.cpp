@@ -72,6 +72,16 @@ void CubeChecker::Check(const FractalCopy& copy) {
     }
 }
 
+void CubeChecker::Check(const CopyInstruction& copy, const Access& access) {
+    if (!copy.wholeBlocks) access.Fail("wrong core: sim/ copies only whole blocks to L1");
+    const Footprint local = FootprintOf(copy);
+    Use(local, Buffer::kL1, kBlockBytes, true, access);
+    for (int64_t burst = 0; burst < copy.bursts; ++burst) {
+        const bool defined = global_.Read(copy.global + burst * copy.globalPitch, copy.bytes, access, ordering_);
+        std::memset(Shadow(local.At(burst, 0)), defined ? 0 : 0xFF, copy.bytes);
+    }
+}
+
 void CubeChecker::Check(const FractalLoad& load) {
     const Access access = ordering_.Begin("LoadData", load.site, Pipe::kMte1);
     access.RequireField("repeatTimes", load.repeats, 0, UINT8_MAX);
@@ -98,7 +108,7 @@ void CubeChecker::Check(const CubeMultiply& in) {
         if (in.unit == UnitFlag::kPass) passed_ = in;
     }
     const auto [m, n, k] = std::tuple(Fractals(in.m), Fractals(in.n), Fractals(in.k));
-    Use(Whole(in.a, m * k * kFractalBytes), Buffer::kL0A, kFractalBytes, false, access);
+    Use(Whole(in.a, in.m == 1 ? k * kBlockBytes : m * k * kFractalBytes), Buffer::kL0A, kFractalBytes, false, access);
     Use(Whole(in.b, n * k * kFractalBytes), Buffer::kL0B, kFractalBytes, false, access);
     Use(Whole(in.c, m * n * 2 * kFractalBytes), Buffer::kL0C, 2 * kFractalBytes, true, access);
     if ((in.m / kFractalSide) * (in.n / kFractalSide) >= kSelfOrderingFractals)
@@ -110,17 +120,19 @@ void CubeChecker::Check(const CubeMultiply& in) {
 void CubeChecker::Propagate(const CubeMultiply& in) {
     const auto spoiled = [&](auto blockAt, int64_t index, int64_t size) {
         for (int64_t step = 0; index < size && step < Fractals(in.k); ++step) {
-            if (Undefined((in.*blockAt)(index, step), 2 * std::min(kFractalSide, in.k - step * kFractalSide)))
-                return true;
+            if (Undefined(blockAt(index, step), 2 * std::min(kFractalSide, in.k - step * kFractalSide))) return true;
         }
         return index >= size;
     };
+    const auto a = [&](int64_t row, int64_t step) {
+        return in.m == 1 ? in.a.at + step * kBlockBytes : in.A(row, step);
+    };
+    const auto b = [&](int64_t col, int64_t step) { return in.B(col, step); };
     std::vector<uint32_t> columns(Fractals(in.n) * kFractalSide);
-    for (size_t col = 0; col < columns.size(); ++col)
-        columns[col] = spoiled(&CubeMultiply::B, col, in.n) ? UINT32_MAX : 0;
+    for (size_t col = 0; col < columns.size(); ++col) columns[col] = spoiled(b, col, in.n) ? UINT32_MAX : 0;
     const uint32_t kept = in.accumulate ? UINT32_MAX : 0;
     for (int64_t row = 0; row < Fractals(in.m) * kFractalSide; ++row) {
-        const uint32_t whole = spoiled(&CubeMultiply::A, row, in.m) ? UINT32_MAX : 0;
+        const uint32_t whole = spoiled(a, row, in.m) ? UINT32_MAX : 0;
         for (int64_t strip = 0; strip < Fractals(in.n); ++strip) {
             auto* c = reinterpret_cast<uint32_t*>(Shadow(in.C(row, strip)));
             for (int64_t col = 0; col < kFractalSide; ++col)

@@ -17,6 +17,7 @@ public:
 
     void Reset(uint8_t* buffers);
     void Check(const FractalCopy& copy);
+    void Check(const CopyInstruction& copy, const Access& access);
     void Check(const FractalLoad& load);
     void Check(const CubeMultiply& multiply);
     void Check(const ResultCopy& copy);

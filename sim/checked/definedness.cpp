@@ -21,10 +21,21 @@ void Definedness::Reset(const uint8_t* memory, int64_t bytes) {
     selects_ = false;
     reach_ = 0;
     shadow_.assign(bytes, 0xFF);
+    std::fill_n(&shadow_[kCompareBits], kBlockBytes, 0);
+}
+
+void Definedness::Reach(const uint8_t* end) {
+    if (end - base_ <= kUnifiedBufferBytes) reach_ = std::max(reach_, end - base_);
+}
+
+int64_t Definedness::JunkAtEnd(const uint8_t* at, int64_t bytes) {
+    int64_t junk = 0;
+    while (junk < bytes && *Shadow(at + bytes - 1 - junk) != 0) ++junk;
+    return junk;
 }
 
 void Definedness::Mark(const uint8_t* at, int64_t bytes, bool defined) {
-    reach_ = std::max(reach_, at + bytes - base_);
+    Reach(at + bytes);
     std::memset(Shadow(at), defined ? 0 : 0xFF, bytes);
 }
 
@@ -135,26 +146,30 @@ void Definedness::Rearrange(VectorInstruction in, const Footprints& all, const A
         const int last = (1 << in.lanes % 8) - 1;
         Require(at, bytes - (last != 0 && (*Shadow(at + bytes - 1) & last) == 0), access);
     });
-    if (all.dst.Empty()) return;
+    if (all.dst.Empty() && in.blocks == nullptr) return;
     static const VectorUnit unit = SelectVectorUnit();
     Prefetcher idle;
     in.dst.address.at = Shadow(in.dst.address.at);
     in.src0.address.at = Shadow(in.src0.address.at);
+    LocalAddress blocks[2 * kListedBlocks];
+    for (int64_t i = 0; in.blocks && i < 2 * kListedBlocks; ++i) blocks[i].at = Shadow(in.blocks[i].at);
+    in.blocks = blocks;
     unit.compute(in, idle);
 }
 
 void Definedness::KeepSelectScratchFree(const VectorInstruction& in, const Footprints& all, const Access& access) {
     selects_ |= IsSelect(in.op) && !ReusesBits(in);
     for (const Footprint* footprint : {&all.dst, &all.src0, &all.src1, &all.bits}) {
-        if (!footprint->Empty()) reach_ = std::max(reach_, footprint->address.end - base_);
+        if (!footprint->Empty()) Reach(footprint->address.end);
     }
-    if (selects_ && reach_ > static_cast<int64_t>(shadow_.size() - kSelectScratchBytes)) {
+    if (selects_ && reach_ > kUnifiedBufferBytes - kSelectScratchBytes) {
         access.Fail("buffer overflow: a buffer reaches byte " + std::to_string(reach_) +
                     ", and Select overwrites the last 8 KiB of the unified buffer");
     }
 }
 
 void Definedness::Propagate(const VectorInstruction& in, const Footprints& all, const Access& access) {
+    if (in.blocks) return Rearrange(in, all, access);
     if (all.dst.Empty() && all.bits.Empty()) return;
     KeepSelectScratchFree(in, all, access);
     const bool wideSource = ElementBytes(in.src0.type) == 4;
@@ -176,7 +191,10 @@ void Definedness::Propagate(const VectorInstruction& in, const Footprints& all, 
         case VectorOp::kBrcb:
         case VectorOp::kGather:
         case VectorOp::kGatherMask:
+        case VectorOp::kGatherb:
+        case VectorOp::kGetCmpMask:
         case VectorOp::kTranspose:
+        case VectorOp::kTransposeImage:
             return Rearrange(in, all, access);
         case VectorOp::kAnd:
         case VectorOp::kOr:

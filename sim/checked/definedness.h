@@ -13,6 +13,7 @@ public:
     void Reset(const uint8_t* memory, int64_t bytes);
     void Mark(const uint8_t* at, int64_t bytes, bool defined);
     void Require(const uint8_t* at, int64_t bytes, const Access& access);
+    int64_t JunkAtEnd(const uint8_t* at, int64_t bytes);
     void Propagate(const VectorInstruction& instruction, const Footprints& footprints, const Access& access);
 
 private:
@@ -31,6 +32,7 @@ private:
     void Select(const Footprints& footprints);
     void Reduce(const VectorInstruction& instruction, const Footprints& footprints);
     void Rearrange(VectorInstruction instruction, const Footprints& footprints, const Access& access);
+    void Reach(const uint8_t* end);
     void KeepSelectScratchFree(const VectorInstruction& instruction, const Footprints& footprints,
                                const Access& access);
 

@@ -25,22 +25,23 @@ void GlobalMemory::FailOutside(const uint8_t* at, int64_t bytes, const Access& a
 
 // Returns how many of the bytes the spans cover with values.
 int64_t GlobalMemory::RequireOrder(const Spans& spans, const uint8_t* at, int64_t bytes, const char* name,
-                                   const Access& access, const Ordering& ordering) {
+                                   const Access& access, const Ordering& ordering) const {
     int64_t covered = 0;
     for (auto span = spans.lower_bound(at + bytes); span != spans.begin() && (--span)->second.end > at;) {
         const Access& earlier = span->second.access;
-        if (earlier.block != access.block) {
+        if (earlier.block == access.block) {
+            ordering.RequireOrder(earlier, access, name);
+        } else if (span->second.epoch >= Epoch(access.block, earlier.block)) {
             access.Fail("race between cores: core " + std::to_string(earlier.block) + " uses the same bytes of " +
                         name + " in " + earlier.Describe());
         }
-        ordering.RequireOrder(earlier, access, name);
         if (span->second.holdsValues) covered += std::min(span->second.end, at + bytes) - std::max(span->first, at);
     }
     return covered;
 }
 
-void GlobalMemory::Record(Spans& spans, const uint8_t* at, int64_t bytes, const Access& access, bool holdsValues) {
-    const uint8_t* end = at + bytes;
+void GlobalMemory::Record(Spans& spans, const uint8_t* at, const Span& latest) {
+    const uint8_t* end = latest.end;
     for (const uint8_t* cut : {at, end}) {
         auto span = spans.lower_bound(cut);
         if (span == spans.begin() || (--span)->second.end <= cut) continue;
@@ -48,7 +49,7 @@ void GlobalMemory::Record(Spans& spans, const uint8_t* at, int64_t bytes, const 
         span->second.end = cut;
     }
     spans.erase(spans.lower_bound(at), spans.lower_bound(end));
-    spans.emplace(at, Span{end, access, holdsValues});
+    spans.emplace(at, latest);
 }
 
 bool GlobalMemory::Read(const uint8_t* at, int64_t bytes, const Access& access, const Ordering& ordering) {
@@ -58,26 +59,66 @@ bool GlobalMemory::Read(const uint8_t* at, int64_t bytes, const Access& access, 
     if (input == nullptr && output == nullptr) FailOutside(at, bytes, access);
     if (output == nullptr) return true;
     Record(ownReads_[access.member], at, bytes, access);
-    return RequireOrder(writes_, at, bytes, output->name, access, ordering) == bytes || input != nullptr;
+    return RequireWritesOver(at, bytes, output->name, access, ordering) || input != nullptr;
+}
+
+const Argument& GlobalMemory::Output(const uint8_t* at, int64_t bytes, const Access& access) const {
+    if (const Argument* output = Find(at, bytes, true)) return *output;
+    if (const Argument* input = Find(at, bytes, false)) access.Fail(std::string("a write to the input ") + input->name);
+    FailOutside(at, bytes, access);
+}
+
+void GlobalMemory::RequireReadsOver(const uint8_t* at, int64_t bytes, const char* name, const Access& access,
+                                    const Ordering& ordering) const {
+    for (const Spans& reads : ownReads_) RequireOrder(reads, at, bytes, name, access, ordering);
+    RequireOrder(earlierReads_, at, bytes, name, access, ordering);
+}
+
+// Returns whether they left values in all the bytes.
+bool GlobalMemory::RequireWritesOver(const uint8_t* at, int64_t bytes, const char* name, const Access& access,
+                                     const Ordering& ordering) const {
+    int64_t covered = RequireOrder(writes_, at, bytes, name, access, ordering);
+    for (const auto& [block, writes] : sharedWrites_)
+        covered += RequireOrder(writes, at, bytes, name, access, ordering);
+    return covered >= bytes;
 }
 
 bool GlobalMemory::Write(const uint8_t* at, int64_t bytes, const Access& access, const Ordering& ordering) {
-    const Argument* output = Find(at, bytes, true);
-    if (output == nullptr) {
-        if (const Argument* input = Find(at, bytes, false))
-            access.Fail(std::string("a write to the input ") + input->name);
-        FailOutside(at, bytes, access);
-    }
-    const bool written = RequireOrder(writes_, at, bytes, output->name, access, ordering) == bytes;
-    for (const Spans& reads : ownReads_) RequireOrder(reads, at, bytes, output->name, access, ordering);
-    RequireOrder(earlierReads_, at, bytes, output->name, access, ordering);
+    const char* name = Output(at, bytes, access).name;
+    const bool written = RequireWritesOver(at, bytes, name, access, ordering);
+    RequireReadsOver(at, bytes, name, access, ordering);
     Record(writes_, at, bytes, access);
     return written || Find(at, bytes, false) != nullptr;
 }
 
-void GlobalMemory::EndBlock() {
+bool GlobalMemory::Share(const uint8_t* at, int64_t bytes, bool write, const Access& access, const Ordering& ordering) {
+    const bool input = Find(at, bytes, false) != nullptr;
+    if (!write && input && Find(at, bytes, true) == nullptr) return true;
+    const char* name = Output(at, bytes, access).name;
+    const bool written = RequireOrder(writes_, at, bytes, name, access, ordering) == bytes;
+    if (write) {
+        RequireReadsOver(at, bytes, name, access, ordering);
+        // An atomic copy needs values to be there already.
+        Record(sharedWrites_[access.block], at, bytes, access, access.pipe == Pipe::kScalar);
+    }
+    return written || input;
+}
+
+void GlobalMemory::Apply(const BlockSignal& signal, uint32_t block) {
+    std::vector<uint32_t>& known = epochs_[block];
+    known.resize(launch_.blocks);
+    auto& posts = mailboxes_[signal.mailbox];
+    if (signal.set) {
+        ++known[block];
+        return posts.push_back(known);
+    }
+    for (size_t other = 0; other < known.size(); ++other) known[other] = std::max(known[other], posts.front()[other]);
+    posts.pop_front();
+}
+
+void GlobalMemory::EndTurn() {
     for (Spans& reads : ownReads_) {
-        for (const auto& [start, span] : reads) Record(earlierReads_, start, span.end - start, span.access);
+        for (const auto& [start, span] : reads) Record(earlierReads_, start, span);
         reads.clear();
     }
 }

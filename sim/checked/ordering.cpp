@@ -23,10 +23,12 @@ void Ordering::Reset(const Core& core) {
                            : std::array{Pipe::kScalar, Pipe::kVector, Pipe::kMte2, Pipe::kMte3};
     known_ = {};
     for (auto& accesses : history_) accesses.clear();
-    blocks_.assign((core.IsCube() ? kCubeBufferBytes : kUnifiedBufferBytes) / kBlockBytes, {});
+    blocks_.assign((core.IsCube() ? kCubeBufferBytes : kVectorBufferBytes) / kBlockBytes, {});
 }
 
 void Ordering::RequirePipe(Pipe pipe, const Access& access) const {
+    if (pipe == Pipe::kMte3 && member_ == kCubeMember)
+        access.Fail("wrong core: sim/ lacks the cube's copies out of L1, on MTE3");
     if (pipe != Pipe::kScalar && std::find(users_.begin(), users_.end(), pipe) == users_.end())
         access.Fail(std::string("wrong core: this one has no pipe ") + NameOf(pipe));
 }

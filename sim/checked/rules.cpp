@@ -1,6 +1,7 @@
 #include "rules.h"
 
 #include <cmath>
+#include <unordered_set>
 #include <vector>
 
 #include "sim/chip.h"
@@ -28,9 +29,9 @@ void CheckFields(const VectorInstruction& in, const Access& access) {
         access.RequireField("the mask", in.lanes, IsCompare(in.op) || packs, packs ? UINT32_MAX : lanesPerRepeat);
     access.RequireField("the repeat count", in.repeats, 0, packs ? UINT16_MAX : kMaxRepeats);
     const int64_t mostBlockStride = IsBinary(in.op) || IsSelect(in.op) || packs ? UINT8_MAX : UINT16_MAX;
-    const int64_t mostRepeatStride = IsReduction(in.op) || in.op == VectorOp::kBrcb || packs ? UINT16_MAX
-                                     : in.op == VectorOp::kCopy                              ? 4095
-                                                                                             : UINT8_MAX;
+    const int64_t mostRepeatStride = IsReduction(in.op) || in.op == VectorOp::kBrcb || in.blocks || packs ? UINT16_MAX
+                                     : in.op == VectorOp::kCopy                                           ? 4095
+                                                                                                          : UINT8_MAX;
     for (const VectorOperand* operand : {&in.dst, &in.src0, &in.src1}) {
         access.RequireField("a block stride", operand->blockStride, operand == &in.dst, mostBlockStride);
         access.RequireField("a repeat stride", operand->repeatStride, 0,
@@ -70,14 +71,16 @@ void CheckOverlap(const Footprint& dst, const Footprint& src, bool mayCoincide, 
 }
 
 void CheckOverlaps(const VectorInstruction& in, const Footprints& all, const Access& access) {
-    if (in.op == VectorOp::kGatherMask) {
-        const bool inPlace = all.dst.address.at == all.src0.address.at && all.src0.blockStep == kBlockBytes &&
+    if (in.op == VectorOp::kGatherMask || in.op == VectorOp::kGatherb) {
+        const bool inPlace = in.op == VectorOp::kGatherMask && all.dst.address.at == all.src0.address.at &&
+                             all.src0.blockStep == kBlockBytes &&
                              (in.repeats == 1 || all.src0.repeatStep * in.repeats >= all.dst.bytes);
         if ((Intersect(all.dst, all.src0) && !inPlace) || Intersect(all.dst, all.bits))
             access.Fail("partial overlap of a source and the destination");
         return;
     }
-    const bool mayCoincide = in.op != VectorOp::kBrcb && in.op != VectorOp::kGather && !IsSort(in.op);
+    const bool mayCoincide =
+        in.op != VectorOp::kBrcb && in.op != VectorOp::kGather && in.op != VectorOp::kTransposeImage && !IsSort(in.op);
     const bool accumulates = in.op == VectorOp::kAdd || in.op == VectorOp::kSub || in.op == VectorOp::kMul ||
                              in.op == VectorOp::kMax || in.op == VectorOp::kMin || in.op == VectorOp::kAddRelu;
     const bool mayChain =
@@ -89,14 +92,14 @@ void CheckOverlaps(const VectorInstruction& in, const Footprints& all, const Acc
         CheckOverlap(all.dst, all.dst, true, false, access);
 }
 
-Footprint GatherSource(const VectorInstruction& in, const Access& access) {
+Footprint GatherSource(const VectorInstruction& in, const Footprint& list, const Access& access) {
     const auto* offsets = reinterpret_cast<const uint32_t*>(in.src1.address.at);
+    const int64_t bytes = in.op == VectorOp::kGatherb ? kBlockBytes : ElementBytes(in.dst.type);
     int64_t reach = 0;
-    for (int64_t lane = 0; lane < in.lanes; ++lane) {
+    for (int64_t lane = 0; lane < list.bytes / Field{sizeof(uint32_t)}; ++lane) {
         const int64_t offset = int64_t{offsets[lane]} + static_cast<uint32_t>(in.immediate.integer);
-        if (offset % ElementBytes(in.dst.type) != 0)
-            access.Fail("misaligned address: an offset is no multiple of the element size");
-        reach = std::max<int64_t>(reach, offset + ElementBytes(in.dst.type));
+        if (offset % bytes != 0) access.Fail("misaligned address: an offset is no multiple of the element size");
+        reach = std::max<int64_t>(reach, offset + bytes);
     }
     return {in.src0.address, 1, 0, reach};
 }
@@ -121,6 +124,7 @@ struct Alignments {
 
 Alignments AlignmentsOf(const VectorInstruction& in) {
     const VectorOp op = in.op;
+    if (op == VectorOp::kGetCmpMask) return {kBlockBytes / 2, kBlockBytes};
     if (op == VectorOp::kSort32) return {kRepeatBytes, kRepeatBytes / 2};
     const int64_t results = IsReduction(op) ? LanesPerRepeat(in) / ReducedLanes(in) * ResultBytes(in) : kBlockBytes;
     return {std::min<uint32_t>(results, kBlockBytes), kBlockBytes};
@@ -152,7 +156,7 @@ Footprints CheckRules(const VectorInstruction& in, const Access& access) {
     CheckPlacement(all.dst, "dst", alignments.dst, access);
     CheckPlacement(all.src1, "src1", alignments.sources, access);
     CheckPlacement(all.bits, "the bits", kBlockBytes, access);
-    if (in.op == VectorOp::kGather) all.src0 = GatherSource(in, access);
+    if (in.op == VectorOp::kGather || in.op == VectorOp::kGatherb) all.src0 = GatherSource(in, all.src1, access);
     CheckPlacement(all.src0, "src0", alignments.sources, access);
     CheckOverlaps(in, all, access);
     if (in.op == VectorOp::kSort32) CheckScores(in, all.src0, access);
@@ -168,6 +172,20 @@ Footprint CheckRules(const SortedList& list, const VectorInstruction& merge, con
     return entries;
 }
 
+// Within a repeat all is read before anything is written.
+void CheckListedBlocks(const VectorInstruction& in, const Access& access) {
+    for (int64_t i = 0; i < 2 * kListedBlocks; ++i)
+        CheckPlacement(FootprintOfListed(i, in), "a listed block", kBlockBytes, access);
+    std::unordered_set<const uint8_t*> written;
+    for (int64_t repeat = 0; repeat < in.repeats; ++repeat) {
+        for (int64_t i = kListedBlocks; i < 2 * kListedBlocks; ++i) {
+            if (written.count(FootprintOfListed(i, in).At(repeat, 0)) != 0)
+                access.Fail("partial overlap: a repeat reads what an earlier repeat wrote");
+        }
+        for (int64_t i = 0; i < kListedBlocks; ++i) written.insert(FootprintOfListed(i, in).At(repeat, 0));
+    }
+}
+
 void CheckRules(const CopyInstruction& copy, const Access& access) {
     access.RequireField("the block count", copy.bursts, 0, 4095);
     access.RequireField("the block length", copy.bytes, 0, 2097151);
@@ -175,7 +193,7 @@ void CheckRules(const CopyInstruction& copy, const Access& access) {
     access.RequireField("the stride in global memory", copy.globalPitch - copy.bytes, 0, UINT32_MAX);
     access.RequireField("the stride in the unified buffer", (copy.localPitch - local.bytes) / kBlockBytes, 0,
                         UINT32_MAX);
-    CheckPlacement(local, "the local tensor", kBlockBytes, access);
+    if (!CurrentCore().IsCube()) CheckPlacement(local, "the local tensor", kBlockBytes, access);
 }
 
 }  // namespace mindspeed_sim

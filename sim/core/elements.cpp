@@ -130,6 +130,22 @@ void CastEachLane(const VectorInstruction& in) {
     }
 }
 
+void JoinEachLane(Atomic atomic, uint8_t* dst, uint8_t* src, int64_t lanes) {
+    const auto add = [=](auto type) {
+        auto* sums = reinterpret_cast<decltype(type)*>(dst);
+        std::transform(sums, sums + lanes, reinterpret_cast<decltype(sums)>(src), sums, std::plus());
+    };
+    // An integer wraps round.
+    if (atomic.op == Atomic::Op::kAdd && ElementBytes(atomic.type) == 4)
+        return IsInteger(atomic.type) ? add(uint32_t{}) : add(float{});
+    const VectorOperand to{{dst}, atomic.type}, from{{src}, atomic.type};
+    for (int64_t bit = 0; bit < lanes * ElementBits(atomic.type); bit += ElementBits(atomic.type)) {
+        const Exact a = Read(to, bit), b = Read(from, bit);
+        const bool replaces = std::isnan(b) || (atomic.op == Atomic::Op::kMax ? b > a : b < a);
+        Write(to, bit, atomic.op == Atomic::Op::kAdd ? a + b : replaces ? b : a, RoundMode::CAST_RINT);
+    }
+}
+
 void ReduceEachLane(const VectorInstruction& in) {
     const Footprint dst = FootprintsOf(in).dst;
     const int64_t group = ReducedLanes(in), bytes = ElementBytes(in.dst.type);

@@ -1,6 +1,7 @@
 // Single elements of any type, for the instructions that are too rare to need SIMD.
 #pragma once
 
+#include "sim/launch.h"
 #include "sim/vector_instruction.h"
 
 namespace mindspeed_sim {
@@ -12,8 +13,8 @@ inline int64_t BitOf(const VectorOperand& operand, int64_t repeat, int64_t lane)
     return (repeat * operand.repeatStride + bit / kBlockBits * operand.blockStride) * kBlockBits + bit % kBlockBits;
 }
 
-// The results are those of the manual's Cast. Neither is compiled for each instruction set.
 void CastEachLane(const VectorInstruction& instruction);
 void ReduceEachLane(const VectorInstruction& instruction);
+void JoinEachLane(Atomic atomic, uint8_t* dst, uint8_t* src, int64_t lanes);
 
 }  // namespace mindspeed_sim

@@ -36,6 +36,10 @@ Footprints FootprintsOf(const VectorInstruction& in) {
             return {{in.dst.address, in.repeats, entryBytes, entryBytes}, {}, {}};
         case VectorOp::kGather:
             return {of(in.dst), {}, of(in.src1)};
+        case VectorOp::kGatherb:
+            return {of(in.dst), {}, {in.src1.address, 1, 0, in.repeats * kBlockBytes}};
+        case VectorOp::kTransDataTo5HD:
+            return {};
         case VectorOp::kBrcb: {
             const int64_t bytes = kBlocksPerRepeat * ElementBytes(in.src0.type);
             return {of(in.dst), {in.src0.address, in.repeats, bytes, bytes}, {}};
@@ -55,8 +59,14 @@ Footprint FootprintOf(const SortedList& list, const VectorInstruction& merge) {
     return {list.address, merge.repeats, merge.lanes * kBytes, list.length * kBytes};
 }
 
+Footprint FootprintOfListed(int64_t block, const VectorInstruction& in) {
+    return {in.blocks[block], in.repeats, (block < kListedBlocks ? in.dst : in.src0).repeatStride * kBlockBytes,
+            kBlockBytes};
+}
+
 Footprint FootprintOf(const CopyInstruction& copy) {
-    return {copy.local, copy.bursts, copy.localPitch, (copy.bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes};
+    const Field bytes = copy.leftPadding + copy.bytes + copy.rightPadding;
+    return {copy.local, copy.bursts, copy.localPitch, (bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes};
 }
 
 const char* NameOf(VectorOp op) {
@@ -66,9 +76,10 @@ const char* NameOf(VectorOp op) {
         "Muls", "Maxs", "Mins", "Axpy", "LeakyRelu", "ShiftLeft", "ShiftRight", "Compares", "Select", "Abs", "Exp",
         "Ln", "Sqrt", "Rsqrt", "Reciprocal", "Relu", "Not", "Cast", "Copy", "Duplicate", "WholeReduceSum",
         "WholeReduceMax", "WholeReduceMin", "BlockReduceSum", "BlockReduceMax", "BlockReduceMin", "PairReduceSum",
-        "CreateVecIndex", "Gather", "DataCopy", "Brcb", "Sort32", "MrgSort", "GatherMask", "Transpose"};
+        "CreateVecIndex", "Gather", "DataCopy", "Brcb", "Sort32", "MrgSort", "GatherMask",
+        "Gatherb", "GetCmpMask", "Transpose", "Transpose", "TransDataTo5HD"};
     // clang-format on
-    static_assert(std::size(kNames) == static_cast<int>(VectorOp::kTranspose) + 1);
+    static_assert(std::size(kNames) == static_cast<int>(VectorOp::kTransDataTo5HD) + 1);
     return kNames[static_cast<int>(op)];
 }
 

@@ -84,7 +84,7 @@ struct Footprint {
 };
 
 // A source that the instruction lacks is empty. So are Gather's src0, which depends on the offsets' values, and
-// those of MrgSort, which has four.
+// the lists of MrgSort and TransDataTo5HD.
 struct Footprints {
     Footprint dst;
     Footprint src0;
@@ -94,6 +94,7 @@ struct Footprints {
 
 Footprints FootprintsOf(const VectorInstruction& instruction);
 Footprint FootprintOf(const SortedList& list, const VectorInstruction& merge);
+Footprint FootprintOfListed(int64_t block, const VectorInstruction& transpose);
 
 // In the unified buffer, where a copy covers whole blocks.
 Footprint FootprintOf(const CopyInstruction& copy);
@@ -101,6 +102,7 @@ Footprint FootprintOf(const CopyInstruction& copy);
 const char* NameOf(VectorOp op);
 
 inline const char* NameOf(const CopyInstruction& copy) {
+    if (copy.wholeBlocks) return copy.pipe == Pipe::kMte2 ? "DataCopy in" : "DataCopy out";
     return copy.pipe == Pipe::kMte2 ? "DataCopyPad in" : "DataCopyPad out";
 }
 

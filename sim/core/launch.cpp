@@ -5,6 +5,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "blocks.h"
+#include "copies.h"
 #include "cube_unit.h"
 #include "group.h"
 #include "masks.h"
@@ -12,7 +14,6 @@
 #include "sim/chip.h"
 #include "sim/direct.h"
 #include "sim/vector_instruction.h"
-#include "threads.h"
 #include "vector_unit.h"
 
 namespace mindspeed_sim {
@@ -37,7 +38,7 @@ uint8_t* ThreadBuffer() {
 
 Core MakeCore(const Launch& launch, uint32_t block, uint32_t member) {
     if (member == kCubeMember) return {&launch, block, member, nullptr, ThreadBuffer<kCubeBufferBytes, kCubeMember>()};
-    uint8_t* buffer = member == 0 ? ThreadBuffer<kUnifiedBufferBytes, 0>() : ThreadBuffer<kUnifiedBufferBytes, 1>();
+    uint8_t* buffer = member == 0 ? ThreadBuffer<kVectorBufferBytes, 0>() : ThreadBuffer<kVectorBufferBytes, 1>();
     return {&launch, block, member, buffer, nullptr};
 }
 
@@ -50,6 +51,19 @@ template <typename Instruction>
 void Show(const Instruction& instruction) {
     if (__builtin_expect(currentObservers == nullptr, true)) return;
     for (const auto& observer : *currentObservers) observer->See(instruction);
+}
+
+// Spreads the vector over the first rows of fractals. A second row changes no size.
+void MultiplyVector(CubeMultiply in) {
+    struct alignas(kFractalBytes) Fractal {
+        uint8_t bytes[kFractalBytes];
+    };
+    std::vector<Fractal> fractals(Fractals(in.k));
+    for (size_t step = 0; step < fractals.size(); ++step)
+        std::memcpy(&fractals[step], in.a.at + step * kBlockBytes, kBlockBytes);
+    in.a.at = reinterpret_cast<uint8_t*>(fractals.data());
+    in.m = 2;
+    Cube().multiply(in);
 }
 
 inline void Execute(const VectorInstruction& instruction) {
@@ -75,10 +89,12 @@ void Run(const Launch& launch) {
     std::vector<uint8_t*> addresses;
     for (const Argument& argument : launch.arguments) addresses.push_back(argument.data);
     const Observers observers = MakeObservers(launch);
-    const auto runBlock = [&](int64_t block) {
+    Blocks blocks(launch.blocks, !observers.empty());
+    blocks.Run([&](uint32_t block) {
         Core cores[kGroupCores];
         const auto runCore = [&](uint32_t member, Group* group) {
             currentCore = &(cores[member] = MakeCore(launch, block, member));
+            currentCore->blocks = &blocks;
             currentCore->group = group;
             for (const auto& observer : observers) observer->BeginCore(cores[member]);
             launch.entry(addresses.data());
@@ -92,9 +108,7 @@ void Run(const Launch& launch) {
             runCore(0, nullptr);
         }
         for (const auto& observer : observers) observer->EndBlock();
-    };
-    if (observers.empty()) return ParallelFor(launch.blocks, runBlock);
-    for (uint32_t block = 0; block < launch.blocks; ++block) runBlock(block);
+    });
     for (const auto& observer : observers) observer->EndLaunch();
 }
 
@@ -124,6 +138,9 @@ void Issue(const VectorInstruction& instruction) {
 
 void Issue(const CopyInstruction& instruction) {
     Show(instruction);
+    if (instruction.IsPadded()) return CopyWithPadding(instruction, *currentCore);
+    if (instruction.pipe == Pipe::kMte3 && currentCore->atomic.IsOn())
+        return CopyAtomically(instruction, currentCore->atomic);
     Unit().copy(instruction, prefetcher);
 }
 
@@ -144,7 +161,7 @@ void Issue(const FractalLoad& instruction) {
 
 void Issue(const CubeMultiply& instruction) {
     Show(instruction);
-    Cube().multiply(instruction);
+    instruction.m == 1 ? MultiplyVector(instruction) : Cube().multiply(instruction);
 }
 
 void Issue(const ResultCopy& instruction) {
@@ -170,7 +187,28 @@ void Issue(const CrossCoreInstruction& flag) {
     Show(flag);
 }
 
+void Issue(const BlockSignal& signal) {
+    const Core& core = CurrentCore();
+    if (core.launch->mixed) Fault("sim/ syncs blocks in a launch on vector cores only", signal.site);
+    if (core.launch->blocks > CurrentChip().vectorCores)
+        Fault("deadlock: blocks that wait for each other need a core each", signal.site);
+    if (signal.set) {
+        core.blocks->Post(signal.mailbox);
+    } else if (!core.blocks->Take(signal.mailbox)) {
+        Fault("deadlock: no block gives what this one waits for", signal.site);
+    }
+    Show(signal);
+}
+
 void Issue(const ScalarInstruction& access) {
+    if (access.uncached) {
+        std::atomic_thread_fence(std::memory_order_seq_cst);
+        // So many reads may be a loop that waits for another block.
+        constexpr uint32_t kPatience = 256;
+        Core& core = CurrentCore();
+        if (!access.write && ++core.uncachedReads % kPatience == 0 && !core.blocks->Yield())
+            Fault("another block has failed", access.site);
+    }
     Show(access);
     access.write ? std::memcpy(access.address.at, access.value, access.bytes)
                  : std::memcpy(access.value, access.address.at, access.bytes);

@@ -4,6 +4,19 @@
 #include "footprint.h"
 
 namespace mindspeed_sim {
+namespace {
+
+// Copy alone keeps its repeat count under a counter mask. Each repeat takes all the lanes, however many blocks they
+// fill.
+void CopyLongRepeats(VectorInstruction in, int64_t lanes, void (*run)(const VectorInstruction&)) {
+    for (; lanes > 0; lanes -= in.lanes, in.continues = true) {
+        in.lanes = std::min(lanes, LanesPerRepeat(in));
+        run(in);
+        for (VectorOperand* operand : {&in.dst, &in.src0}) operand->address.at += operand->blockStride * kRepeatBytes;
+    }
+}
+
+}  // namespace
 
 Field LeadingLanes(uint64_t low, uint64_t high, Site site) {
     if ((low & (low + 1)) != 0 || (high & (high + 1)) != 0 || (high != 0 && low != UINT64_MAX))
@@ -18,6 +31,7 @@ void ApplyMask(VectorInstruction in, MaskRegister& mask, void (*run)(const Vecto
         in.lanes = std::min(mask.lanes, perRepeat);
         return run(in);
     }
+    if (in.op == VectorOp::kCopy) return CopyLongRepeats(in, mask.lanes, run);
     for (int64_t left = mask.lanes; left > 0; left -= in.repeats * in.lanes, in.continues = true) {
         in.lanes = std::min(left, perRepeat);
         in.repeats = std::min(left / in.lanes, kMaxRepeats);

@@ -10,8 +10,9 @@
 
 namespace mindspeed_sim {
 
-// The blocks of an observed launch run one after another. The cores of a mixed block take turns, and CurrentCore()
-// tells whose it is. Each See comes before its instruction runs, and for a wait, once the flag is there.
+// The blocks of an observed launch run one at a time, each until it ends or waits. So do the cores of a mixed block,
+// and CurrentCore() tells whose it is. Each See comes before its instruction runs, and for a wait, once the flag is
+// there.
 class Observer {
 public:
     virtual ~Observer() = default;
@@ -26,6 +27,7 @@ public:
     virtual void See(const ResultCopy& instruction) = 0;
     virtual void See(const ResultToL1& instruction) = 0;
     virtual void See(const CrossCoreInstruction& instruction) = 0;
+    virtual void See(const BlockSignal& instruction) = 0;
     virtual void EndCore() = 0;
     virtual void EndBlock() {}
     virtual void EndLaunch() {}

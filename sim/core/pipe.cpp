@@ -10,36 +10,79 @@ namespace mindspeed_sim {
 using AscendC::HardEvent;
 using State = QueueBuffer::State;
 
+namespace {
+
+Buffer BufferAt(AscendC::TPosition position, Site site) {
+    using AscendC::TPosition;
+    if (position == TPosition::GM || position == TPosition::C2) Fault("sim/ has no buffer at this position", site);
+    return mindspeed_sim::BufferAt(position);
+}
+
+uint8_t* StartOf(Buffer buffer, Site site) {
+    uint8_t* const memory = buffer == Buffer::kUnified ? CurrentCore().unifiedBuffer : CurrentCore().cubeBuffers;
+    if (memory == nullptr) Fault((std::string("wrong core: this one lacks ") + SpanOf(buffer).name).c_str(), site);
+    return memory + SpanOf(buffer).offset;
+}
+
+uint64_t InWholeBlocks(uint64_t bytes) {
+    return (bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
+}
+
+void RequireRoom(const char* who, Buffer buffer, uint64_t needed, Site site) {
+    const BufferSpan& span = SpanOf(buffer);
+    if (needed <= span.bytes) return;
+    const std::string sizes =
+        std::string(span.name) + " to " + std::to_string(needed) + " of " + std::to_string(span.bytes);
+    Fault(("buffer overflow: " + std::string(who) + " brings " + sizes + " bytes").c_str(), site);
+}
+
+}  // namespace
+
+LocalAddress Locate(AscendC::TPosition position, uint64_t offset, uint64_t bytes, Site site) {
+    const Buffer buffer = BufferAt(position, site);
+    RequireRoom("a LocalTensor", buffer, offset + InWholeBlocks(bytes), site);
+    uint8_t* const at = StartOf(buffer, site) + offset;
+    return {at, at + InWholeBlocks(bytes)};
+}
+
+uint64_t OffsetOf(const uint8_t* at) {
+    if (!CurrentCore().IsCube()) return at - CurrentCore().unifiedBuffer;
+    const uint64_t offset = at - CurrentCore().cubeBuffers;
+    const BufferSpan* span = &SpanOf(Buffer::kL0C);
+    while (span->offset > offset) --span;
+    return offset - span->offset;
+}
+
 // On a cube core CANN's TPipe holds the first three M_MTE1 flags, set, for as long as it lives.
-PipeState::PipeState() {
+void PipeState::Acquire() {
     for (uint32_t i = 0; i < (CurrentCore().IsCube() ? 3 : 0); ++i)
         Signal(buffers_[bufferCount_++], HardEvent::M_MTE1, Site::Here());
 }
 
-PipeState::~PipeState() {
-    if (std::uncaught_exceptions() > 0) return;
+void PipeState::Release(Site site) {
     for (uint32_t i = 0; i < bufferCount_; ++i) {
-        if (buffers_[i].state == State::kFree) Await(buffers_[i], Site::Here());
+        if (buffers_[i].state == State::kFree) Await(buffers_[i], site);
+        buffers_[i] = {};
     }
+    bufferCount_ = 0;
+    for (uint32_t& bytes : reservedBytes_) bytes = 0;
 }
 
-QueueBuffer* PipeState::Reserve(Buffer buffer, uint32_t count, uint32_t bytes, Site site) {
-    const BufferSpan& span = SpanOf(buffer);
-    uint8_t* const memory = buffer == Buffer::kUnified ? CurrentCore().unifiedBuffer : CurrentCore().cubeBuffers;
+PipeState::~PipeState() {
+    if (std::uncaught_exceptions() == 0) Release(Site::Here());
+}
+
+QueueBuffer* PipeState::Reserve(AscendC::TPosition position, uint32_t count, uint32_t bytes, Site site) {
+    const Buffer buffer = BufferAt(position, site);
+    uint8_t* const memory = StartOf(buffer, site);
     uint32_t& reserved = reservedBytes_[static_cast<int>(buffer)];
-    const uint64_t aligned = (uint64_t{bytes} + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
-    const uint64_t needed = reserved + count * aligned;
-    if (memory == nullptr) Fault((std::string("wrong core: this one lacks ") + span.name).c_str(), site);
+    const uint64_t aligned = InWholeBlocks(bytes);
     if (count == 0 || bytes == 0) Fault("InitBuffer needs a count and a length above zero", site);
     if (bufferCount_ + count > kMaxBuffers) Fault("a kernel has at most 64 buffers", site);
-    if (needed > span.bytes) {
-        const std::string sizes =
-            std::string(span.name) + " to " + std::to_string(needed) + " of " + std::to_string(span.bytes);
-        Fault(("buffer overflow: InitBuffer brings " + sizes + " bytes").c_str(), site);
-    }
+    RequireRoom("InitBuffer", buffer, reserved + count * aligned, site);
     QueueBuffer* first = &buffers_[bufferCount_];
     for (uint32_t i = 0; i < count; ++i, reserved += aligned) {
-        uint8_t* at = memory + span.offset + reserved;
+        uint8_t* at = memory + reserved;
         buffers_[bufferCount_++].address = {at, at + aligned};
     }
     return first;
@@ -79,8 +122,9 @@ void PipeState::Await(QueueBuffer& buffer, Site site) {
 
 void QueueState::Attach(PipeState& pipe, uint32_t count, uint32_t bytes, Site site) {
     pipe_ = &pipe;
-    buffers_ = pipe.Reserve(Buffer::kUnified, count, bytes, site);
+    buffers_ = pipe.Reserve(AscendC::TPosition::VECIN, count, bytes, site);
     count_ = count;
+    nextToAllocate_ = pushed_ = popped_ = 0;
 }
 
 LocalAddress QueueState::Allocate(Site site) {

@@ -80,6 +80,7 @@ void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
         case VectorOp::kCopy:
             return ComputeIntegers(in);
         case VectorOp::kDataCopy:
+        case VectorOp::kGetCmpMask:
             return void(std::memmove(Data(in.dst), Data(in.src0), in.lanes * ElementBytes(in.dst.type)));
         case VectorOp::kWholeReduceSum:
             return Reduce<1>(in, 0.0f, kSum);
@@ -104,7 +105,10 @@ void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
         case VectorOp::kBrcb:
         case VectorOp::kGather:
         case VectorOp::kGatherMask:
+        case VectorOp::kGatherb:
         case VectorOp::kTranspose:
+        case VectorOp::kTransposeImage:
+        case VectorOp::kTransDataTo5HD:
             return ElementBytes(in.dst.type) == 2 ? Move<uint16_t>(in, prefetcher) : Move<uint32_t>(in, prefetcher);
     }
 }

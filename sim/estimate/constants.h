@@ -14,6 +14,7 @@ constexpr double kSimpleCycles = 1;
 constexpr double kSlowCycles = 2;  // Exp, Ln, Sqrt, MulAddDst, GatherMask
 constexpr double kReduceCycles = 7;
 constexpr double kGatherCycles = 64.0 / 5;
+constexpr double kGatherbCycles = 3;
 // Measured by pto-isa on a 910B3, where the manual says 2.
 constexpr double kDivCycles = 4;
 // manual, the same table: for each entry of Sort32 or MrgSort.

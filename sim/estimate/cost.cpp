@@ -28,6 +28,11 @@ double CyclesPerRepeat(const VectorInstruction& in) {
             return in.dst.type == Element::kFloat16 ? kReduceCycles : kSimpleCycles;
         case VectorOp::kGather:
             return kGatherCycles * length;
+        case VectorOp::kGatherb:
+            return kGatherbCycles;
+        // It goes through its scratch space.
+        case VectorOp::kTransposeImage:
+            return 2 * kSimpleCycles;
         default:
             return kSimpleCycles;
     }
@@ -80,6 +85,7 @@ double VectorCycles(const VectorInstruction& in, const uint8_t* unifiedBuffer) {
     if (in.op == VectorOp::kGatherMask)
         return kVectorStartCycles +
                kSlowCycles * in.repeats * ((in.lanes + LanesPerRepeat(in) - 1) / LanesPerRepeat(in));
+    if (in.blocks) return kVectorStartCycles + kSimpleCycles * in.repeats * kListedBlocks / kBlocksPerRepeat;
     if (all.dst.Empty()) return kVectorStartCycles;
     if (IsSort(in.op)) return kVectorStartCycles + kSortCyclesPerEntry * in.lanes * in.repeats;
     // CANN makes each block of the first repeat, and each later repeat, with an Adds on the one before.
@@ -87,6 +93,7 @@ double VectorCycles(const VectorInstruction& in, const uint8_t* unifiedBuffer) {
         const int64_t blocks = std::min<int64_t>((all.dst.bytes - 1) / kBlockBytes + 1, kBlocksPerRepeat);
         return (kVectorStartCycles + kSimpleCycles) * (blocks + (all.dst.bytes - 1) / kRepeatBytes);
     }
+    if (in.op == VectorOp::kGatherb) all.src1 = {};
     int64_t repeats = in.repeats;
     if (in.counted) {
         const int64_t lanes = std::min(in.lanes, LanesPerRepeat(in));

@@ -53,7 +53,9 @@ public:
         Work(Pipe::kVector, VectorCycles(instruction, CurrentCore().unifiedBuffer), NameOf(instruction.op));
     }
 
-    void See(const CopyInstruction& copy) override { Copy(copy, NameOf(copy)); }
+    void See(const CopyInstruction& copy) override {
+        Copy(copy, NameOf(copy), copy.pipe == Pipe::kMte3 && CurrentCore().atomic.IsOn());
+    }
 
     void See(const FractalCopy& copy) override {
         Copy({Pipe::kMte2, {}, copy.global, copy.rows, copy.cols * 2, 0, copy.globalPitch * 2, copy.site},
@@ -101,6 +103,10 @@ public:
         Add(flag.set ? Kind::kSetAcross : Kind::kWaitAcross, flag.pipe, flag.id);
     }
 
+    void See(const BlockSignal& signal) override {
+        Add(signal.set ? Kind::kPost : Kind::kTake, Pipe::kScalar, signal.mailbox);
+    }
+
     void See(const SyncInstruction& sync) override {
         const uint32_t flag =
             (static_cast<int>(sync.from) * kPipes + static_cast<int>(sync.to)) * kEventIds + sync.event;
@@ -119,7 +125,8 @@ public:
     void See(const ScalarInstruction& scalar) override {
         if (!scalar.global) Add(Kind::kDrain, Pipe::kScalar, kVectorPipe);
         const auto line = reinterpret_cast<uintptr_t>(scalar.address.at) / kScalarLineBytes;
-        const bool misses = scalar.global && cachedLines_[CurrentCore().member].insert(line).second;
+        const bool misses =
+            scalar.uncached || (scalar.global && cachedLines_[CurrentCore().member].insert(line).second);
         if (scalar.global) (scalar.write ? writtenBytes_ : readBytes_) += scalar.bytes;
         Work(Pipe::kScalar, misses ? kReadLatencyNs / cycleNs_ : 0, scalar.write ? "SetValue" : "GetValue");
     }

@@ -52,6 +52,9 @@ struct Stage {
     Channel l2{kCacheBytesPerNs, kCubeCacheBytesPerCycle / cycleNs};
     std::vector<CorePlayer*> cores = {};
     Schedule schedule = {};
+    std::map<uint32_t, std::deque<double>> mailboxes = {};
+    // Whether a block may have been woken.
+    bool posted = false;
 };
 
 // Everything but the end of a copy can be worked out ahead, so a core runs until all its pipes wait for one.
@@ -136,7 +139,8 @@ private:
     }
 
     bool Issue(const Step& step) {
-        const double issueNs = kIssueCycles * stage_.cycleNs;
+        // Many posts stand for one sync, which its barrier has paid for.
+        const double issueNs = step.kind >= Kind::kPost ? 0 : kIssueCycles * stage_.cycleNs;
         PipeClock& scalar = pipes_[0];
         PipeClock& pipe = pipes_[static_cast<int>(step.pipe)];
         if (step.pipe == Pipe::kScalar ? !Run(step, 0) : pipe.queue.size() == kQueueDepth) return false;
@@ -193,6 +197,13 @@ private:
                     if (Faces(member)) Await(pipe, arrived_[member][step.mark]);
                 }
                 return true;
+            case Kind::kPost:
+                stage_.mailboxes[step.mark].push_back(pipe.front + kCrossCoreNs);
+                return stage_.posted = true;
+            case Kind::kTake:
+                if (stage_.mailboxes[step.mark].empty()) return false;
+                Await(pipe, stage_.mailboxes[step.mark]);
+                return true;
             case Kind::kDrain:
                 for (int other = 1; other < kPipes; ++other) {
                     if (!(step.mark >> other & 1)) continue;
@@ -221,11 +232,18 @@ Schedule Play(const Recording& recording, double cycleNs, int64_t cacheBytes) {
     std::deque<CorePlayer> cores;
     for (size_t index = 0; index < recording.cores.size(); ++index)
         stage.cores.push_back(&cores.emplace_back(stage, index));
-    for (CorePlayer& core : cores) core.Advance();
+    const auto advanceAll = [&] {
+        do {
+            stage.posted = false;
+            for (CorePlayer& core : cores) core.Advance();
+        } while (stage.posted);
+    };
+    advanceAll();
     while (!stage.hbm.Idle() || !stage.l2.Idle()) {
         Channel& channel = stage.hbm.NextEventNs() <= stage.l2.NextEventNs() ? stage.hbm : stage.l2;
         const double now = channel.NextEventNs();
         if (Channel::Copy copy; channel.Step(copy)) cores[copy.core].LeaveChannel(copy.pipe, channel, now);
+        if (stage.posted) advanceAll();
     }
     for (const CorePlayer& core : cores) core.Report();
     return stage.schedule;

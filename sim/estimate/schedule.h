@@ -12,9 +12,20 @@ namespace mindspeed_sim::estimate {
 
 struct Step {
     // kDrain stalls the scalar unit until the pipes in `mark`, a bit for each, are idle.
-    enum class Kind : uint8_t { kWork, kCopy, kSetFlag, kWaitFlag, kBarrier, kDrain, kSetAcross, kWaitAcross } kind;
+    enum class Kind : uint8_t {
+        kWork,
+        kCopy,
+        kSetFlag,
+        kWaitFlag,
+        kBarrier,
+        kDrain,
+        kSetAcross,
+        kWaitAcross,
+        kPost,
+        kTake
+    } kind;
     Pipe pipe;
-    // For a flag, its number. For a copy, which of the transfers it is.
+    // For a flag or a mailbox, its number. For a copy, which of the transfers it is.
     uint32_t mark;
     float ns;
     const char* name;

@@ -55,8 +55,13 @@ CALL("bit mask", (half), const uint64_t bits[] = {uint64_t(i), uint64_t(j)}; Abs
 CALL("mask register", (half), SetVectorMask<T>(i); if (j) Abs(junk, a, j); Abs<T, false>(y, a, MASK_PLACEHOLDER, 2, {}));
 CALL("counter mask", (half), SetMaskCount(); SetVectorMask<T, MaskMode::COUNTER>(i);
      Abs<T, false>(y, a, MASK_PLACEHOLDER, 1, {1, 1, 8, 16}); SetMaskNorm());
+CALL("counter Copy", (half, int32_t), SetMaskCount(); SetVectorMask<T, MaskMode::COUNTER>(i);
+     Copy<T, false>(y, a, MASK_PLACEHOLDER, 2, {1, 3, 32, 1}); SetMaskNorm());
 
+CALL("GetCmpMask", (half, float), Compare(a, b, CMPMODE::LT, 256 / sizeof(T), {}); GetCmpMask(y));
 CALL("Select", (half, float), Compare(As<uint8_t>(junk), a, b, CMPMODE::LT, 512); Select(y, As<uint8_t>(junk), a, b, SELMODE(j), i));
+CALL("Select by b", (half), j ? Select(y, As<uint8_t>(b), y, a.GetValue(1), SELMODE::VSEL_TENSOR_SCALAR_MODE, i)
+                             : Select(y, As<uint8_t>(b), y, a, SELMODE::VSEL_TENSOR_TENSOR_MODE, i));
 CALL("Compare", (int32_t), Compare(As<uint8_t>(y), a, b, CMPMODE(j), i));
 
 // i lanes in each of 3 repeats, whose results lie 2 apart.
@@ -68,9 +73,25 @@ CALL("block max", (half, float), BlockReduceMax(y, a, 3, i, 2, 1, 8));
 CALL("block min", (half, float), ReduceDataBlock<ReduceType::MIN>(y, a, i, 3, 2, 1, 8));
 CALL("pair sum", (half, float), PairReduceSum(y, a, 3, i, 2, 1, 8));
 CALL("sum in place", (float), BlockReduceSum(y[j], y, 4, 64, 1, 1, 8));
+// Of i values, or with k of i lanes in each of k repeats that lie 2 apart. j asks for the index.
+CALL("total sum", (half, float), k ? ReduceSum(y, a, junk, i, k, 16) : ReduceSum(y, a, junk, i));
+CALL("total max", (half, float), k ? ReduceMax(y, a, junk, i, k, 16, j) : ReduceMax(y, a, junk, i, bool(j)));
+CALL("total min", (half, float), k ? ReduceMin(y, a, junk, i, k, 16, j) : ReduceMin(y, a, junk, i, bool(j)));
+CALL("sum register", (half, float), ReduceSum(a, a, a, i); y.SetValue(0, GetReduceRepeatSumSpr<T>()));
 
 CALL("CreateVecIndex", (half, float, int16_t, int32_t), CreateVecIndex(y, T(j), i));
 CALL("Transpose", (half), Transpose(y[i], y));
+// Two images of i channels and 2 x 8 pixels.
+CALL("Transpose image", (half, float), Transpose(y, a, As<uint8_t>(junk), {2, uint16_t(i), 2, 8, TransposeType(j)}));
+// 16 rows that lie i blocks apart, a block of each in each of j repeats. With k, by their addresses.
+CALL("TransDataTo5HD", (half, float), LocalTensor<T> to[16], from[16]; uint64_t toAt[16], fromAt[16];
+     for (uint32_t n = 0; n < 16; ++n) {
+         toAt[n] = (to[n] = y[n * 32 / sizeof(T)]).GetPhyAddr();
+         fromAt[n] = (from[n] = a[n * i * 32 / sizeof(T)]).GetPhyAddr();
+     }
+     const TransDataTo5HDParams params(false, false, j, 16, 1);
+     k ? TransDataTo5HD<T>(toAt, fromAt, params) : TransDataTo5HD<T>(to, from, params));
+CALL("Gatherb", (uint16_t, uint32_t), Gatherb(y, a, As<uint32_t>(b), i, {1, 8}));
 CALL("Brcb", (half), Brcb(y, a, i, {}));
 CALL("Gather", (half), Gather(y, a, As<uint32_t>(b), j, i));
 // y's last element takes the count.
@@ -90,4 +111,5 @@ CALL("junk block sum", (float), Duplicate(junk, T(1), 20); BlockReduceSum(junk[6
      Abs(y, junk[64], 2 + i));
 CALL("junk Transpose", (half), Duplicate(junk, T(1), 32); Transpose(junk, junk); Abs(y, junk, 2 + i));
 CALL("junk GatherMask", (float), uint64_t kept; Duplicate(junk, T(1), 7); GatherMask(y, junk, 1 + i, true, 8, {1, 1, 8, 0}, kept));
+CALL("junk total", (float), Duplicate(junk, T(1), 100); ReduceSum(y, junk, b, 100 + i));
 // clang-format on

@@ -39,8 +39,8 @@ __global__ __mix__(1, 2) void CubeBug(Plan plan) {
     y.SetGlobalBuffer(reinterpret_cast<float*>(plan.y));
     const Nd2NzParams square{1, 16, 16, 0, 16, 16, 1, 0};
     const LoadData2DParams one{0, 1, 1};
-    const MmadParams product{16, 16, 16};
-    const FixpipeParamsV220 rows{16, 16, 16, 16};
+    const MmadParams product{16, 16, 16, 0, false, true};
+    const FixpipeParamsV220 rows{16, 16, 16, 16, false};
     TPipe pipe;
     LocalTensor<half> l1, a, b;
     LocalTensor<float> c, vector;
@@ -73,8 +73,9 @@ __global__ __mix__(1, 2) void CubeBug(Plan plan) {
         if (cube) LoadData(a[bug ? 16 : 256], l1, one);
     } else if (key == 5) {  // Mmad: wrong buffer: an operand must lie in L0A
         if (cube) Mmad(c, bug ? l1 : a, b, product);
-    } else if (key == 6) {  // Mmad: with m = 1 the chip reads its left operand as a vector
-        if (cube) Mmad(c, a, b, MmadParams{2 - bug, 16, 16});
+    } else if (key == 6) {  // Mmad: buffer overflow: the operand in L0A reaches 512 bytes past
+        // With m = 1 the left operand is a vector, which is far shorter than a row of fractals.
+        if (cube) Mmad(c, a[256], b, MmadParams{1 + bug, 16, 32, 0, false, true});
     } else if (key == 7 && cube) {  // LoadData: missing sync: DataCopy Nd2Nz .* of L1; .* MTE2_MTE1
         DataCopy(l1, x, square);
         Sync<HardEvent::MTE2_MTE1>(bug);
@@ -86,13 +87,13 @@ __global__ __mix__(1, 2) void CubeBug(Plan plan) {
     } else if (key == 9 && cube) {  // Mmad: missing sync: Mmad .* PipeBarrier<PIPE_M>
         Mmad(c, a, b, product);
         if (!bug) PipeBarrier<PIPE_M>();
-        Mmad(c, a, b, MmadParams{16, 16, 16, 0, false});
+        Mmad(c, a, b, MmadParams{16, 16, 16, 0, false, false});
     } else if (key == 10 && cube) {  // Fixpipe: missing sync: Mmad .* of L0C; .* M_FIX
         Mmad(c, a, b, product);
         Sync<HardEvent::M_FIX>(bug);
         Fixpipe(y, c, rows);
     } else if (key == 11 && cube) {  // Fixpipe: row 0 of the result depends on uninitialised memory
-        Mmad(c, a, b, MmadParams{16, 16, 16 + bug});
+        Mmad(c, a, b, MmadParams{16, 16, 16 + bug, 0, false, true});
         Sync<HardEvent::M_FIX>();
         Fixpipe(y, c, rows);
     } else if (key == 12 && cube) {  // Fixpipe: the atomic add depends on uninitialised memory
@@ -102,8 +103,8 @@ __global__ __mix__(1, 2) void CubeBug(Plan plan) {
         Fixpipe(y, c, rows);
         SetAtomicNone();
     } else if (key == 13 && cube) {  // Fixpipe: deadlock: no Mmad has set the unit flags
-        Mmad(c, a, b, MmadParams{16, 16, 16, uint8_t(bug ? 2 : 3)});
-        Fixpipe(y, c, FixpipeParamsV220{16, 16, 16, 16, NoQuant, 0, false, 3});
+        Mmad(c, a, b, MmadParams{16, 16, 16, uint8_t(bug ? 2 : 3), false, true});
+        Fixpipe(y, c, FixpipeParamsV220{16, 16, 16, 16, false, NoQuant, 0, 1, 0, 0, 3});
     } else if (key == 14 && cube) {  // SetFlag: doubled flag: M_MTE1 0 is still set
         SetFlag<HardEvent::M_MTE1>(bug ? 0 : 3);
         WaitFlag<HardEvent::M_MTE1>(bug ? 0 : 3);
@@ -127,14 +128,14 @@ __global__ __mix__(1, 2) void CubeBug(Plan plan) {
     } else if (key == 20) {  // doubled flag: a cross-core flag may be at most 15 sets ahead
         for (int i = 0; i < 15 + bug; ++i) cube ? CrossCoreSetFlag<2, PIPE_FIX>(1) : CrossCoreWaitFlag(1);
     } else if (key == 21 && cube) {  // Fixpipe: field out of range: nSize is 8, and must be a multiple of 16
-        Fixpipe(y, c, FixpipeParamsV220{bug ? 8 : 16, 16, 16, 16});
+        Fixpipe(y, c, FixpipeParamsV220{bug ? 8 : 16, 16, 16, 16, false});
     } else if (key == 22 && cube) {  // Fixpipe: deadlock: no Mmad has set the unit flags of just these rows
-        Mmad(c, a, b, MmadParams{bug ? 16 : 5, 16, 16, 3});
-        Fixpipe(y, c, FixpipeParamsV220{16, 5, 16, 16, NoQuant, 0, false, 3});
+        Mmad(c, a, b, MmadParams{bug ? 16 : 5, 16, 16, 3, false, true});
+        Fixpipe(y, c, FixpipeParamsV220{16, 5, 16, 16, false, NoQuant, 0, 1, 0, 0, 3});
     } else if (key == 23 && cube) {  // ReleaseEventID: unpaired flag: AllocEventID did not give this id
         pipe.ReleaseEventID<HardEvent::M_FIX>(pipe.AllocEventID<HardEvent::M_FIX>() + bug);
     } else if (key == 24) {  // DataCopyPad out: the value at byte 0 .* depends on uninitialised memory
-        if (cube) Mmad(c, a, b, MmadParams{16, bug ? 15 : 16, 16});
+        if (cube) Mmad(c, a, b, MmadParams{16, bug ? 15 : 16, 16, 0, false, true});
         if (cube) Sync<HardEvent::M_FIX>();
         if (cube) Fixpipe(y, c, rows);
         cube ? CrossCoreSetFlag<2, PIPE_FIX>(0) : CrossCoreWaitFlag(0);
@@ -143,11 +144,12 @@ __global__ __mix__(1, 2) void CubeBug(Plan plan) {
         Sync<HardEvent::MTE2_MTE3>();
         DataCopyPad(y[256 + GetBlockIdx()], vector, DataCopyExtParams(1, 4, 0, 0, 0));
     } else if (key == 25 && cube) {  // LoadData: missing sync: Fixpipe .* of L1; .* FIX_MTE1
-        Fixpipe<half, float, CFG_NZ>(l1, c, FixpipeParamsV220{16, 16, 16, 16, F322F16});
+        Fixpipe<half, float, CFG_NZ>(l1, c, FixpipeParamsV220{16, 16, 16, 16, false, F322F16, 0, 1, 0, 0, 0});
         Sync<HardEvent::FIX_MTE1>(bug);
         LoadData(a, l1, one);
     } else if (key == 26 && cube) {  // Fixpipe: buffer overflow: the operand in L1 reaches 32 bytes past
-        Fixpipe<half, float, CFG_NZ>(l1[256 + 16 * bug], c, FixpipeParamsV220{16, 16, 16, 16, F322F16});
+        Fixpipe<half, float, CFG_NZ>(l1[256 + 16 * bug], c,
+                                     FixpipeParamsV220{16, 16, 16, 16, false, F322F16, 0, 1, 0, 0, 0});
     }
     if (key == -1) pipe.AllocEventID<HardEvent::V_MTE3>();
 }

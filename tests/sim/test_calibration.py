@@ -9,6 +9,7 @@ import torch
 
 import mindspeed_ops as ops
 from mindspeed_ops import sim
+from mindspeed_ops.sim import _settings
 
 FITTED, HELD_OUT = "fitted", "held out"
 # The data_copy sample: columns, a tile, parts and passes, whether to L1; the microseconds measured.
@@ -36,7 +37,7 @@ ADDS = {
 
 def tiled_read(cols, *pattern):
     x = torch.zeros(12288, cols, dtype=torch.float16)
-    plan = (ctypes.c_int64 * 8)(x.data_ptr(), *x.shape, *pattern)
+    plan = (ctypes.c_int64 * 9)(x.data_ptr(), *x.shape, *pattern)
     with sim.checked(False), sim.profile(soc="ascend910b1") as profile:
         ctypes.CDLL(f"{kernel_library.folder()}/libtiled_read.so").mindspeed_sim_tiled_read(plan)
     assert profile.gm_bytes == x.nbytes * pattern[3]
@@ -85,6 +86,51 @@ def test_the_cube():
         busy = profile.kernels[0].busy_us[pipe]
         print(f"\n{pipe} is busy {busy:.1f} us against {measured}")
         assert busy == pytest.approx(measured, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("to_l1", "staggered", "measured"), [(0, True, 328.9), (0, False, 539.4), (1, True, 221.3), (1, False, 278.6)]
+)
+def test_cores_that_read_the_same_bytes_past_the_cache(to_l1, staggered, measured):
+    """The data_copy sample again. The estimate lacks the queue at one address, so here it is only a lower bound."""
+    x = torch.zeros(6144, 512, dtype=torch.float16)
+    plan = (ctypes.c_int64 * 9)(x.data_ptr(), *x.shape, 256 if to_l1 else 128, 64, 1, 1, to_l1, 1 + staggered)
+    with sim.checked(False), sim.profile(soc="ascend910b1") as profile, _settings.changed(cache_mebibytes=0):
+        ctypes.CDLL(f"{kernel_library.folder()}/libtiled_read.so").mindspeed_sim_tiled_read(plan)
+    print(f"\nto {'L1' if to_l1 else 'UB'}, staggered {staggered}: {profile.estimated_us:.1f} us against {measured}")
+    assert profile.missed_bytes == x.nbytes * (24 if to_l1 else 48)
+    assert 0.4 < profile.estimated_us / measured < 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "tile", "transposed", "measured"),
+    [
+        ((1024, 576, 6144), (128, 256, 256), True, 72.5),
+        ((1024, 576, 6144), (256, 128, 256), True, 48.6),
+        ((20, 6144, 16384), (128, 256, 256), False, 238.8),
+        pytest.param(
+            (20, 6144, 16384),
+            (32, 320, 128),
+            False,
+            252.4,
+            marks=pytest.mark.xfail(
+                reason="the estimate does not slow bursts that straddle 512-byte lines", strict=True
+            ),
+        ),
+    ],
+)
+def test_products_on_20_cubes(shape, tile, transposed, measured):
+    """The cases of CATLASS's tuning guide. None was fitted to. It does not name its chip, and we take a 910B3."""
+    m, n, k = shape
+    a, b, c = (torch.randint(-1, 2, size, dtype=torch.float16) for size in ((m, k), (k, n), (m, n)))
+    stored = b.T.contiguous() if transposed else b
+    plan = (ctypes.c_int64 * 10)(a.data_ptr(), stored.data_ptr(), c.data_ptr(), *shape, *tile, transposed)
+    with sim.checked(False), sim.profile(soc="ascend910b3") as profile:
+        ctypes.CDLL(f"{kernel_library.folder()}/libtiled_product.so").mindspeed_sim_tiled_product(plan)
+    print(f"\n{shape} in tiles of {tile}: {profile.estimated_us:.1f} us against {measured}")
+    assert torch.equal(c.float(), a.float() @ b.float())
+    assert profile.estimated_us == pytest.approx(measured, rel=0.3)
 
 
 def test_a_second_buffer_hides_latency_on_one_core(aclnn):

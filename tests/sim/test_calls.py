@@ -191,6 +191,17 @@ def test_a_cast_to_a_coarser_float_picks_the_neighbour_that_its_mode_names(sourc
         assert_starts(call(f"Cast {name_of(target)}", a, len(a), mode), values, a)
 
 
+def test_a_cast_to_odd_halves_on_and_between_all_of_them():
+    bits = torch.arange(0x7BFF, dtype=int16)
+    low, high = bits.view(float16), (bits + 1).view(float16)
+    odd = (bits | 1).view(float16)
+    inside = [low.float().nextafter(high.float()), high.float().nextafter(low.float())]
+    a, expected = torch.cat([low.float(), *inside]), torch.cat([low, odd, odd])
+    for part, values in zip(a.split(1024), expected.split(1024), strict=True):
+        assert_starts(call("Cast half", -part, len(part), 6), -values, -part)
+    assert call("Cast half", torch.tensor([math.nan]), 1, 6).view(float16)[0].isnan()
+
+
 def test_int4():
     a = special(float16)
     assert_starts(call("Cast through int4", a, 16, 3), a.ceil().nan_to_num(0).clamp(-8, 7) + 0.0, a)
@@ -239,6 +250,15 @@ def test_a_counter_mask_sets_the_repeats():
     assert_starts(call("counter mask", a, 300), a.view(-1, 256)[:, :128].abs().flatten()[:300], a)
 
 
+@pytest.mark.parametrize("dtype", [float16, int32])
+def test_copy_keeps_its_repeats_under_a_counter_mask(dtype):
+    a, width = filled(torch.arange(2048).to(dtype)), 32 // dtype.itemsize
+    repeat, lane = torch.arange(2)[:, None], torch.arange(19 * width - 3)
+    expected = a.clone()
+    expected[32 * width * repeat + lane] = a[(repeat + lane // width * 3) * width + lane % width]
+    assert torch.equal(call("counter Copy", a, len(lane)), expected)
+
+
 @pytest.mark.parametrize("dtype", [float16, float32])
 def test_select_by_all_the_bits_or_by_those_of_one_repeat(dtype):
     a, b, lane = small(dtype), small(dtype, 999), torch.arange(500)
@@ -248,6 +268,22 @@ def test_select_by_all_the_bits_or_by_those_of_one_repeat(dtype):
 
 def packed(bits):
     return (bits.view(-1, 8) << torch.arange(8)).sum(1).to(uint8)
+
+
+@pytest.mark.parametrize("dtype", [float16, float32])
+def test_a_comparison_into_the_register(dtype):
+    a, b = small(dtype), small(dtype, 999)
+    assert_starts(
+        call("GetCmpMask", a, b=b), packed(((a < b)[:128] & (torch.arange(128) < 256 // a.itemsize)).long()), a
+    )
+
+
+def test_select_keeps_the_bits_of_a_signalling_nan():
+    a, y = filled(torch.arange(0x7C00, 0x8000, dtype=int16)), filled(torch.arange(-1024, 0, dtype=int16))
+    bits = torch.arange(2048) % 3 == 0
+    for scalar, other in enumerate([a, a[1]]):
+        result = call("Select by b", a.view(float16), 2048, scalar, b=packed(bits.long()), y=y)
+        assert torch.equal(result.view(int16), torch.where(bits, y, other))
 
 
 def test_integers_compare_equal():
@@ -286,6 +322,39 @@ def test_a_reduction_gives_the_first_index(name, dtype, integer):
     for order, expected in ((0, pairs), (1, pairs.flip(1))):
         assert torch.equal(call(f"repeat {name}", a, 60, order).view(integer).view(-1, 4)[:3, :2], expected)
     assert torch.equal(call(f"repeat {name}", a, 60, 3).view(int32)[:6:2], indices.int())
+
+
+@pytest.mark.parametrize(("lanes", "repeats"), [(1, 0), (64, 0), (1001, 0), (43, 1), (43, 7)])
+@pytest.mark.parametrize(("dtype", "integer"), [(float16, int16), (float32, int32)])
+def test_reductions_of_a_whole_tensor(dtype, integer, lanes, repeats):
+    a = small(dtype).clone()
+    a[[512 // a.itemsize + 5, 990]], a[[1024 // a.itemsize + 7, 995]] = 20, -20
+    taken = (torch.arange(repeats or 1)[:, None] * 512 // a.itemsize + torch.arange(lanes)).flatten()
+    assert_starts(call("total sum", a, lanes, 0, repeats), a[taken].sum(0, keepdim=True), a)
+    for name in ("max", "min"):
+        value, index = getattr(a[taken], name)(0, keepdim=True)
+        assert_starts(call(f"total {name}", a, lanes, 0, repeats), value, a)
+        pair = torch.cat([value.view(integer), taken[index].to(integer)])
+        assert_starts(call(f"total {name}", a, lanes, 1, repeats), pair, a)
+    assert_starts(call("sum register", a, lanes), a[:lanes].sum(0, keepdim=True), a)
+
+
+@pytest.mark.parametrize("dtype", [float16, float32])
+def test_transposes(dtype):
+    a, width = filled(torch.arange(2048).to(dtype)), 32 // dtype.itemsize
+    assert_starts(call("Transpose image", a, 3, 1), a[:96].view(2, 3, 16).mT, a)
+    assert_starts(call("Transpose image", a, 3, 2), a[:96].view(2, 16, 3).mT, a)
+    rows = a[: 64 * width].view(16, 4 * width)
+    for by_address in (0, 1):
+        assert_starts(call("TransDataTo5HD", a, 4, 3, by_address), rows[:, : 3 * width].T, a)
+    # A single repeat starts one stride on.
+    assert_starts(call("TransDataTo5HD", a, 4, 1), torch.cat([a[: 16 * width], rows.T[width : 2 * width].flatten()]), a)
+
+
+@pytest.mark.parametrize(("signed", "unsigned"), [(int16, uint16), (int32, uint32)])
+def test_a_gather_of_blocks(signed, unsigned):
+    a, order = filled(torch.arange(2048).to(signed)), torch.randperm(128)[:24]
+    assert_starts(call("Gatherb", a.view(unsigned), 3, b=32 * order.int()), a.view(128, -1)[order], a)
 
 
 @pytest.mark.parametrize("dtype", [float16, float32, int16, int32])
@@ -349,6 +418,9 @@ JUNK = "DataCopyPad out: .* depends on uninitialised memory"
         ("GatherMask", int32, (0, 1, 512), (0, 1, 8), "partial overlap"),
         ("GatherMask by bits", int32, (0, 0, 0), (0, 0, 1), "depends on uninitialised memory"),
         ("MrgSort", float32, (1, 1, 7), (1, 1, 5), "illegal lists: validBit"),
+        ("Transpose image", float16, (6, 1), (7, 1), "buffer overflow: sharedTmpBuffer is too small"),
+        ("TransDataTo5HD", float16, (8, 8), (9, 8), "buffer overflow: a listed block"),
+        ("junk total", float32, (0,), (1,), "depends on uninitialised memory"),
         ("junk And", int16, (0,), (1,), JUNK),
         ("junk Cast", float16, (0,), (1,), JUNK),
         ("junk block sum", float32, (0,), (1,), JUNK),

@@ -15,7 +15,7 @@ def test_the_cache_spares_hbm_what_is_read_again():
     a, b, d = (torch.ones(1024, 1024, dtype=torch.bfloat16) for _ in range(3))
     with sim.profile() as profile:
         ops.bf16_gemm_nt(a, b, d)
-    assert (profile.gm_bytes, profile.missed_bytes) == (4 * a.nbytes + 8 * b.nbytes + d.nbytes, 3 * a.nbytes)
+    assert profile.gm_bytes > 2 * profile.missed_bytes and profile.missed_bytes == a.nbytes + b.nbytes + d.nbytes
     assert "cube MTE2 us" in str(profile) and {"Mmad", "Fixpipe"} <= {span[0] for span in profile.kernels[0].timeline}
 
 
@@ -36,7 +36,7 @@ def test_the_table_and_the_trace(tmp_path):
     spans = [
         event for event in json.loads((tmp_path / "a trace.json").read_text())["traceEvents"] if event["ph"] == "X"
     ]
-    assert {"DataCopyPad in", "WholeReduceSum", "DataCopyPad out", *names} <= {span["name"] for span in spans}
+    assert {"DataCopyPad in", "Mul", "DataCopyPad out", *names} <= {span["name"] for span in spans}
     assert max(span["ts"] + span["dur"] for span in spans) == pytest.approx(profile.estimated_us)
     for track in range(5):
         for first, second in itertools.pairwise(span for span in spans if span["tid"] == track):

@@ -14,6 +14,8 @@ struct Plan {
     int64_t passes;
     // By the cube cores, or else by the vector cores into their unified buffers.
     int64_t toL1;
+    // Each core reads its own share of the rows (0), or all the shares, from the first (1) or from its own (2).
+    int64_t sharing;
 };
 
 template <TPosition position>
@@ -30,13 +32,15 @@ __global__ __mix__(1, 2) void TiledRead(Plan plan) {
     const auto tile = plan.toL1 ? Allocate<TPosition::A1>(pipe, count) : Allocate<TPosition::VECCALC>(pipe, count);
     GlobalTensor<half> x;
     x.SetGlobalBuffer(plan.x);
-    const int64_t share = plan.rows / (GetBlockNum() * (plan.toL1 ? 1 : 2)), width = plan.cols / plan.parts;
+    const int64_t cores = GetBlockNum() * (plan.toL1 ? 1 : 2), share = plan.rows / cores,
+                  width = plan.cols / plan.parts;
+    const int64_t top = plan.sharing == 1 ? 0 : GetBlockIdx() * share, height = plan.sharing ? plan.rows : share;
     for (int64_t round = 0; round < plan.parts * plan.passes; ++round) {
         const int64_t left = round / plan.passes * width, right = left + width;
-        for (int64_t row = GetBlockIdx() * share; row < (GetBlockIdx() + 1) * share; row += plan.tileRows) {
+        for (int64_t row = top; row < top + height; row += plan.tileRows) {
             for (int64_t col = left; col < right; col += plan.tileCols) {
                 const int64_t cols = right - col < plan.tileCols ? right - col : plan.tileCols;
-                const GlobalTensor<half> start = x[row * plan.cols + col];
+                const GlobalTensor<half> start = x[row % plan.rows * plan.cols + col];
                 if (plan.toL1) {
                     DataCopy(tile, start, Nd2NzParams{1, plan.tileRows, cols, 0, plan.cols, plan.tileRows, 1, 0});
                 } else {

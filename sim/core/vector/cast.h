@@ -32,6 +32,18 @@ void Round(Narrow* dst, const float* src, int64_t count, Prefetcher& prefetcher)
     std::copy_n(src, count % kRepeatLanes, dst);
 }
 
+// A half keeps all but the last 13 bits of a float, or steps of 2^-24 if it is subnormal. What is cut off sets the last
+// bit that stays, so rounding the result again changes nothing.
+C10_ALWAYS_INLINE Vec CutToOddHalf(Vec x) {
+    using Bits = at::vec::Vectorized<int32_t>;
+    const Vec size = x.abs();
+    const Bits bits = at::vec::cast<int32_t>(size), tail(0x1FFF);
+    const Vec normal = at::vec::cast<float>((bits | ((bits & tail) + tail)) & Bits(~0x1FFF));
+    const Vec pairs = size * Vec(0x1p23f), subnormal = (pairs.floor() + pairs.ceil()) * Vec(0x1p-24f);
+    const Vec finite = Vec::blendv(at::vec::clamp_max(normal, Vec(65504.0f)), subnormal, size < Vec(0x1p-14f));
+    return Vec::blendv(x, finite | (x & Vec(-0.0f)), size < Vec(INFINITY));
+}
+
 template <typename To, typename From>
 void Convert(const VectorInstruction& in, Prefetcher& prefetcher) {
     ForEachRun(in, [&](int64_t repeat, int64_t lane, int64_t count) {
@@ -118,6 +130,10 @@ public:
         }
     }
 
+    void MakeOddHalves(int64_t count) {
+        for (float* at = values; at < values + count; at += kWidth) CutToOddHalf(Vec::loadu(at)).store(at);
+    }
+
 private:
     // Leaves int32s in place of the floats. No float equals the largest, whose last seven bits are set apart.
     void Saturate(Element type, int64_t count) {
@@ -140,12 +156,21 @@ void ForEachPiece(const VectorInstruction& in, int64_t most, Visit visit) {
     }
 }
 
+bool IsOddToHalf(const VectorInstruction& in) {
+    return RoundMode{in.mode} == RoundMode::CAST_ODD && in.src0.type == Element::kFloat32 &&
+           in.dst.type == Element::kFloat16;
+}
+
 C10_NOINLINE void CastThroughFloat(const VectorInstruction& in, Prefetcher& prefetcher) {
     Staged staged;
     ForEachPiece(in, in.counted ? Staged::kLanes : LanesPerRepeat(in),
                  [&](int64_t repeat, int64_t lane, int64_t count) {
                      staged.Load(in.src0, repeat, lane, count, prefetcher);
-                     if (!IsInteger(in.src0.type)) staged.MakeWhole(count, RoundMode{in.mode});
+                     if (IsOddToHalf(in)) {
+                         staged.MakeOddHalves(count);
+                     } else if (!IsInteger(in.src0.type)) {
+                         staged.MakeWhole(count, RoundMode{in.mode});
+                     }
                      staged.Store(in.dst, repeat, lane, count, prefetcher);
                  });
 }
@@ -161,13 +186,15 @@ void Cast(const VectorInstruction& in, Prefetcher& prefetcher) {
         if (to == Element::kFloat16) return Convert<c10::Half, float>(in, prefetcher);
         if (to == Element::kBFloat16) return Convert<c10::BFloat16, float>(in, prefetcher);
     }
-    const bool stages = std::max(to, from) < Element::kInt64 && (IsInteger(to) || to == from || nearest);
+    const bool stages =
+        std::max(to, from) < Element::kInt64 && (IsInteger(to) || to == from || nearest || IsOddToHalf(in));
     stages ? CastThroughFloat(in, prefetcher) : CastEachLane(in);
 }
 
 // A float has enough bits that a sum, product, quotient or root of halves comes out as if rounded once.
-C10_NOINLINE void ComputeHalves(const VectorInstruction& in, Prefetcher& prefetcher,
-                                decltype(VectorUnit::compute) compute) {
+C10_NOINLINE void ComputeHalves(VectorInstruction in, Prefetcher& prefetcher, decltype(VectorUnit::compute) compute) {
+    // Select must keep every bit, and widening would quiet a signalling NaN.
+    if (IsSelect(in.op)) in.dst.type = in.src0.type = in.src1.type = Element::kInt16;
     Staged result, first, second;
     const int64_t most = in.counted && !ReusesBits(in) ? Staged::kLanes : LanesPerRepeat(in);
     ForEachPiece(in, most, [&](int64_t repeat, int64_t lane, int64_t count) {

@@ -72,6 +72,34 @@ C10_NOINLINE void GatherMask(const VectorInstruction& in) {
     }
 }
 
+void Gatherb(const VectorInstruction& in) {
+    for (int64_t block = 0; block < in.repeats * kBlocksPerRepeat; ++block) {
+        std::memcpy(&Lane(in.dst, block / kBlocksPerRepeat, block % kBlocksPerRepeat * kBlockLanes),
+                    in.src0.address.at + Data<uint32_t>(in.src1)[block], kBlockBytes);
+    }
+}
+
+template <typename T>
+C10_NOINLINE void TransposeImage(const VectorInstruction& in) {
+    const int64_t rows = in.immediate.integer, cols = in.lanes / rows;
+    for (int64_t i = 0; i < in.lanes; ++i) Data<T>(in.dst)[i] = Data<T>(in.src0)[i % rows * cols + i / rows];
+}
+
+template <typename T>
+C10_NOINLINE void TransDataTo5HD(const VectorInstruction& in) {
+    constexpr int64_t kCols = kBlockBytes / sizeof(T);
+    for (int64_t repeat = 0; repeat < in.repeats; ++repeat) {
+        const int64_t from = repeat * in.src0.repeatStride * kBlockBytes,
+                      to = repeat * in.dst.repeatStride * kBlockBytes;
+        T rows[kListedBlocks * kCols], turned[kListedBlocks * kCols];
+        for (int64_t i = 0; i < kListedBlocks; ++i)
+            std::memcpy(rows + i * kCols, in.blocks[kListedBlocks + i].at + from, kBlockBytes);
+        for (int64_t i = 0; i < kListedBlocks * kCols; ++i)
+            turned[i] = rows[i % kListedBlocks * kCols + i / kListedBlocks];
+        for (int64_t i = 0; i < kListedBlocks; ++i) std::memcpy(in.blocks[i].at + to, turned + i * kCols, kBlockBytes);
+    }
+}
+
 template <typename T>
 void Move(const VectorInstruction& in, Prefetcher& prefetcher) {
     switch (in.op) {
@@ -85,6 +113,12 @@ void Move(const VectorInstruction& in, Prefetcher& prefetcher) {
             return Gather<T>(in);
         case VectorOp::kGatherMask:
             return GatherMask<T>(in);
+        case VectorOp::kGatherb:
+            return Gatherb(in);
+        case VectorOp::kTransposeImage:
+            return TransposeImage<T>(in);
+        case VectorOp::kTransDataTo5HD:
+            return TransDataTo5HD<T>(in);
         default:
             // Transpose's 16 rows are a fractal.
             return kCubeUnit.load({in.dst.address, in.src0.address, 1, 0, 0, true, in.site});

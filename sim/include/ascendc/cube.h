@@ -33,12 +33,30 @@ struct LoadData2DParams {
     uint8_t addrMode = 0;
 };
 
+// For 16 bits, a repeat is one fractal, and dstFracGap has no use.
+struct LoadData2dTransposeParams {
+    mindspeed_sim::Field startIndex = 0;
+    mindspeed_sim::Field repeatTimes = 0;
+    mindspeed_sim::Field srcStride = 0;
+    mindspeed_sim::Field dstGap = 0;
+    mindspeed_sim::Field dstFracGap = 0;
+    uint8_t addrMode = 0;
+};
+
 struct MmadParams {
+    MmadParams() = default;
+    MmadParams(mindspeed_sim::Field rows, mindspeed_sim::Field cols, mindspeed_sim::Field depth, uint8_t unit,
+               bool fromBias, bool fromZero)
+        : m(rows), n(cols), k(depth), unitFlag(unit), cmatrixSource(fromBias), cmatrixInitVal(fromZero) {}
+
     mindspeed_sim::Field m = 0;
     mindspeed_sim::Field n = 0;
     mindspeed_sim::Field k = 0;
     uint8_t unitFlag = 0;
+    bool cmatrixSource = false;
     bool cmatrixInitVal = true;
+    // It concerns float operands only.
+    bool kDirectionAlign = false;
 };
 
 enum class CO2Layout : uint8_t { NZ, ROW_MAJOR };
@@ -51,6 +69,27 @@ inline constexpr FixpipeConfig CFG_NZ{CO2Layout::NZ};
 inline constexpr FixpipeConfig CFG_ROW_MAJOR{CO2Layout::ROW_MAJOR};
 
 struct FixpipeParamsV220 {
+    FixpipeParamsV220() = default;
+    FixpipeParamsV220(mindspeed_sim::Field cols, mindspeed_sim::Field rows, mindspeed_sim::Field srcStep,
+                      mindspeed_sim::Field dstStep, bool relu)
+        : nSize(cols), mSize(rows), srcStride(srcStep), dstStride(dstStep), reluEn(relu) {}
+    FixpipeParamsV220(mindspeed_sim::Field cols, mindspeed_sim::Field rows, mindspeed_sim::Field srcStep,
+                      mindspeed_sim::Field dstStep, bool relu, QuantMode_t cast, int64_t scale,
+                      mindspeed_sim::Field matrices, mindspeed_sim::Field srcMatrixStep,
+                      mindspeed_sim::Field dstMatrixStep, uint8_t unit, bool splits = false)
+        : nSize(cols),
+          mSize(rows),
+          srcStride(srcStep),
+          dstStride(dstStep),
+          quantPre(cast),
+          deqScalar(scale),
+          reluEn(relu),
+          unitFlag(unit),
+          isChannelSplit(splits),
+          ndNum(matrices),
+          srcNdStride(srcMatrixStep),
+          dstNdStride(dstMatrixStep) {}
+
     mindspeed_sim::Field nSize = 0;
     mindspeed_sim::Field mSize = 0;
     mindspeed_sim::Field srcStride = 0;
@@ -60,6 +99,10 @@ struct FixpipeParamsV220 {
     bool reluEn = false;
     uint8_t unitFlag = 0;
     bool isChannelSplit = false;
+    mindspeed_sim::Field ndNum = 1;
+    // From one matrix to the next: in fractals, and in elements.
+    mindspeed_sim::Field srcNdStride = 0;
+    mindspeed_sim::Field dstNdStride = 0;
 };
 
 }  // namespace AscendC
@@ -76,8 +119,7 @@ constexpr void RequireCubeOperand() {
 namespace AscendC {
 
 template <typename T>
-void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Nd2NzParams& params,
-              mindspeed_sim::Site site = mindspeed_sim::Site::Here()) {
+void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Nd2NzParams& params, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
     RequireCubeOperand<T>();
     const bool fits = params.srcNdMatrixStride >= 0 && params.srcNdMatrixStride <= UINT16_MAX &&
@@ -94,7 +136,7 @@ void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Nd2Nz
 
 template <typename T>
 void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2DParams& params,
-              mindspeed_sim::Site site = mindspeed_sim::Site::Here()) {
+              MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
     RequireCubeOperand<T>();
     if (params.addrMode != 0) Fault("LoadData: addrMode is 0 between L1 and L0", site);
@@ -104,12 +146,22 @@ void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadDa
 }
 
 template <typename T>
+void LoadDataWithTranspose(const LocalTensor<T>& dst, const LocalTensor<T>& src,
+                           const LoadData2dTransposeParams& params, MINDSPEED_SIM_SITE) {
+    LoadData(dst, src,
+             LoadData2DParams{params.startIndex, params.repeatTimes, params.srcStride, 0, params.dstGap, true,
+                              params.addrMode},
+             site);
+}
+
+// With m = 1, fm is no row of fractals but k elements one after the other.
+template <typename T>
 void Mmad(const LocalTensor<float>& dst, const LocalTensor<T>& fm, const LocalTensor<T>& filter,
-          const MmadParams& params, mindspeed_sim::Site site = mindspeed_sim::Site::Here()) {
+          const MmadParams& params, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
     RequireCubeOperand<T>();
     if (params.unitFlag == 1 || params.unitFlag > 3) Fault("Mmad: field out of range: unitFlag is 0, 2 or 3", site);
-    if (params.m == 1) Fault("Mmad: with m = 1 the chip reads its left operand as a vector; ask for more rows", site);
+    if (params.cmatrixSource) Fault("Mmad: sim/ has no bias table", site);
     Issue(CubeMultiply{TensorAccess::Address(dst), TensorAccess::Address(fm), TensorAccess::Address(filter),
                        ElementOf<T>(), params.m, params.n, params.k, !params.cmatrixInitVal, UnitFlag{params.unitFlag},
                        site});
@@ -117,7 +169,7 @@ void Mmad(const LocalTensor<float>& dst, const LocalTensor<T>& fm, const LocalTe
 
 template <typename T, typename U, const FixpipeConfig& config = CFG_ROW_MAJOR>
 void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<U>& src, const FixpipeParamsV220& params,
-             mindspeed_sim::Site site = mindspeed_sim::Site::Here()) {
+             MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
     static_assert(std::is_same_v<U, float> && kIsOneOf<T, float, half, bfloat16_t>, "sim/'s results are floats");
     static_assert(config.format == CO2Layout::ROW_MAJOR, "sim/ writes results as rows only");
@@ -125,16 +177,24 @@ void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<U>& src, const Fixpip
     if (params.quantPre != cast) Fault("Fixpipe: illegal cast mode: quantPre does not give the type of dst", site);
     if ((params.unitFlag != 0 && params.unitFlag != 3) || params.isChannelSplit)
         Fault("Fixpipe: sim/ has no channel split, and a unitFlag of 0 or 3 only", site);
-    const bool atomicAdd = CurrentCore().atomicAdd;
-    if (atomicAdd && cast != NoQuant) Fault("Fixpipe: the atomic add is set for float, and dst is not", site);
-    Issue(ResultCopy{TensorAccess::Address(src), TensorAccess::Address(dst), ElementOf<T>(), params.mSize, params.nSize,
-                     params.srcStride, params.dstStride, atomicAdd, UnitFlag{params.unitFlag}, site, params.reluEn});
+    const Atomic atomic = CurrentCore().atomic;
+    if (atomic.IsOn() && (atomic.op != Atomic::Op::kAdd || atomic.type != Element::kFloat32))
+        Fault("Fixpipe: sim/ has no atomic here but the sum of floats", site);
+    if (atomic.IsOn() && cast != NoQuant) Fault("Fixpipe: the atomic add is set for float, and dst is not", site);
+    if (params.ndNum > 1 && (params.srcNdStride > 512 || params.dstNdStride > UINT16_MAX))
+        Fault("Fixpipe: field out of range: srcNdStride takes up to 512, and dstNdStride 65535", site);
+    for (Field matrix = 0; matrix < params.ndNum; ++matrix) {
+        Issue(ResultCopy{TensorAccess::Address(src[matrix * params.srcNdStride * kFractalSide * kFractalSide]),
+                         TensorAccess::Address(dst[matrix * params.dstNdStride]), ElementOf<T>(), params.mSize,
+                         params.nSize, params.srcStride, params.dstStride, atomic.IsOn(), UnitFlag{params.unitFlag},
+                         site, params.reluEn});
+    }
 }
 
 // On this route an A2 writes fractals, whatever the config says.
 template <typename T, typename U, const FixpipeConfig& config = CFG_ROW_MAJOR>
 void Fixpipe(const LocalTensor<T>& dst, const LocalTensor<U>& src, const FixpipeParamsV220& params,
-             mindspeed_sim::Site site = mindspeed_sim::Site::Here()) {
+             MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
     static_assert(std::is_same_v<U, float> && kIsOneOf<T, half, bfloat16_t>, "an A2 writes no floats to L1");
     if (params.quantPre != (std::is_same_v<T, half> ? F322F16 : F322BF16))
@@ -143,22 +203,6 @@ void Fixpipe(const LocalTensor<T>& dst, const LocalTensor<U>& src, const Fixpipe
         Fault("Fixpipe: sim/ writes to L1 with no unit flags or channel split", site);
     Issue(ResultToL1{TensorAccess::Address(dst), TensorAccess::Address(src), ElementOf<T>(), params.mSize, params.nSize,
                      params.dstStride, params.srcStride, site, params.reluEn});
-}
-
-template <typename T>
-void SetAtomicAdd(mindspeed_sim::Site site = mindspeed_sim::Site::Here()) {
-    static_assert(std::is_same_v<T, float>, "sim/ adds atomically in float only");
-    mindspeed_sim::Core& core = mindspeed_sim::CurrentCore();
-    if (!core.IsCube()) Fault("SetAtomicAdd: sim/ adds atomically from the cube core only", site);
-    core.atomicAdd = true;
-}
-
-inline void DisableDmaAtomic() {
-    mindspeed_sim::CurrentCore().atomicAdd = false;
-}
-
-inline void SetAtomicNone() {
-    DisableDmaAtomic();
 }
 
 inline void SetMMRowMajor() {

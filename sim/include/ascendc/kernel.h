@@ -10,6 +10,8 @@
 
 #define __global__
 #define __aicore__
+#define __vector__
+#define __cube__
 #define __gm__
 #define __mix__(cubes, vectors)
 #define __forceinline__ inline
@@ -37,6 +39,11 @@ Tiling ReadTiling(const uint8_t* address) {
 
 }  // namespace mindspeed_sim
 
+// The compiler's own variable. The three cores of a mixed block share it.
+inline constexpr struct {
+    operator int64_t() const { return mindspeed_sim::CurrentCore().block; }
+} block_idx;
+
 namespace AscendC {
 
 // In a mixed launch the vector cores are numbered on their own, two for each block.
@@ -49,6 +56,22 @@ inline int64_t GetBlockIdx() {
 inline int64_t GetBlockNum() {
     return mindspeed_sim::CurrentCore().launch->blocks;
 }
+
+// Which of its block's vector cores this is.
+inline int64_t GetSubBlockIdx() {
+    return ASCEND_IS_AIC ? 0 : mindspeed_sim::CurrentCore().member;
+}
+
+// Clears what an earlier kernel may have left set. A TPipe does it too.
+inline void InitSocState() {
+    mindspeed_sim::Core& core = mindspeed_sim::CurrentCore();
+    core.atomic = {};
+    core.mask = {};
+}
+
+// These two let kernels overlap where a graph compiler has fused them, and else do nothing.
+inline void SetNextTaskStart() {}
+inline void WaitPreTaskEnd() {}
 
 inline GM_ADDR GetUserWorkspace(GM_ADDR workspace) {
     return workspace + mindspeed_sim::kSystemWorkspaceBytes;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <iterator>
 
+#include "ascendc/kernel.h"
 #include "ascendc/sync.h"
 #include "ascendc/tensor.h"
 #include "sim/chip.h"
@@ -23,12 +24,17 @@ struct QueueBuffer {
 
 class MINDSPEED_SIM_API PipeState {
 public:
-    PipeState();
+    PipeState() { Acquire(); }
     ~PipeState();
     PipeState(const PipeState&) = delete;
     PipeState& operator=(const PipeState&) = delete;
 
-    QueueBuffer* Reserve(Buffer buffer, uint32_t count, uint32_t bytes, Site site);
+    // Waits for the buffers that were freed, and forgets all.
+    void Release(Site site);
+    // What a TPipe holds from its start.
+    void Acquire();
+
+    QueueBuffer* Reserve(AscendC::TPosition position, uint32_t count, uint32_t bytes, Site site);
     AscendC::TEventID SpareEventId(AscendC::HardEvent event, Site site) const;
     AscendC::TEventID TakeEventId(AscendC::HardEvent event, Site site);
     void ReturnEventId(AscendC::HardEvent event, AscendC::TEventID id, Site site);
@@ -72,7 +78,44 @@ private:
 
 namespace AscendC {
 
-enum class TPosition : int32_t { GM, A1, A2, B1, B2, C2, CO1, VECIN, VECOUT, VECCALC };
+enum class Hardware : uint8_t { UB, L1, L0A, L0B, L0C };
+
+// Hands out one memory from its start, for a kernel with no TPipe.
+template <Hardware hard = Hardware::UB>
+class LocalMemAllocator {
+public:
+    template <TPosition position, typename T>
+    LocalTensor<T> Alloc(uint32_t tileSize, MINDSPEED_SIM_SITE) {
+        static_assert(mindspeed_sim::BufferAt(position) == mindspeed_sim::BufferAt(kPosition),
+                      "the position lies in another memory");
+        const LocalTensor<T> tensor(position, used_, tileSize, site);
+        const mindspeed_sim::LocalAddress address = mindspeed_sim::TensorAccess::Address(tensor);
+        used_ += address.end - address.at;
+        return tensor;
+    }
+
+    template <TPosition position, typename T, uint32_t tileSize>
+    LocalTensor<T> Alloc(MINDSPEED_SIM_SITE) {
+        return Alloc<position, T>(tileSize, site);
+    }
+
+    template <typename T>
+    LocalTensor<T> Alloc(uint32_t tileSize, MINDSPEED_SIM_SITE) {
+        return Alloc<kPosition, T>(tileSize, site);
+    }
+
+    template <typename T, uint32_t tileSize>
+    LocalTensor<T> Alloc(MINDSPEED_SIM_SITE) {
+        return Alloc<kPosition, T>(tileSize, site);
+    }
+
+private:
+    static constexpr TPosition kPositions[] = {TPosition::VECCALC, TPosition::A1, TPosition::A2, TPosition::B2,
+                                               TPosition::CO1};
+    static constexpr TPosition kPosition = kPositions[static_cast<int>(hard)];
+
+    uint32_t used_ = 0;
+};
 
 template <TPosition position, int32_t depth>
 class TQue {
@@ -116,6 +159,21 @@ public:
         return mindspeed_sim::TensorAccess::View<T>(address_);
     }
 
+    template <typename T>
+    LocalTensor<T> Get(uint32_t len, MINDSPEED_SIM_SITE) {
+        return GetWithOffset<T>(len, 0, site);
+    }
+
+    // `size` counts elements, and bufOffset bytes.
+    template <typename T>
+    LocalTensor<T> GetWithOffset(uint32_t size, uint32_t bufOffset, MINDSPEED_SIM_SITE) {
+        if (bufOffset % mindspeed_sim::kBlockBytes != 0)
+            Fault("misaligned address: bufOffset is no multiple of 32", site);
+        if (mindspeed_sim::TensorAccess::Address(Get<T>()[size]).at + bufOffset > address_.end)
+            Fault("buffer overflow: the tensor is longer than its TBuf", site);
+        return mindspeed_sim::TensorAccess::View<T>({address_.at + bufOffset, address_.end});
+    }
+
 private:
     friend class TPipe;
     mindspeed_sim::LocalAddress address_;
@@ -129,9 +187,26 @@ public:
         TPipe*& current = mindspeed_sim::CurrentCore().pipe;
         if (current != nullptr) Fault("a core has one TPipe at a time", site);
         current = this;
+        InitSocState();
     }
 
-    ~TPipe() { mindspeed_sim::CurrentCore().pipe = nullptr; }
+    ~TPipe() {
+        if (TPipe*& current = mindspeed_sim::CurrentCore().pipe; current == this) current = nullptr;
+    }
+
+    // Ends its life early, once every pipe is idle.
+    void Destroy(Site site = Site::Here()) {
+        state_.Release(site);
+        PipeBarrier<PIPE_ALL>(site);
+        mindspeed_sim::CurrentCore().pipe = nullptr;
+    }
+
+    // Starts handing out memory anew. This waits for freed buffers only, and for no pipe as a whole.
+    void Reset(Site site = Site::Here()) {
+        state_.Release(site);
+        state_.Acquire();
+        InitSocState();
+    }
 
     template <TPosition position, int32_t depth>
     bool InitBuffer(TQue<position, depth>& queue, uint8_t num, uint32_t len, Site site = Site::Here()) {
@@ -141,14 +216,8 @@ public:
 
     template <TPosition position>
     bool InitBuffer(TBuf<position>& buffer, uint32_t len, Site site = Site::Here()) {
-        using mindspeed_sim::Buffer;
         static_assert(position != TPosition::GM && position != TPosition::C2, "sim/ has no buffer at this position");
-        constexpr Buffer where = position == TPosition::A1 || position == TPosition::B1 ? Buffer::kL1
-                                 : position == TPosition::A2                            ? Buffer::kL0A
-                                 : position == TPosition::B2                            ? Buffer::kL0B
-                                 : position == TPosition::CO1                           ? Buffer::kL0C
-                                                                                        : Buffer::kUnified;
-        buffer.address_ = state_.Reserve(where, 1, len, site)->address;
+        buffer.address_ = state_.Reserve(position, 1, len, site)->address;
         return true;
     }
 

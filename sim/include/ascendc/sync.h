@@ -6,6 +6,7 @@
 #include "sim/instruction.h"
 
 enum pipe_t { PIPE_V = 1, PIPE_MTE2, PIPE_MTE3, PIPE_MTE1, PIPE_M, PIPE_FIX, PIPE_ALL };
+enum event_t { EVENT_ID0, EVENT_ID1, EVENT_ID2, EVENT_ID3, EVENT_ID4, EVENT_ID5, EVENT_ID6, EVENT_ID7 };
 
 namespace AscendC {
 
@@ -23,6 +24,7 @@ enum class HardEvent : uint8_t {
     MTE2_V = 021,
     MTE2_MTE3 = 023,
     MTE2_MTE1 = 024,
+    MTE2_M = 025,
     MTE3_S = 030,
     MTE3_V = 031,
     MTE3_MTE2 = 032,
@@ -30,6 +32,7 @@ enum class HardEvent : uint8_t {
     MTE1_M = 045,
     MTE2_FIX = 026,
     MTE1_FIX = 046,
+    M_MTE2 = 052,
     M_MTE1 = 054,
     M_FIX = 056,
     FIX_MTE2 = 062,

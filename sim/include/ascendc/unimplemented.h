@@ -12,18 +12,7 @@ namespace AscendC {
 template <typename T, typename U>
 using IsSameType = std::is_same<T, U>;
 
-struct DataCopyParams {
-    DataCopyParams();
-    DataCopyParams(uint16_t count, uint16_t len, uint16_t srcGap, uint16_t dstGap);
-    uint16_t blockCount, blockLen, srcStride, dstStride;
-};
-
 using LoadData2dParams = LoadData2DParams;
-
-struct LoadData2dTransposeParams {
-    LoadData2dTransposeParams();
-    uint16_t startIndex, repeatTimes, srcStride, dstGap, dstFracGap, addrMode;
-};
 
 template <typename T>
 struct LoadData3DParamsV2 {
@@ -42,12 +31,8 @@ struct IsResetLoad3dConfig {
 
 enum class FmatrixMode : uint8_t { FMATRIX_LEFT, FMATRIX_RIGHT };
 
-template <typename T>
-void DataCopy(const LocalTensor<T>&, const GlobalTensor<T>&, const DataCopyParams&);
 template <typename T, const IsResetLoad3dConfig&>
 void LoadData(const LocalTensor<T>&, const LocalTensor<T>&, const LoadData3DParamsV2<T>&);
-template <typename T>
-void LoadDataWithTranspose(const LocalTensor<T>&, const LocalTensor<T>&, const LoadData2dTransposeParams&);
 template <typename T, typename U>
 void LoadDataWithSparse(const LocalTensor<T>&, const LocalTensor<T>&, const LocalTensor<U>&, const LoadData2dParams&);
 template <typename T, bool>

@@ -7,5 +7,5 @@
 #include "ascendc/vector/move.h"
 #include "ascendc/vector/reduce.h"
 #include "ascendc/vector/sort.h"
-
-#undef MINDSPEED_SIM_SITE
+#include "ascendc/vector/total.h"
+#include "ascendc/vector/transpose.h"

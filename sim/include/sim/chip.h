@@ -12,6 +12,10 @@ constexpr uint32_t kUnifiedBufferBytes = 192 * 1024;
 constexpr uint32_t kSystemWorkspaceBytes = 16 * 1024 * 1024;
 constexpr uint32_t kReservedBufferBytes = 256;
 
+// The vector unit's registers that hold results. They lie after the unified buffer, so checked mode follows them too.
+enum Register : uint32_t { kCompareBits = kUnifiedBufferBytes, kRepeatSums = kCompareBits + 32 };
+constexpr uint32_t kVectorBufferBytes = kUnifiedBufferBytes + 4096;
+
 // A vector core has the first of these. A cube core has the others, which sim/ lays one after another.
 enum class Buffer : uint8_t { kUnified, kL1, kL0A, kL0B, kL0C };
 

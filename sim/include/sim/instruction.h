@@ -83,6 +83,13 @@ struct CopyInstruction {
     Field localPitch;
     Field globalPitch;
     Site site;
+    // DataCopy's, which cannot stop inside a block.
+    bool wholeBlocks = false;
+    // Bytes on each side of a run in the buffer.
+    uint8_t leftPadding = 0;
+    uint8_t rightPadding = 0;
+
+    bool IsPadded() const { return (leftPadding | rightPadding) != 0; }
 };
 
 struct SyncInstruction {
@@ -101,6 +108,13 @@ struct CrossCoreInstruction {
     Site site;
 };
 
+// Between blocks, from the scalar unit. A wait takes one of the posts that sets have left in its mailbox.
+struct BlockSignal {
+    bool set;
+    uint32_t mailbox;
+    Site site;
+};
+
 // One element read or written by the scalar unit.
 struct ScalarInstruction {
     bool write;
@@ -109,11 +123,13 @@ struct ScalarInstruction {
     void* value;
     uint32_t bytes;
     Site site;
+    bool uncached = false;
 };
 
 MINDSPEED_SIM_API void Issue(const CopyInstruction& instruction);
 MINDSPEED_SIM_API void Issue(const SyncInstruction& instruction);
 MINDSPEED_SIM_API void Issue(const CrossCoreInstruction& instruction);
+MINDSPEED_SIM_API void Issue(const BlockSignal& instruction);
 MINDSPEED_SIM_API void Issue(const ScalarInstruction& instruction);
 
 // Stops the launch. The message gains the kernel, the core and the site.

@@ -3,9 +3,11 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <vector>
 
-#include "sim/api.h"
+#include "sim/chip.h"
+#include "sim/instruction.h"
 
 namespace AscendC {
 class TPipe;
@@ -48,7 +50,15 @@ constexpr uint32_t kGroupVectorCores = 2;
 constexpr uint32_t kCubeMember = kGroupVectorCores;
 constexpr uint32_t kGroupCores = kGroupVectorCores + 1;
 
+class Blocks;
 class Group;
+
+struct Atomic {
+    enum class Op : uint8_t { kNone, kAdd, kMax, kMin } op = Op::kNone;
+    Element type = Element::kFloat32;
+
+    bool IsOn() const { return op != Op::kNone; }
+};
 
 struct MaskRegister {
     int64_t lanes = 128;
@@ -65,17 +75,27 @@ struct Core {
     // A core has one of the two.
     uint8_t* unifiedBuffer;
     uint8_t* cubeBuffers;
+    Blocks* blocks = nullptr;
     Group* group = nullptr;
     AscendC::TPipe* pipe = nullptr;
-    bool atomicAdd = false;
+    Atomic atomic = {};
     // Whether the cube finishes a product row by row, and not column by column.
     bool rowMajor = false;
     int32_t allocatedEventIds = 0;
     MaskRegister mask = {};
+    std::optional<uint32_t> padValue = {};
+    // Of the last ReduceSum by count.
+    float sum = 0;
+    uint32_t uncachedReads = 0;
 
     bool IsCube() const { return member == kCubeMember; }
 };
 
 MINDSPEED_SIM_API Core& CurrentCore();
+
+inline LocalAddress RegisterAddress(Register offset) {
+    uint8_t* const memory = CurrentCore().unifiedBuffer;
+    return {memory + offset, memory + kVectorBufferBytes};
+}
 
 }  // namespace mindspeed_sim

@@ -75,7 +75,11 @@ enum class VectorOp : uint8_t {
     kSort32,
     kMrgSort,
     kGatherMask,
+    kGatherb,
+    kGetCmpMask,
     kTranspose,
+    kTransposeImage,
+    kTransDataTo5HD,
 };
 
 constexpr bool IsBinary(VectorOp op) {
@@ -134,10 +138,14 @@ inline bool AreAlikeAndAdjacent(const SortedList* lists) {
     return true;
 }
 
+// How many sources TransDataTo5HD has, and how many destinations.
+constexpr int64_t kListedBlocks = 16;
+
 // In place of an instruction's lanes: those that the mask register holds.
 constexpr Field kLanesOfRegister = INT64_MIN;
 
-// A half's scalar is widened, except for Duplicate. GatherMask's is how many lanes it keeps.
+// A half's scalar is widened, except for Duplicate. GatherMask's is how many lanes it keeps, and an image's how
+// many rows its source has.
 union Immediate {
     float real;
     int32_t integer;
@@ -161,6 +169,8 @@ struct VectorInstruction {
     LocalAddress bits = {};
     // MrgSort's four sources.
     const SortedList* lists = nullptr;
+    // TransDataTo5HD's destinations, and then its sources.
+    const LocalAddress* blocks = nullptr;
     // Whether the chip runs this as more repeats of the instruction before it.
     bool continues = false;
 };

@@ -30,6 +30,14 @@ void IssueSelect(VectorInstruction select, const AscendC::LocalTensor<U>& bits, 
     Issue(select);
 }
 
+// Select only moves its scalar, so a half travels as the number that its bits spell as an int16.
+template <typename T>
+Immediate ChoiceOf(T scalar) {
+    int16_t bits;
+    __builtin_memcpy(&bits, &scalar, sizeof(bits));
+    return ImmediateOf<float>(std::is_same_v<T, half> ? bits : float{scalar});
+}
+
 }  // namespace mindspeed_sim
 
 namespace AscendC {
@@ -72,6 +80,25 @@ void Compares(const LocalTensor<uint8_t>& dst, const LocalTensor<T>& src, T scal
                     mode);
 }
 
+// One repeat, into a register.
+template <typename T>
+void Compare(const LocalTensor<T>& src0, const LocalTensor<T>& src1, CMPMODE mode, mindspeed_sim::Mask mask,
+             const BinaryRepeatParams& strides, MINDSPEED_SIM_SITE) {
+    using namespace mindspeed_sim;
+    RequireType<T, float, half>();
+    const LocalAddress bits = RegisterAddress(kCompareBits);
+    __builtin_memset(bits.at, 0, kBlockBytes);
+    Compare(TensorAccess::View<uint8_t>(bits), src0, src1, mode, mask, 1, strides, site);
+}
+
+// Stores the 128 bits of that register.
+template <typename T>
+void GetCmpMask(const LocalTensor<T>& dst, MINDSPEED_SIM_SITE) {
+    using namespace mindspeed_sim;
+    IssueCounted(VectorOp::kGetCmpMask, 16, OperandOf(dst.template ReinterpretCast<uint8_t>()),
+                 {RegisterAddress(kCompareBits), Element::kUInt8}, {}, {}, site);
+}
+
 // dst is src0 where the bit is set, and src1 elsewhere. Each repeat uses a bit for each of its lanes, whatever the
 // mask. With VSEL_CMPMASK_SPR, all repeats use the bits of the first.
 template <typename T, typename U>
@@ -95,9 +122,8 @@ template <typename T, typename U>
 void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTensor<T>& src0, T src1, SELMODE mode,
             uint32_t count, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
-    IssueSelect<T>(
-        Counted(VectorOp::kSelectScalar, count, OperandOf(dst), OperandOf(src0), {}, ImmediateOf(src1), site), bits,
-        mode);
+    IssueSelect<T>(Counted(VectorOp::kSelectScalar, count, OperandOf(dst), OperandOf(src0), {}, ChoiceOf(src1), site),
+                   bits, mode);
 }
 
 template <typename T, typename U>
@@ -108,7 +134,7 @@ void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTe
     const UnaryRepeatParams used(strides.dstBlkStride, strides.src0BlkStride, strides.dstRepStride,
                                  strides.src0RepStride);
     IssueSelect<T>(
-        Strided(VectorOp::kSelectScalar, mask.Lanes<true>(site), repeatTime, dst, src0, used, ImmediateOf(src1), site),
+        Strided(VectorOp::kSelectScalar, mask.Lanes<true>(site), repeatTime, dst, src0, used, ChoiceOf(src1), site),
         bits, mode);
 }
 

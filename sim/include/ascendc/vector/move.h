@@ -17,6 +17,10 @@ struct CopyRepeatParams {
     mindspeed_sim::Field srcRepeatSize = 8;
 };
 
+struct GatherRepeatParams : BrcbRepeatParams {
+    using BrcbRepeatParams::BrcbRepeatParams;
+};
+
 struct GatherMaskParams {
     GatherMaskParams() = default;
     GatherMaskParams(mindspeed_sim::Field src0Blk, mindspeed_sim::Field repeats, mindspeed_sim::Field src0Rep,
@@ -144,12 +148,15 @@ void GatherMask(const LocalTensor<T>& dst, const LocalTensor<T>& src0, uint8_t s
     rsvdCnt = IssueGatherMask(dst, src0, src1Pattern, {}, reduceMode, mask, params, site);
 }
 
-// Of 16 rows of 16 elements. dst may be src.
+// Fills each block of dst from src, at the byte offset that `offset` gives for it.
 template <typename T>
-void Transpose(const LocalTensor<T>& dst, const LocalTensor<T>& src, MINDSPEED_SIM_SITE) {
+void Gatherb(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<uint32_t>& offset,
+             mindspeed_sim::Field repeatTime, const GatherRepeatParams& strides, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
-    RequireType<T, half, int16_t, uint16_t>();
-    IssueCounted(VectorOp::kTranspose, 256, OperandOf(dst), OperandOf(src), {}, {}, site);
+    RequireType<T, uint16_t, uint32_t>();
+    Issue(VectorInstruction{VectorOp::kGatherb, false, kRepeatBytes / sizeof(T), repeatTime,
+                            OperandOf(dst, strides.dstBlkStride == 0 ? 1 : strides.dstBlkStride, strides.dstRepStride),
+                            OperandOf(src), OperandOf(offset), Immediate{}, site});
 }
 
 }  // namespace AscendC

@@ -8,8 +8,6 @@
 #include "ascendc/vector/mask.h"
 #include "sim/vector_instruction.h"
 
-#define MINDSPEED_SIM_SITE mindspeed_sim::Site site = mindspeed_sim::Site::Here()
-
 namespace AscendC {
 
 struct UnaryRepeatParams {
