@@ -47,7 +47,9 @@ class Costs(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, before = func.overloadpacket.__name__, self.profile.estimated_us
-        result = func(*args, **(kwargs or {}))
+        # On a CPU without bf16 instructions, PyTorch's own bf16 products would take most of the run.
+        is_product = func is torch.ops.aten.mm.default
+        result = func(*(x.float() for x in args)).to(args[0].dtype) if is_product else func(*args, **(kwargs or {}))
         if func.is_view or name in FREE:
             return result
         if func.namespace == "mindspeed_ops":
