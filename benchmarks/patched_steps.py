@@ -1,8 +1,7 @@
 """Times a training step of each family that patch_transformers knows, patched and unpatched, on the host.
 
-Both models have one type and one thread, and the time is the process's own. In float32 the cube's operators run their
-PyTorch references. In bfloat16 every operator is a kernel, but on a CPU without bf16 instructions PyTorch's products
-are slow, which flatters ours.
+Both models have one type and one thread, and the time is the process's own. In bfloat16 every operator is a kernel.
+In float32 the cube's operators run their PyTorch references, and the loss is not fused.
 """
 
 from __future__ import annotations
@@ -77,6 +76,29 @@ def build(family: str, dtype: torch.dtype) -> Any:
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
+def _product(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
+    out = a.new_empty(a.shape[0], b.shape[1]) if out is None else out.resize_(a.shape[0], b.shape[1])
+    wide = b.float()
+    # A few rows at a time, so that the wide copies do not set the step's peak memory.
+    for rows, results in zip(a.split(256), out.split(256), strict=True):
+        results.copy_(torch.addmm(wide.new_empty(()), rows.float(), wide, beta=0))
+    return out
+
+
+def multiply_in_float32() -> torch.library.Library:
+    """For as long as the result lives, and for both models alike.
+
+    Without bf16 instructions, PyTorch's own bf16 products are up to 40 times as slow. They would hide all other work,
+    and flatter each of our operators that has a product in it.
+    """
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl("mm", _product, "CPU")
+        library.impl("mm.out", _product, "CPU")
+    return library
+
+
 def step(model: Any, ids: Tensor) -> list[Tensor]:
     loss = model(input_ids=ids, labels=ids, use_cache=False).loss
     loss.backward()
@@ -87,7 +109,7 @@ def step(model: Any, ids: Tensor) -> list[Tensor]:
 def row(name: str, plain: Any, tokens: int, rounds: int) -> list[str]:
     ours, ids = copy.deepcopy(plain.train()), torch.randint(SIZES["vocab_size"], (1, tokens))
     steps = [functools.partial(step, model, ids) for model in (ours, plain)]
-    with mindspeed_ops.patch_transformers(ours, linear_cross_entropy=True):
+    with mindspeed_ops.patch_transformers(ours, linear_cross_entropy=plain.dtype == torch.bfloat16):
         # This also warms both up.
         peaks = [measure.peak_bytes(each, "cpu") / 2**20 for each in steps]
         times, losses = [], []
@@ -107,7 +129,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--family", action="append", default=[], choices=list(FAMILIES), help="default: all")
     parser.add_argument("--pretrained", action="append", default=[], help="a name on the hub, or a folder")
-    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
+    parser.add_argument("--own-products", action="store_true", help="leave PyTorch's bf16 matrix products as they are")
     parser.add_argument("--tokens", type=int, default=256, help="for a family; a pretrained model gets 1024")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--publish", action="store_true", help="time every family, and write the table into the docs")
@@ -120,6 +143,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", ".* runs its PyTorch reference")
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    _library = multiply_in_float32() if dtype == torch.bfloat16 and not options.own_products else None
 
     every_family = options.publish or not (options.family or options.pretrained)
     table = Table("model", "tokens", "patched, ms", "unpatched, ms", "speed-up", "patched peak, MiB", "unpatched, MiB")
