@@ -1,6 +1,7 @@
 """Every row of the table of patch_transformers, held to the unpatched model."""
 
 import copy
+import pickle
 import sys
 
 import pytest
@@ -194,3 +195,37 @@ def test_a_copy_with_gradient_checkpointing_runs_each_layer_twice(family):
         got = gradients(twin, twin(input_ids=ids, labels=ids).loss)
     assert kernels["clipped_swiglu_forward"] == 2 * once["clipped_swiglu_forward"]
     assert_near(got, expected[1:], 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_a_pickle_and_an_offloaded_model_run_the_same_kernels(family):
+    accelerate = pytest.importorskip("accelerate")
+    model, ids = build(family).eval(), tokens(1, 20)
+    offloaded = accelerate.cpu_offload(copy.deepcopy(model), torch.device(DEVICE))
+
+    def results(model):
+        with counting() as kernels:
+            logits = model(ids, use_cache=False).logits
+        return logits, kernels
+
+    with patch_transformers(model, **HALF):
+        pickled = pickle.dumps(model)
+        expected, wanted = results(model)
+    with patch_transformers(offloaded, **HALF):
+        for logits, kernels in map(results, (pickle.loads(pickled), offloaded)):
+            assert kernels == wanted
+            assert torch.equal(logits, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.compiler
+@pytest.mark.skipif(CACHE != "cache", reason="the model code of 5.2 branches on a tensor")
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "kimi_linear", "deepseek_v4", "glm5_next"])
+def test_a_training_step_compiles_to_one_graph(family):
+    model, ids = build(family).train(), tokens(2, 20)
+    with patch_transformers(model, linear_cross_entropy=True, attention=True, **HALF):
+        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+        losses = [run(input_ids=ids, labels=ids, use_cache=False).loss for run in (compiled, model)]
+        assert_near(*(with_scales_joined([loss, *gradients(model, loss)]) for loss in losses), 1e-3)

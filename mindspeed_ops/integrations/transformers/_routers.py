@@ -87,7 +87,7 @@ class GroupedRouter(_Router):
 
     def apply(self, part: Part) -> str | None:
         # In transformers 5.2 it only projects, and its block chooses.
-        return super().apply(part) if hasattr(part.module, "top_k") else None
+        return super().apply(part) if hasattr(part.module, "num_group") else None
 
 
 def _choose_in_groups(operator: Any, settings: Any, logits: Tensor, bias: Tensor, groups: int) -> tuple[Tensor, Tensor]:
