@@ -86,7 +86,7 @@ def _product(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
 
 
 def multiply_in_float32() -> torch.library.Library:
-    """For as long as the result lives, and for both models alike.
+    """Makes `torch.mm` do so for as long as the result lives, for both models alike.
 
     Without bf16 instructions, PyTorch's own bf16 products are up to 40 times as slow. They would hide all other work,
     and flatter each of our operators that has a product in it.

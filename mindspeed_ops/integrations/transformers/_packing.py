@@ -38,7 +38,7 @@ def _starts(changes: Tensor) -> Tensor:
     return torch.cat([changes.new_ones(changes.shape[0], 1), changes], dim=1).flatten()
 
 
-def _padded_offsets(starts: Tensor) -> Tensor:
+def padded_offsets(starts: Tensor) -> Tensor:
     """cu_seqlens that end with empty sequences, so that nothing waits for the device to count them."""
     # A search or a sum of int64 would run on the chip's AI CPU.
     tokens = starts.shape[0]
@@ -63,7 +63,7 @@ def offsets_in(keywords: dict[str, Any], tokens: Tensor) -> Tensor | None:
         return packing
     if packing.shape != tokens.shape[:2]:
         raise ValueError(f"seq_idx must have shape {list(tokens.shape[:2])}, got {list(packing.shape)}")
-    return _padded_offsets(_starts(packing[:, 1:] != packing[:, :-1]))
+    return padded_offsets(_starts(packing[:, 1:] != packing[:, :-1]))
 
 
 def _restarts(positions: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ def _offsets_from_positions(model: Any, call: dict[str, Any], tokens: Tensor, ca
         asked = call.get("use_cache")
         use_cache = model.config.use_cache and not model.training if asked is None else asked
         if can_pack and padding is None and not use_cache:
-            return _padded_offsets(_starts(restarts))
+            return padded_offsets(_starts(restarts))
         torch._assert_async(~restarts.any(), "position_ids restart: pass use_cache=False and no attention_mask")
         return None
     # transformers waits for the device here too, when it makes the mask.
