@@ -86,6 +86,6 @@ got, wanted = (
     for loss, each in zip(losses, (model, expected), strict=True)
 )
 assert_near(got, wanted, 1e-3)
-assert kernels["norm_forward"] == 20 and all(isinstance(model.get_submodule(name).weight, DTensor) for name in norms)
+assert kernels["norm_forward"] == 16 and all(isinstance(model.get_submodule(name).weight, DTensor) for name in norms)
 print("the model runs under sequence parallelism")
 distributed.destroy_process_group()
