@@ -64,9 +64,9 @@ def disagreement(results: list[torch.Tensor], expected: list[torch.Tensor], tole
         if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
             return f"result {index} is {got.dtype} {list(got.shape)}, and not {wanted.dtype} {list(wanted.shape)}"
         # An infinity has no size, and must simply be met.
-        is_infinite = wanted.isinf()
-        difference = torch.where(is_infinite, got.cpu() != wanted, got.cpu().double() - wanted.double())
-        error = float(difference.norm() / torch.where(is_infinite, 1, wanted.double()).norm())
+        ours, theirs = got.cpu().double(), wanted.double()
+        difference = torch.where(theirs.isinf(), ours != theirs, ours - theirs)
+        error = float(difference.norm() / torch.where(theirs.isinf(), 1, theirs).norm())
         allowed = max(torch.finfo(got.dtype).eps, 1e-5, tolerance) if got.is_floating_point() else 0
         if not error <= allowed:
             return f"result {index} differs from the reference by {error:.2g} of its size"

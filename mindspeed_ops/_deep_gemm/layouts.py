@@ -6,12 +6,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from .. import _checks as check
 from .._tensors import type_names
 from ..ops._fp8 import SCALE_TYPES, check_scales, depth_per_word
-from ..reference.fp8_cast import BLOCK, ceil_div
+from ..reference.fp8_cast import BLOCK, ceil_div, extend
 
 
 def align(x: int, y: int) -> int:
@@ -44,7 +43,7 @@ def get_mn_major_tma_aligned_tensor(a: Tensor) -> Tensor:
 
 
 def _pack(scales: Tensor) -> Tensor:
-    exponents = F.pad(scales.view(torch.int32) >> 23, (0, -scales.shape[-1] % 4)).to(torch.uint8)
+    exponents = extend(scales.view(torch.int32) >> 23, -1, -scales.shape[-1] % 4).to(torch.uint8)
     return exponents.contiguous().view(-1, 4).view(torch.int32).view(*scales.shape[:-1], ceil_div(scales.shape[-1], 4))
 
 

@@ -7,13 +7,19 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 BLOCK = 128
 
 
 def ceil_div(x: int, y: int) -> int:
     return (x + y - 1) // y
+
+
+def extend(x: Tensor, dim: int, count: int, value: float = 0) -> Tensor:
+    """`F.pad` at the end of one dimension. In torch 2.7 that refuses to add nothing to an empty tensor."""
+    shape = list(x.shape)
+    shape[dim] = count
+    return torch.cat([x, x.new_full(shape, value)], dim)
 
 
 def ceil_to_ue8m0(x: Tensor) -> Tensor:
@@ -40,7 +46,7 @@ def cast(x: Tensor, tile_rows: int, tile_cols: int, use_ue8m0: bool) -> tuple[Te
     """Gives the values as bytes. A tile with no columns is a whole row."""
     (rows, cols), tile_cols = x.shape, tile_cols or max(x.shape[1], 1)
     down, across = ceil_div(rows, tile_rows), ceil_div(cols, tile_cols)
-    padded = F.pad(x.detach().float(), (0, across * tile_cols - cols, 0, down * tile_rows - rows))
+    padded = extend(extend(x.detach().float(), 0, down * tile_rows - rows), 1, across * tile_cols - cols)
     tiles = padded.reshape(down, tile_rows, across, tile_cols)
     largest = tiles.abs().amax((1, 3), keepdim=True).clamp(min=1e-4)
     # Some devices would multiply by the inverse of a Python number.

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ._ids import readable
 from ._precision import no_autocast, wide
-from .fp8_cast import decode
+from .fp8_cast import decode, extend
 
 PAGE = 64
 
@@ -37,7 +36,7 @@ def fp8_mqa_logits(
     keys = torch.arange(max_seqlen_k or count, device=q.device)
     if max_seqlen_k:
         keys = keys + starts
-        logits = F.pad(logits, (0, max_seqlen_k)).gather(1, keys)
+        logits = extend(logits, 1, max_seqlen_k).gather(1, keys)
     return logits.masked_fill((keys < starts) | (keys >= ends), -torch.inf)
 
 
@@ -75,4 +74,4 @@ def fp8_paged_mqa_logits(
     later = torch.arange(queries - 1, -1, -1, device=q.device) if lengths.shape[1] == 1 else 0
     unseen = torch.arange(used * PAGE, device=q.device) >= (lengths - later)[..., None]
     logits = logits.masked_fill(unseen, -torch.inf).flatten(0, 1)
-    return F.pad(logits, (0, max_context_len - used * PAGE), value=-torch.inf)
+    return extend(logits[:, :max_context_len], 1, max(max_context_len - used * PAGE, 0), -torch.inf)

@@ -22,7 +22,8 @@ def by_pytorch(x, amax, use_ue8m0):
 
 def tiled_by_pytorch(x, tile, use_ue8m0):
     (m, k), (down, across) = x.shape, (-(-size // side) for size, side in zip(x.shape, tile, strict=True))
-    tiles = F.pad(x.float(), (0, -k % tile[1], 0, -m % tile[0])).view(down, tile[0], across, tile[1])
+    tiles = torch.zeros(down, tile[0], across, tile[1])
+    tiles.view(down * tile[0], across * tile[1])[:m, :k] = x
     values, scales = by_pytorch(tiles, tiles.abs().amax((1, 3), keepdim=True), use_ue8m0)
     return values.view(down * tile[0], across * tile[1])[:m, :k], scales.view(down, across)
 
