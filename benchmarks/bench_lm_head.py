@@ -35,7 +35,7 @@ def estimate(tokens: int, width: int, classes: int, goal: float) -> Estimate:
         f"{tokens}x{width}x{classes}",
         step,
         lambda: [*ones((tokens, width), (classes, width)), labels(tokens, classes)],
-        Work(moved, goal, flops=6 * tokens * width * classes, most_traffic=4.7),
+        Work(moved, goal, flops=6 * tokens * width * classes, most_traffic=5.3),
         slow=True,
     )
 

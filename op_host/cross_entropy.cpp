@@ -73,7 +73,7 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
     if (isLong) {
         // LongRows takes 180 KiB at most.
         const uint32_t cols = kStripBytes / (isFloat ? 4 : 2);
-        tiling.tile = {1, cols, cols, 2};
+        tiling.tile = {1, cols, cols, tiling.gradientType == kAbsent ? 2u : 1u};
     } else {
         BufferPlan buffers = BufferPlan(platform).Read(tiling.logitsType).Tiles(1).PerRow(kRepeatFloats);
         buffers.Floats(kLossBatchFloats + kHalfRowFloats + kBatchRows * (kBlockFloats + 2));

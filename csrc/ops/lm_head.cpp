@@ -5,7 +5,8 @@
 // them. A loss for each token cannot, so its backward makes the logits again.
 //
 // With `defer`, the forward keeps the logits' gradient of all the tokens, and returns that as `dweight_of_sum`. The
-// backward makes both gradients from it in one launch, already scaled and rounded.
+// backward makes the weight's gradient from it in one product, already scaled and rounded. The backward of a scalar
+// loss never reads the weight, which FSDP or an offloader may have freed by then.
 #include <ATen/ops/empty.h>
 
 #include "cross_entropy.h"
@@ -38,8 +39,8 @@ void CheckChunkSize(const c10::SymInt& chunkSize) {
 struct Gradients {
     Tensor hidden;
     Tensor weight;
-    // Whether `weight` takes the logits' gradient of all the tokens, and no product is made of it.
-    bool areDeferred = false;
+    // Whether `weight` takes the logits' gradient of all the tokens, in place of its own.
+    bool defersWeight = false;
     double constant = 0;
     OptionalTensor ofTokens = {};
     OptionalTensor upstream = {};
@@ -56,7 +57,7 @@ void Sweep(const Head& head, const Losses& losses, const Gradients& gradients) {
     const OptionalTensor ofTokens = Flat(gradients.ofTokens);
     const bool forHidden = gradients.hidden.numel() > 0, forWeight = gradients.weight.numel() > 0;
     const Tensor allLogits = Output(hidden, {chunk, classes}, at::kFloat);
-    const bool defers = gradients.areDeferred;
+    const bool defers = gradients.defersWeight;
     const Tensor allDlogits =
         defers ? gradients.weight : Output(hidden, {chunk, classes}, type, forHidden || forWeight);
     const Tensor dhidden = gradients.hidden.view({forHidden ? tokens : 0, width});
@@ -92,6 +93,7 @@ void Sweep(const Head& head, const Losses& losses, const Gradients& gradients) {
         gemm::Run(kOp, {{dlogits, weight, forHidden ? own(dhidden) : dhidden},
                         {dlogits.t(), own(hidden), gradients.weight, earlier}});
     }
+    if (defers) gemm::Run(kOp, {{allDlogits, weight, dhidden}});
     vocabulary.SumInPlace(gradients.hidden);
 }
 
@@ -103,59 +105,50 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> Forward(const Tensor& hidden,
     CheckChunkSize(chunkSize);
     const Losses losses(kOp, hidden, labels, reduction);
     const bool needsHeadroom = hidden.scalar_type() == at::kHalf && (forHidden || forWeight);
-    const bool defers = defer && (forHidden || forWeight);
-    const Gradients sums{Output(hidden, hidden.sym_sizes(), at::kFloat, forHidden && !defers),
+    const bool defers = defer && forWeight;
+    const Gradients sums{Output(hidden, hidden.sym_sizes(), at::kFloat, forHidden),
                          defers ? Output(hidden, {labels.sym_numel(), weight.sym_size(0)}, hidden.scalar_type())
                                 : Output(hidden, weight.sym_sizes(), at::kFloat, forWeight),
                          defers, needsHeadroom ? kHalfHeadroom : 1};
     if (!hidden.is_meta()) {
         const Vocabulary vocabulary(kOp, weight.size(0), rank, ranks, group);
         Sweep({hidden, weight, labels, ignoreIndex, chunkSize.expect_int(), vocabulary}, losses, sums);
-        if (needsHeadroom && !defers) {
-            for (const Tensor& sum : {sums.hidden, sums.weight}) sum.mul_(1 / kHalfHeadroom);
-        }
+        if (needsHeadroom) sums.hidden.mul_(1 / kHalfHeadroom);
+        if (needsHeadroom && !defers) sums.weight.mul_(1 / kHalfHeadroom);
         losses.Reduce(std::nullopt);
     }
     return {losses.total, losses.each, losses.divisor, sums.hidden, sums.weight};
 }
 
 // From the `dlogits` that a forward has kept.
-void MultiplyDeferred(const Head& head, const Tensor& dlogits, const Gradients& gradients) {
-    const Tensor hidden = Rows(head.hidden), dense = Dense(dlogits);
-    const bool forHidden = gradients.hidden.numel() > 0, isHalf = hidden.scalar_type() == at::kHalf;
-    const Tensor weight = forHidden ? Dense(head.weight).to(hidden.scalar_type()) : head.weight;
-    const Tensor divisor = isHalf ? gradients.divisor->clone().mul_(kHalfHeadroom) : *gradients.divisor;
-    const auto scaled = [&](gemm::Gemm product) {
-        product.multiplier = Flat(gradients.upstream);
-        product.divisor = Flat(divisor);
-        return product;
-    };
-    gemm::Run(kOp, {scaled({dense, weight, forHidden ? Rows(gradients.hidden) : gradients.hidden}),
-                    scaled({dense.t(), hidden, gradients.weight})});
-    head.vocabulary.SumInPlace(gradients.hidden);
+Tensor WeightGradient(const Tensor& hidden, const Tensor& dlogits, const Tensor& upstream, const Tensor& divisor,
+                      at::ScalarType type) {
+    constexpr const char* op = "linear_cross_entropy_weight_backward";
+    TORCH_CHECK_VALUE(type == hidden.scalar_type() || type == at::kFloat, op,
+                      ": dtype must be float32 or that of hidden, got ", type);
+    const Tensor dweight = Output(hidden, {dlogits.sym_size(1), hidden.sym_size(-1)}, type);
+    if (hidden.is_meta()) return dweight;
+    gemm::Gemm product{Dense(dlogits).t(), Rows(hidden), dweight};
+    TORCH_CHECK_VALUE(dlogits.size(0) == product.b.size(0), op, ": dlogits must have ", product.b.size(0),
+                      " rows, got ", dlogits.size(0));
+    product.multiplier = Flat(upstream);
+    product.divisor = Flat(hidden.scalar_type() == at::kHalf ? divisor.clone().mul_(kHalfHeadroom) : divisor);
+    gemm::Run(kOp, {product});
+    return dweight;
 }
 
-std::tuple<Tensor, Tensor> BackwardPass(const Tensor& hidden, const Tensor& weight, const Tensor& labels,
-                                        const OptionalTensor& dlosses, const OptionalTensor& upstream,
-                                        const OptionalTensor& divisor, int64_t ignoreIndex, c10::SymInt chunkSize,
-                                        bool forHidden, bool forWeight, GroupName group, int64_t rank, int64_t ranks,
-                                        const OptionalTensor& dlogits) {
+std::tuple<Tensor, Tensor> Recompute(const Tensor& hidden, const Tensor& weight, const Tensor& labels,
+                                     const OptionalTensor& dlosses, const OptionalTensor& upstream,
+                                     const OptionalTensor& divisor, int64_t ignoreIndex, c10::SymInt chunkSize,
+                                     bool forHidden, bool forWeight, GroupName group, int64_t rank, int64_t ranks) {
     CheckChunkSize(chunkSize);
-    if (dlogits) {
-        constexpr const char* op = "linear_cross_entropy_backward";
-        TORCH_CHECK_VALUE(upstream && divisor && !dlosses, op, ": dlogits needs upstream and divisor, and no dlosses");
-        TORCH_CHECK_VALUE(dlogits->sym_size(0) == labels.sym_numel(), op, ": dlogits must have ", labels.sym_numel(),
-                          " rows, got ", dlogits->sym_size(0));
-    }
-    // The ranks' parts, and the chunks', are added up before they are rounded.
+    // The ranks' parts are added up before they are rounded.
     const Tensor dhidden = Output(hidden, hidden.sym_sizes(), ranks > 1 ? at::kFloat : hidden.scalar_type(), forHidden);
-    const Tensor dweight = Output(hidden, weight.sym_sizes(), dlogits ? weight.scalar_type() : at::kFloat, forWeight);
+    const Tensor dweight = Output(hidden, weight.sym_sizes(), at::kFloat, forWeight);
     if (!hidden.is_meta()) {
         const Vocabulary vocabulary(kOp, weight.size(0), rank, ranks, group);
-        const Head head{hidden, weight, labels, ignoreIndex, chunkSize.expect_int(), vocabulary};
-        const Gradients gradients{dhidden, dweight, false, 0, dlosses, upstream, divisor};
-        dlogits ? MultiplyDeferred(head, *dlogits, gradients)
-                : Sweep(head, Losses(kOp, hidden, labels, "none"), gradients);
+        Sweep({hidden, weight, labels, ignoreIndex, chunkSize.expect_int(), vocabulary},
+              Losses(kOp, hidden, labels, "none"), {dhidden, dweight, false, 0, dlosses, upstream, divisor});
     }
     return {dhidden.to(hidden.scalar_type()), dweight.to(weight.scalar_type())};
 }
@@ -165,13 +158,12 @@ void Record(Recording& call) {
     if (Reduces(call)) call.Keep({"divisor"});
     const bool hasSums = Reduces(call) && (call["for_hidden"].toBool() || !call.RequiresGrad("hidden")) &&
                          (call["for_weight"].toBool() || !call.RequiresGrad("weight"));
-    if (hasSums) {
-        call.Keep({"dhidden_of_sum", "dweight_of_sum"});
-        call.KeepDependence();
-    }
-    if (!hasSums || call["defer"].toBool()) return call.Keep({"hidden", "weight", "labels"});
+    if (!hasSums) return call.Keep({"hidden", "weight", "labels"});
+    call.Keep({"dhidden_of_sum", "dweight_of_sum"});
     // The backward needs only their types.
     for (const char* name : {"hidden", "weight"}) call.Keep(name, at::empty({0}, call[name].toTensor().options()));
+    if (call["defer"].toBool()) call.Keep({"hidden"});
+    call.KeepDependence();
 }
 
 void Differentiate(Backward& call) {
@@ -181,13 +173,15 @@ void Differentiate(Backward& call) {
                                                         {{"dlosses", Reduces(call) ? std::nullopt : upstream},
                                                          {"upstream", Reduces(call) ? upstream : std::nullopt},
                                                          {"for_hidden", call.Needs("hidden")},
-                                                         {"for_weight", call.Needs("weight")},
-                                                         {"dlogits", call["dweight_of_sum"]}}));
+                                                         {"for_weight", call.Needs("weight")}}));
     }
     for (const auto& [name, sum] : {std::pair("hidden", "dhidden_of_sum"), std::pair("weight", "dweight_of_sum")}) {
         if (!call.Needs(name)) continue;
         const at::ScalarType type = call[name].toTensor().scalar_type();
-        call.Give({name}, call.Run("loss_scale", {{"x", call[sum]}, {"upstream", upstream}, {"dtype", type}}));
+        const bool isDeferred = call["defer"].toBool() && name == std::string_view("weight");
+        call.Give({name},
+                  call.Run(isDeferred ? "linear_cross_entropy_weight_backward" : "loss_scale",
+                           {{isDeferred ? "dlogits" : "x", call[sum]}, {"upstream", upstream}, {"dtype", type}}));
     }
 }
 
@@ -199,11 +193,15 @@ TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
                     "-> (Tensor total, Tensor losses, Tensor divisor, Tensor dhidden_of_sum, Tensor dweight_of_sum)")
         .Limits({{"V", 0, kMaxMatrixCols}, {"H", 0, kMaxMatrixCols}})
         .Differentiated({Record, Differentiate});
-    DefineBackward<BackwardPass>(
+    DefineBackward<Recompute>(
         library,
         "linear_cross_entropy_backward(Tensor hidden, Tensor weight, Tensor labels, Tensor? dlosses, "
         "Tensor? upstream, Tensor? divisor, int ignore_index, SymInt chunk_size, bool for_hidden, bool for_weight, "
-        "str? group=None, int rank=0, int ranks=1, Tensor? dlogits=None) -> (Tensor, Tensor)");
+        "str? group=None, int rank=0, int ranks=1) -> (Tensor, Tensor)");
+    DefineBackward<WeightGradient>(
+        library,
+        "linear_cross_entropy_weight_backward(Tensor hidden, Tensor dlogits, Tensor upstream, "
+        "Tensor divisor, ScalarType dtype) -> Tensor");
 }
 
 }  // namespace mindspeed_ops::lm_head

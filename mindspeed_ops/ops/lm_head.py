@@ -30,7 +30,7 @@ TENSORS = Tensors(
         **SCALARS,
         "dlogits": floats("tokens,V", like="hidden"),
     },
-    kernels=("linear_cross_entropy_forward", "linear_cross_entropy_backward"),
+    kernels=("linear_cross_entropy_forward", "linear_cross_entropy_backward", "linear_cross_entropy_weight_backward"),
     rows=[],
 )
 

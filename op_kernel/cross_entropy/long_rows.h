@@ -1,7 +1,8 @@
 // The statistics of long rows, one at a time and in strips. Each strip gets its own m and s, and the row's are
 // max(m) and sum(s * exp(m - max(m))).
 //
-// For the LM head it also writes a row's gradient, straight away, while the row is still in the L2 cache.
+// For the LM head it also writes a row's gradient, while the row is still in the L2 cache. Its strips take turns with
+// those that measure the next row, so that the traffic to HBM never pauses.
 #pragma once
 
 #include "batch.h"
@@ -19,26 +20,29 @@ public:
           values_(AllocateFloats(pipe, plan.tile.pitch)),
           quarter_(AllocateFloats(pipe, plan.tile.pitch / 4)),
           logitsIn_(pipe, {logits, plan.classes, plan.logitsType}, plan.tile),
+          logitsAgain_(pipe, {logits, plan.classes, plan.gradientType == kAbsent ? kAbsent : plan.logitsType},
+                       plan.tile),
           half_(AllocateFloats(pipe, plan.tile.pitch / 2)),
           dlogitsOut_(pipe, {dlogits, plan.classes, plan.gradientType}, plan.tile) {}
 
     __aicore__ __inline__ void Read(const Range& rows, int64_t firstOfBatch) {
-        const bool differentiates = dlogitsOut_.Present();
-        logitsIn_.Start({rows.begin, differentiates ? rows.begin + 1 : rows.end}, Classes());
-        for (int64_t row = rows.begin; row < rows.end; ++row) {
+        logitsIn_.Start(rows, Classes());
+        logitsAgain_.Start(rows, Classes());
+        float maximum = 0, sum = 0;
+        for (int64_t row = rows.begin; row < rows.end + dlogitsOut_.Present(); ++row) {
             const uint32_t slot = row - firstOfBatch;
             strips_ = 0;
             for (TileWalk walk(plan_.tile, {row, row + 1}, Classes()); !walk.Done(); walk.Advance()) {
-                if (strips_ == kRepeatFloats) JoinStrips();
-                Measure(NextStrip(walk, {row, row + differentiates}), slot);
+                const Tile strip = walk.Current();
+                if (row < rows.end) Measure(NextStrip(strip), slot);
+                if (dlogitsOut_.Present() && row > rows.begin)
+                    Differentiate(strip.WithRows({row - 1, row}), maximum, sum);
             }
+            if (row == rows.end) break;
             JoinStrips();
-            const float maximum = maxima_.GetValue(0), sum = sums_.GetValue(0);
+            maximum = maxima_.GetValue(0);
+            sum = sums_.GetValue(0);
             Record(slot, maximum, sum);
-            if (!differentiates) continue;
-            for (TileWalk walk(plan_.tile, {row, row + 1}, Classes()); !walk.Done(); walk.Advance()) {
-                Differentiate(NextStrip(walk, rows.Within({row + 1, row + 2})), maximum, sum);
-            }
         }
     }
 
@@ -49,9 +53,8 @@ public:
 private:
     __aicore__ __inline__ Range Classes() const { return {0, plan_.classes}; }
 
-    // Fills values_ up to a whole fold with -inf. After a row's last strip, it starts to fetch the `next` rows, if any.
-    __aicore__ __inline__ Tile NextStrip(const TileWalk& walk, const Range& next) {
-        Tile strip = walk.Current();
+    // Fills values_ up to a whole fold with -inf.
+    __aicore__ __inline__ Tile NextStrip(Tile strip) {
         const uint32_t padded = RoundUp(strip.cols, kFoldFloats);
         if (padded > strip.cols) {
             AscendC::Duplicate(values_[padded - kFoldFloats].ReinterpretCast<int32_t>(), int32_t{kMinusInfinityBits},
@@ -59,12 +62,12 @@ private:
         }
         strip.pitch = strip.cols;
         logitsIn_.Next(values_, strip);
-        if (strip.col + strip.cols == plan_.classes && !next.Empty()) logitsIn_.Start(next, Classes());
         strip.pitch = padded;
         return strip;
     }
 
     __aicore__ __inline__ void Measure(const Tile& strip, uint32_t slot) {
+        if (strips_ == kRepeatFloats) JoinStrips();
         Reduce<Arithmetic::kMax>(maxima_[strips_], strip);
         Pick(values_, strip, slot);
         ExpBelow(values_, maxima_.GetValue(strips_), strip.Count());
@@ -96,7 +99,9 @@ private:
         strips_ = 1;
     }
 
-    __aicore__ __inline__ void Differentiate(const Tile& strip, float maximum, float sum) {
+    __aicore__ __inline__ void Differentiate(Tile strip, float maximum, float sum) {
+        strip.pitch = strip.cols;
+        logitsAgain_.Next(values_, strip);
         ExpBelow(values_, maximum, strip.Count());
         AscendC::Muls(values_, values_, plan_.gradientScale / sum, strip.Count());
         const int32_t place = labels.PlaceIn(strip, 0);
@@ -117,6 +122,7 @@ private:
     const Floats values_;
     const Floats quarter_;
     TileReader logitsIn_;
+    TileReader logitsAgain_;
     const Floats half_;
     TileWriter dlogitsOut_;
     uint32_t strips_ = 0;

@@ -84,11 +84,11 @@ def test_long_rows_get_their_gradient_in_the_launch_that_measures_them(dtype):
     ("tokens", "classes", "dtype", "weight_type"),
     [(40, 8200, BF16, BF16), (40, 8200, FP16, FP16), (21, 4100, FP16, FP32)],
 )
-def test_few_tokens_leave_the_products_to_the_backward(tokens, classes, dtype, weight_type):
+def test_few_tokens_leave_the_weights_product_to_the_backward(tokens, classes, dtype, weight_type):
     hidden, weight, labels = inputs((tokens,), -(-(2**20) // classes), classes, dtype)
     with KernelCalls() as recorder:
         check(hidden, weight.to(weight_type), labels, chunk_size=16)
-    assert any("linear_cross_entropy_backward" in str(kernel) for kernel, *_ in recorder.calls)
+    assert any("weight_backward" in str(kernel) for kernel, *_ in recorder.calls)
 
 
 @pytest.mark.parametrize(("tokens", "trains_hidden"), [(0, True), (3, False)])
@@ -97,6 +97,16 @@ def test_a_deferred_product_of_no_counted_tokens_is_zero(tokens, trains_hidden):
     hidden, weight = lay_out(hidden).requires_grad_(trains_hidden), lay_out(weight).requires_grad_()
     loss = linear_cross_entropy(hidden, weight, lay_out(labels.fill_(-100)))
     assert_same(torch.autograd.grad(loss, weight), [torch.zeros(4100, 256, dtype=BF16)])
+
+
+@pytest.mark.parametrize("width", [16, 256], ids=["summed", "deferred"])
+def test_the_backward_of_a_mean_works_after_the_weight_is_freed_as_fsdp_frees_it(width):
+    hidden, weight, labels = map(lay_out, inputs((5,), width, 4100))
+    leaves = [hidden.requires_grad_(), weight.requires_grad_()]
+    expected = torch.autograd.grad(linear_cross_entropy(*leaves, labels), leaves)
+    loss = linear_cross_entropy(*leaves, labels)
+    weight.untyped_storage().resize_(0)
+    assert_same(torch.autograd.grad(loss, leaves), expected)
 
 
 @pytest.mark.builtins
