@@ -22,9 +22,7 @@ Gradients Backpropagate(const char* op, const Tensor& dOut, const Outputs& outpu
     if (in.q.is_meta()) return gradients;
     Attention attention(op, in);
     attention.PrepareBackward(dOut, outputs, gradients);
-    const Launcher launcher = MINDSPEED_CATLASS(attention_backward);
-    attention.Sweep(launcher, AttentionStage::kQueryGradient, attention.DenseTiling(false, false));
-    attention.Sweep(launcher, AttentionStage::kKeyGradient, attention.DenseTiling(true, false));
+    attention.DenseBackward();
     return gradients;
 }
 

@@ -88,8 +88,9 @@ public:
     void PrepareSplits(int64_t splits);
     void Combine(const Tensor& out, const Tensor& lse, int64_t splits);
 
-    // Comes before the two sweeps, and gives the sinks' gradient.
+    // Comes before the sweeps, and gives the sinks' gradient.
     void PrepareBackward(const Tensor& dOut, const Outputs& outputs, const Gradients& gradients);
+    void DenseBackward();
 
     // One launch of the kernel body.
     void Sweep(Launcher launcher, AttentionStage stage, const Tiling& tiling);
@@ -99,6 +100,7 @@ public:
     AttentionPlan plan{};
 
 private:
+    int64_t PartsOfDq(const Tiling& byKeys) const;
     void ForEachRow(Launcher launcher, AttentionStage stage);
 
     Tensor q_;

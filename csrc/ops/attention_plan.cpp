@@ -212,4 +212,39 @@ void Attention::PrepareBackward(const Tensor& dOut, const Outputs& outputs, cons
     plan.dv = call.WritesHeads("dv", dv);
 }
 
+// Five products instead of seven save a third of the time, unless cores stand idle, or the parts are too many for the
+// keys that a row sees. Zero if no count of parts pays.
+int64_t Attention::PartsOfDq(const Tiling& byKeys) const {
+    constexpr int64_t kMostParts = 4, kKeysPerPart = 512, kMostBytes = int64_t{1} << 30;
+    const AttentionShape& shape = plan.shape;
+    const int64_t tiles = byKeys.tasks / shape.keyHeads;
+    const int64_t packedTogether = shape.keys.offsets.bytes != 0 ? std::max<int64_t>(shape.sequences, 1) : 1;
+    const int64_t seen = std::min(MostKeys() / packedTogether, shape.left + shape.right + 1);
+    const int64_t most =
+        std::min({kMostParts, seen / kKeysPerPart, kMostBytes / std::max<int64_t>(q_.numel() * sizeof(float), 1)});
+    int64_t best = 0, leastRounds = CeilDivide(byKeys.tasks, kNominalBlocks) * 4 / 3 + 1;
+    for (int64_t parts = 1; parts <= most; ++parts) {
+        const int64_t rounds = CeilDivide(shape.keyHeads * parts, kNominalBlocks) * CeilDivide(tiles, parts);
+        if (rounds < leastRounds) best = parts, leastRounds = rounds;
+    }
+    return best;
+}
+
+void Attention::DenseBackward() {
+    const Launcher launcher = MINDSPEED_CATLASS(attention_backward);
+    Tiling byKeys = DenseTiling(true, false);
+    plan.parts = PartsOfDq(byKeys);
+    if (plan.parts == 0) {
+        Sweep(launcher, AttentionStage::kQueryGradient, DenseTiling(false, false));
+        return Sweep(launcher, AttentionStage::kKeyGradient, byKeys);
+    }
+    const int64_t pitch = CeilDivide(plan.shape.keyDim, kPitchMultiple) * kPitchMultiple;
+    plan.dqParts =
+        call.Writes("the parts of dq", Scratch({plan.parts, plan.allQueries, q_.size(-2), pitch}, at::kFloat));
+    ForEachRow(launcher, AttentionStage::kClearParts);
+    byKeys.tasks = plan.shape.keyHeads * plan.parts;
+    Sweep(launcher, AttentionStage::kKeyGradient, byKeys);
+    ForEachRow(launcher, AttentionStage::kSumParts);
+}
+
 }  // namespace mindspeed_ops::attention

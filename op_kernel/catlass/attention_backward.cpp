@@ -1,15 +1,17 @@
 // With P = exp(S - lse) and dS = P (dO v^T - dO . O): dq = scale dS k, dk = scale dS^T q, and dv = P^T dO.
 //
-// After a launch for each row's statistics, one sweep owns rows for dq, and one owns keys for dk and dv. Both work out
-// S and dS. That is seven products where five would do, and in return no two blocks add to one result, so the bits
-// never vary.
+// After a launch for each row's statistics, one sweep owns keys for dk and dv. If the key heads are enough to fill the
+// cores, it adds up dq too, in a few parts that each belong to one block. Otherwise a second sweep owns rows for dq,
+// and works out S and dS again. Either way no two blocks add to one result, so the bits never vary.
 #include "attention/cube.h"
 #include "attention/gradients.h"
+#include "attention/parts.h"
 
-__global__ __mix__(1, 2) void MindspeedAttentionStatistics(mindspeed_ops::AttentionPlan plan) {
+template <typename Kernel>
+__global__ __mix__(1, 2) void MindspeedAttentionRows(mindspeed_ops::AttentionPlan plan) {
     AscendC::TPipe pipe;
     if ASCEND_IS_AIV {
-        mindspeed_ops::RowStatistics(pipe, plan).Run();
+        Kernel(pipe, plan).Run();
     }
 }
 
@@ -24,10 +26,12 @@ void mindspeed_catlass_attention_backward(const mindspeed_ops::AttentionPlan* pl
     using ByRows = AllVisible<false>;
     using ByKeys = AllVisible<true>;
     if (plan->stage == AttentionStage::kStatistics) {
-        MindspeedAttentionStatistics<<<blocks, nullptr, stream>>>(*plan);
+        MindspeedAttentionRows<RowStatistics><<<blocks, nullptr, stream>>>(*plan);
     } else if (plan->stage == AttentionStage::kQueryGradient) {
         MindspeedAttentionGrad<ByRows><<<blocks, nullptr, stream>>>(*plan);
-    } else {
+    } else if (plan->stage == AttentionStage::kKeyGradient) {
         MindspeedAttentionGrad<ByKeys><<<blocks, nullptr, stream>>>(*plan);
+    } else {
+        MindspeedAttentionRows<DqParts><<<blocks, nullptr, stream>>>(*plan);
     }
 }

@@ -49,6 +49,20 @@ def test_tiles_steps_and_splits(queries, keys, heads, options):
     check(flash_attn_func, oracle.batched, inputs(1, queries, keys, heads, (16, 16)) | options)
 
 
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "dims"),
+    [
+        pytest.param([30, 0, 9], [1400, 5, 1700], (12, 12), (24, 8), id="two parts"),
+        pytest.param([40], [1600], (16, 8), (8, 8), id="three parts"),
+        pytest.param([9], [520], (48, 24), (136, 8), id="wide heads"),
+        pytest.param([1100], [520], (24, 24), (8, 8), id="two steps of rows", marks=pytest.mark.slow),
+    ],
+)
+def test_with_enough_key_heads_one_sweep_gives_all_gradients(queries, keys, heads, dims):
+    arguments = packed_inputs(queries, keys, heads, dims, spare=3) | {"causal": True}
+    check(flash_attn_varlen_func, oracle.packed, arguments)
+
+
 def random_case(seed, most):
     draw = random.Random(seed)
     count, key_heads = draw.randint(1, 4), draw.randint(1, 3)
@@ -140,11 +154,12 @@ def test_nan_in_one_sequence_stays_there():
     assert out[:20].isnan().all() and torch.equal(out[20:], clean[20:])
 
 
-def test_the_bits_do_not_depend_on_the_cores():
+@pytest.mark.parametrize("heads", [(4, 2), (12, 12)], ids=["two sweeps", "one sweep"])
+def test_the_bits_do_not_depend_on_the_cores(heads):
     def run(cores):
         torch.manual_seed(0)
         mindspeed_ops.set_num_cores(cores)
-        return check(flash_attn_func, oracle.batched, inputs(1, 70, 1100) | {"causal": True})
+        return check(flash_attn_func, oracle.batched, inputs(1, 70, 1100, heads, (16, 16)) | {"causal": True})
 
     try:
         assert_same(run(1), run(5))

@@ -3,7 +3,7 @@
 //   pass              Score                Sum
 //   forward           S = q k^T            P v, for the vector cores to rescale and add
 //   query gradient    S, dP = dO v^T       dq += dS k
-//   key gradient      S, dP                dk += dS^T q, dv += P^T dO
+//   key gradient      S, dP                dk += dS^T q, dv += P^T dO, and if the plan has parts, dq += dS k
 //
 // What a task owns stays in L1, and what it streams goes through a ring of stages there.
 #pragma once
@@ -138,6 +138,9 @@ public:
                 Multiply(step, Scores(step, 1 - operand), operand);
                 tiles_.Store(SumsOf(plan_, 2 * step.taskSlot + operand, loader_.Channels(operand)), !step.first);
             }
+            if constexpr (Source::kOwnsKeys) {
+                if (plan_.parts > 0) AddToDq(step);
+            }
         }
     }
 
@@ -187,6 +190,31 @@ private:
             stages_.BeginDrain(stage);
             tiles_.Multiply(left, right, {done == 0, places.end == step.streamed.end});
             stages_.EndDrain(stage);
+        }
+    }
+
+    // The next task's keys may have taken the place of this one's, so they are loaded again.
+    __aicore__ inline void AddToDq(const Step& step) {
+        const Matrix weights = WeightsOver(Scores(step, 1), plan_.q.type);
+        const Matrix dq = PartOfDq(plan_, step, BackAndForth(step.tile, plan_.parts));
+        const uint32_t room = Fitting(kAttentionSumFloats, dq.width), most = Fitting(kStageElements, room + dq.width);
+        for (int64_t done = 0; done < step.streamed.Size(); done += room) {
+            const Range rows = Part(step, done, room);
+            Task keys = step;
+            for (int64_t key = step.owned.begin; key < step.owned.end; key += most) {
+                keys.owned = step.owned.Within({key, key + most});
+                const uint32_t stage = stages_.BeginFill();
+                const L1Buffer buffer = Stage(stage);
+                const L1Matrix left = buffer.As(rows.Size(), keys.owned.Size());
+                const L1Matrix right = L1Buffer{buffer.offset + room * most}.As(left.cols, loader_.Channels(0));
+                loader_.LoadOwned(right, 0, keys);
+                l1_.Load(left, weights.From(done, key - step.owned.begin));
+                stages_.EndFill(stage);
+                stages_.BeginDrain(stage);
+                tiles_.Multiply(left, right, {key == step.owned.begin, keys.owned.end == step.owned.end});
+                stages_.EndDrain(stage);
+            }
+            tiles_.Store(dq.From(rows.begin, 0), true);
         }
     }
 

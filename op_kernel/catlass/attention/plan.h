@@ -113,6 +113,8 @@ enum class AttentionStage : uint32_t {
     kStatistics,
     kQueryGradient,
     kKeyGradient,
+    kClearParts,
+    kSumParts,
     kSortBlocks,
     kCountChoosers,
     kListChoosers,
@@ -143,6 +145,9 @@ struct AttentionPlan {
     // [key head, token, group, kStatisticsFloats], with so many tokens.
     uint64_t statistics;
     int64_t allQueries;
+    // If there are any parts, the sweep by keys also adds up dq: in floats, as [part, key head, token, group, channel].
+    uint64_t dqParts;
+    int64_t parts;
     BlockLists lists;
     WindowLayout windows;
     Region scores;

@@ -20,18 +20,21 @@ struct Task {
     int64_t split;
 };
 
-// This block's tasks. The longest of a causal sequence come first, and the blocks take turns back and forth, which
-// evens out a cost that falls steadily.
+// Which of `count` takes a turn, if they go back and forth. That evens out a cost that falls steadily.
+__aicore__ __inline__ int64_t BackAndForth(int64_t turn, int64_t count) {
+    return turn / count % 2 == 0 ? turn % count : count - 1 - turn % count;
+}
+
+// This block's tasks. The longest of a causal sequence come first. With `parts`, the tiles of a key head take
+// turns among that many, and all those of one part go to one block.
 template <bool ownsKeys>
 class TaskWalk {
 public:
-    __aicore__ __inline__ TaskWalk(const AttentionShape& shape, int64_t owned, int64_t splits)
-        : shape_(shape), sequences_(shape), owned_(owned), splits_(splits) {}
+    __aicore__ __inline__ TaskWalk(const AttentionShape& shape, int64_t owned, int64_t splits, int64_t parts = 0)
+        : shape_(shape), sequences_(shape), owned_(owned), splits_(splits), parts_(parts) {}
 
     __aicore__ __inline__ bool Next(Task& task) {
-        const int64_t blocks = AscendC::GetBlockNum(), perTile = shape_.keyHeads * splits_;
-        const int64_t index = round_ * blocks + (round_ % 2 == 0 ? BlockIndex() : blocks - 1 - BlockIndex());
-        ++round_;
+        const int64_t index = NextIndex(), perTile = shape_.keyHeads * splits_;
         const int64_t tile = index / perTile, within = index % perTile;
         while (tile >= tiles_.end) {
             if (!sequences_.Next()) return false;
@@ -45,6 +48,17 @@ public:
     }
 
 private:
+    __aicore__ __inline__ int64_t NextIndex() {
+        const int64_t blocks = AscendC::GetBlockNum(), heads = shape_.keyHeads;
+        if (!ownsKeys || parts_ == 0) {
+            const int64_t first = turn_++ * blocks;
+            return first + BackAndForth(first + BlockIndex(), blocks);
+        }
+        // The launch has no more blocks than parts, so this ends.
+        while ((turn_ % heads * parts_ + BackAndForth(turn_ / heads, parts_)) % blocks != BlockIndex()) ++turn_;
+        return turn_++;
+    }
+
     __aicore__ __inline__ Range AllOf(const Sequence& sequence) const {
         if (ownsKeys) return {0, sequence.keys.Size()};
         const Range tokens =
@@ -57,7 +71,8 @@ private:
     AttentionSequences sequences_;
     int64_t owned_;
     int64_t splits_;
-    int64_t round_ = 0;
+    int64_t parts_;
+    int64_t turn_ = 0;
     // Of the current sequence.
     Range all_{};
     Range tiles_{};
@@ -114,6 +129,13 @@ __aicore__ __inline__ Matrix SumsOf(const AttentionPlan& plan, uint32_t slot, ui
     return SlotOf(plan.sums, slot, RoundUp(channels, kPitchMultiple), kFloat32);
 }
 
+// One part of dq for a task's key head, from the first row of its sequence on.
+__aicore__ __inline__ Matrix PartOfDq(const AttentionPlan& plan, const Task& task, int64_t part) {
+    const AttentionShape& shape = plan.shape;
+    return Matrix{At(plan.dqParts), RoundUp(shape.keyDim, kPitchMultiple), kFloat32}.From(
+        ((part * shape.keyHeads + task.keyHead) * plan.allQueries + task.sequence.firstToken) * shape.group, 0);
+}
+
 // A step has four stages: the cube Scores, the vector cores Weigh, the cube Sums, and the vector cores Collect. The
 // first two run ahead of the others, across tasks too. A slot needs no flag to be freed: by the time that it comes
 // round, the three flags have put its last reader behind.
@@ -121,7 +143,7 @@ template <typename Source, typename Worker>
 class StepPipeline {
 public:
     __aicore__ __inline__ StepPipeline(const AttentionPlan& plan, const Source& source, Worker& worker)
-        : plan_(plan), source_(source), worker_(worker), tasks_(plan.shape, plan.owned, plan.splits) {}
+        : plan_(plan), source_(source), worker_(worker), tasks_(plan.shape, plan.owned, plan.splits, plan.parts) {}
 
     __aicore__ __inline__ void Run() {
         const uint32_t depth = plan_.stepsInFlight;
