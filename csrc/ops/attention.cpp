@@ -98,6 +98,8 @@ Outputs Prefill(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor&
     plan.shape.keys.tokens = plan.shape.cache.capacity = context;
     plan.shape.right = kUnbounded;
     Tiling cached = attention.DenseTiling(false, true);
+    // Each row has a part from the new keys, so none is whole.
+    if (cached.whole > 0) cached = attention.Split(attention.DenseTiling(false, false));
     cached.splits = std::min<int64_t>(cached.splits, kMaxSplits - 1);
     attention.PrepareSplits(1 + cached.splits);
     const AttentionPlan whole = plan;
@@ -124,6 +126,7 @@ Outputs Prefill(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor&
     attention.Sweep(launcher, AttentionStage::kForward, fresh);
 
     plan = whole;
+    plan.owned = attention.MostOwned();
     attention.Combine(out, lse.t(), 1 + cached.splits);
     return {out, lse};
 }

@@ -46,6 +46,8 @@ struct Tiling {
     int64_t streamed;
     int64_t tasks;
     int64_t splits = 1;
+    // Of the tasks, so many are not split.
+    int64_t whole = 0;
 };
 
 inline int64_t CeilDivide(int64_t count, int64_t size) {
@@ -79,7 +81,7 @@ public:
     Attention(const char* op, const Inputs& in);
 
     Tiling DenseTiling(bool ownsKeys, bool maySplit) const;
-    Tiling Split(Tiling tiling) const;
+    Tiling Split(Tiling tiling, bool areAlike = false) const;
     int64_t MostOwned() const;
     int64_t MostKeys() const;
 

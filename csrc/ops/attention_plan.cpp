@@ -108,11 +108,14 @@ Tiling Attention::DenseTiling(bool ownsKeys, bool maySplit) const {
     const bool packsKeys = shape.keys.offsets.bytes != 0 && shape.cache.pages.bytes == 0;
     const int64_t rows = CeilDivide(plan.allQueries * shape.group, sequences);
     const int64_t keys = packsKeys ? CeilDivide(MostKeys(), sequences) : MostKeys();
+    const bool areAlike = shape.queries.offsets.bytes == 0 && shape.cache.lengths.bytes == 0 &&
+                          shape.cache.starts.bytes == 0 && shape.left >= keys &&
+                          (shape.right == kUnbounded || keys >= 8 * shape.queries.tokens);
     for (int64_t owned = MostOwned();; owned /= 2) {
         const int64_t window = shape.left + shape.right + CeilDivide(owned, shape.group) + 1;
         Tiling tiling{owned, std::min(keys, window),
                       sequences * shape.keyHeads * CeilDivide(ownsKeys ? keys : rows, owned)};
-        if (maySplit) tiling = Split(tiling);
+        if (maySplit) tiling = Split(tiling, areAlike);
         if (tiling.tasks * tiling.splits < kNominalBlocks && owned > kLeastOwned) continue;
         tiling.owned = std::clamp<int64_t>(ownsKeys ? MostKeys() : mostRows, 1, owned);
         tiling.streamed = ownsKeys ? mostRows : std::min(MostKeys(), window);
@@ -120,11 +123,14 @@ Tiling Attention::DenseTiling(bool ownsKeys, bool maySplit) const {
     }
 }
 
-// The splits that end soonest, if a task's start and end cost as much as some keys, and so does combining.
-Tiling Attention::Split(Tiling tiling) const {
+// The splits that end soonest, if a task's start and end cost as much as some keys, and so does combining. If the
+// tasks are alike, only those of the last round are split.
+Tiling Attention::Split(Tiling tiling, bool areAlike) const {
     constexpr int64_t kOverheadKeys = 256, kLeastKeys = 512, kMostTasks = 16 * kNominalBlocks;
+    tiling.whole = areAlike ? tiling.tasks / kNominalBlocks * kNominalBlocks : 0;
     const auto time = [&](int64_t splits) {
-        return CeilDivide(tiling.tasks * splits, kNominalBlocks) * (tiling.streamed / splits + kOverheadKeys) +
+        return CeilDivide((tiling.tasks - tiling.whole) * splits, kNominalBlocks) *
+                   (tiling.streamed / splits + kOverheadKeys) +
                (splits > 1 ? kOverheadKeys + tiling.streamed / 8 : 0);
     };
     const int64_t most = std::min<int64_t>(kMaxSplits, tiling.streamed / kLeastKeys);
@@ -138,13 +144,17 @@ void Attention::Sweep(Launcher launcher, AttentionStage stage, const Tiling& til
     const auto roundUp = [](int64_t count, int64_t multiple) { return CeilDivide(count, multiple) * multiple; };
     const bool ownsKeys = stage == AttentionStage::kKeyGradient;
     const int64_t operands = ownsKeys || stage == AttentionStage::kQueryGradient ? 2 : 1;
-    const int64_t streamed = std::clamp<int64_t>(tiling.streamed, 1, kMaxStreamed);
+    // A launch takes longer to fill and drain its pipes with long steps, so only many of them pay.
+    plan.hasLongSteps =
+        stage == AttentionStage::kForward && tiling.owned == kMaxOwned && tiling.streamed >= 8 * kLongStep;
+    const int64_t streamed = plan.hasLongSteps ? kLongStep : std::clamp<int64_t>(tiling.streamed, 1, kMaxStreamed);
     const int64_t scores =
         (ownsKeys ? streamed : tiling.owned) * roundUp(ownsKeys ? tiling.owned : streamed, kRepeatFloats);
     const int64_t sums = tiling.owned * roundUp(std::max(plan.shape.keyDim, plan.shape.valueDim), kPitchMultiple);
     plan.stage = stage;
     plan.owned = tiling.owned;
     plan.splits = tiling.splits;
+    plan.wholeTasks = tiling.whole;
     // Short steps need more of them in flight to hide the flags, and long ones must still fit the L2 cache.
     plan.stepsInFlight = scores > kMaxOwned * kMaxStreamed / 4 ? 2 : kMaxStepsInFlight;
     const int64_t blocks = call.Blocks(tiling.tasks * tiling.splits), slots = operands * plan.stepsInFlight;
@@ -186,9 +196,8 @@ void Attention::Combine(const Tensor& out, const Tensor& lse, int64_t splits) {
 
 void Attention::Forward(const Outputs& outputs, Launcher launcher, const Tiling& tiling) {
     const auto& [out, lse] = outputs;
-    if (tiling.splits > 1) {
-        PrepareSplits(tiling.splits);
-    } else {
+    if (tiling.splits > 1) PrepareSplits(tiling.splits);
+    if (tiling.splits == 1 || tiling.whole > 0) {
         plan.out = call.WritesHeads("out", out);
         plan.lse = call.WritesHeads("lse", AsHeads(lse));
     }

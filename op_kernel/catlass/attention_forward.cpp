@@ -1,8 +1,8 @@
 // out = softmax(mask(cap(scale q k^T))) v, and each row's lse, over dense, packed or paged keys.
 //
-// A task owns up to 256 rows and streams their keys 1024 at a time, so only a few tiles of scores exist at once, in the
-// L2 cache. With few tasks the keys are split, and a second launch combines the parts. attention/schedule.h has the
-// body.
+// A task owns up to 256 rows and streams their keys 1024 or 2048 at a time, so only a few tiles of scores exist at
+// once, in the L2 cache. With few tasks the keys are split, and a second launch combines the parts.
+// attention/schedule.h has the body.
 #include "attention/combine.h"
 #include "attention/vllm_cube.h"
 

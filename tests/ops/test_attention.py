@@ -41,6 +41,7 @@ def test_the_models_heads(heads, dims, options):
         pytest.param(30, 2200, (24, 24), {}, id="three steps of keys"),
         pytest.param(300, 70, (8, 1), {"window_size": (-1, 200)}, id="three steps of rows"),
         pytest.param(9, 2100, (2, 1), {"causal": True, "s_aux": torch.tensor([7.0, -1.0])}, id="split keys"),
+        pytest.param(2, 4200, (26, 26), {}, id="a last round that is split"),
         pytest.param(257, 257, (12, 12), {"causal": True}, id="tiles of 256 and of 1"),
         pytest.param(2, 50, (300, 1), {"causal": True}, id="a group larger than a tile"),
     ],
@@ -61,6 +62,18 @@ def test_tiles_steps_and_splits(queries, keys, heads, options):
 def test_with_enough_key_heads_one_sweep_gives_all_gradients(queries, keys, heads, dims):
     arguments = packed_inputs(queries, keys, heads, dims, spare=3) | {"causal": True}
     check(flash_attn_varlen_func, oracle.packed, arguments)
+
+
+def test_long_steps():
+    q, k, v = inputs(1, 259, 16500, (1, 1), (8, 8)).values()
+    out, lse, _ = flash_attn_func(
+        *map(lay_out, (q.expand(3, -1, -1, -1), k.expand(3, -1, -1, -1), v.expand(3, -1, -1, -1))),
+        causal=True,
+        return_attn_probs=True,
+    )
+    wanted, wanted_lse = oracle.batched(q, k, v, causal=True)
+    oracle.assert_near(out[2:], wanted)
+    oracle.assert_lse(lse.cpu()[2:], wanted_lse)
 
 
 def random_case(seed, most):

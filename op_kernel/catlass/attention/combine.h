@@ -18,10 +18,13 @@ public:
           totals_(AllocateFloats(pipe, kRepeatFloats)) {}
 
     __aicore__ __inline__ void Run() {
-        const int64_t bandRows = RowIo::BandRows(plan_.shape.valueDim);
-        TaskWalk<false> tasks(plan_.shape, kVectorsPerCube * bandRows, 1);
+        // The splits of this walk are the bands of a task's rows.
+        const int64_t bandRows = kVectorsPerCube * RowIo::BandRows(plan_.shape.valueDim);
+        TaskWalk<false> tasks(plan_.shape, plan_.owned, CeilDivide(plan_.owned, bandRows), plan_.wholeTasks);
         for (Task task; tasks.Next(task);) {
-            const Range rows = HalfOf(task.owned);
+            const int64_t first = task.owned.begin + task.split * bandRows;
+            if (task.isWhole || first >= task.owned.end) continue;
+            const Range rows = HalfOf(task.owned.Within({first, first + bandRows}));
             if (!rows.Empty()) Combine(QueryRows(plan_.shape, task, rows));
         }
     }

@@ -49,8 +49,8 @@ public:
     // anything.
     __aicore__ __inline__ void Mask(const Floats& scores, const Tile& tile, const Visibility& visibility, int64_t row,
                                     int64_t key) {
+        if (visibility.SeesAll({row, row + tile.rows}, {key, key + tile.cols})) return;
         const int64_t slope = visibility.slope, corner = row - slope * key;
-        if (corner - slope * (tile.cols - 1) >= visibility.first && corner + tile.rows <= visibility.last) return;
         if (slope != slope_) AscendC::Muls(lanes_, counting_, ToFloat(slope_ = slope), kRepeatFloats);
         for (uint32_t col = 0; col < tile.cols; col += kRepeatFloats) {
             // r - slope * j runs over these, within the repeats at this column.

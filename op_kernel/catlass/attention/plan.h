@@ -13,8 +13,9 @@ constexpr uint32_t kMaxQueryHeads = 4096;
 // A task's result fills L0C at most, and has at most this many rows.
 constexpr uint32_t kAttentionSumFloats = 32768;
 constexpr uint32_t kMaxOwned = 256;
-// What one step streams past them.
+// What one step streams past them. A forward's long step has no mask, and halves the traffic in partial outputs.
 constexpr uint32_t kMaxStreamed = 1024;
+constexpr uint32_t kLongStep = 2 * kMaxStreamed;
 constexpr uint32_t kMaxStepsInFlight = 3;
 constexpr uint32_t kMaxSplits = 32;
 // The backward keeps two blocks for each row: one filled with its lse, and one with dO . O.
@@ -157,7 +158,10 @@ struct AttentionPlan {
     // The rows or keys of a task, and the parts that its stream is split into.
     uint32_t owned;
     uint32_t splits;
+    // So many tasks come first, and are not split.
+    uint32_t wholeTasks;
     uint32_t stepsInFlight;
+    bool hasLongSteps;
     AttentionStage stage;
 };
 

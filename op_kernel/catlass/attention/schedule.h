@@ -18,6 +18,8 @@ struct Task {
     // Among the tiles of all sequences.
     int64_t tile;
     int64_t split;
+    // Whether it is one of the plan's whole tasks.
+    bool isWhole;
 };
 
 // Which of `count` takes a turn, if they go back and forth. That evens out a cost that falls steadily.
@@ -30,25 +32,26 @@ __aicore__ __inline__ int64_t BackAndForth(int64_t turn, int64_t count) {
 template <bool ownsKeys>
 class TaskWalk {
 public:
-    __aicore__ __inline__ TaskWalk(const AttentionShape& shape, int64_t owned, int64_t splits, int64_t parts = 0)
-        : shape_(shape), sequences_(shape), owned_(owned), splits_(splits), parts_(parts) {}
+    __aicore__ __inline__ TaskWalk(const AttentionShape& shape, int64_t owned, int64_t splits, int64_t wholeTasks = 0,
+                                   int64_t parts = 0)
+        : shape_(shape), sequences_(shape), owned_(owned), splits_(splits), wholeTasks_(wholeTasks), parts_(parts) {}
 
     __aicore__ __inline__ bool Next(Task& task) {
-        const int64_t index = NextIndex(), perTile = shape_.keyHeads * splits_;
-        const int64_t tile = index / perTile, within = index % perTile;
+        const int64_t turn = NextTurn(), past = Greatest<int64_t>(turn - wholeTasks_, 0);
+        const int64_t index = turn - past + past / splits_, tile = index / shape_.keyHeads;
         while (tile >= tiles_.end) {
             if (!sequences_.Next()) return false;
             all_ = AllOf(sequences_.Current());
             tiles_ = {tiles_.end, tiles_.end + (all_.Empty() ? 0 : CeilDivide(all_.Size(), owned_))};
         }
         const int64_t begin = all_.begin + owned_ * (ownsKeys ? tile - tiles_.begin : tiles_.end - 1 - tile);
-        task = {
-            sequences_.Current(), within / splits_, {begin, Least(begin + owned_, all_.end)}, tile, within % splits_};
+        const Range owned{begin, Least(begin + owned_, all_.end)};
+        task = {sequences_.Current(), index % shape_.keyHeads, owned, tile, past % splits_, turn < wholeTasks_};
         return true;
     }
 
 private:
-    __aicore__ __inline__ int64_t NextIndex() {
+    __aicore__ __inline__ int64_t NextTurn() {
         const int64_t blocks = AscendC::GetBlockNum(), heads = shape_.keyHeads;
         if (!ownsKeys || parts_ == 0) {
             const int64_t first = turn_++ * blocks;
@@ -71,6 +74,7 @@ private:
     AttentionSequences sequences_;
     int64_t owned_;
     int64_t splits_;
+    int64_t wholeTasks_;
     int64_t parts_;
     int64_t turn_ = 0;
     // Of the current sequence.
@@ -143,7 +147,10 @@ template <typename Source, typename Worker>
 class StepPipeline {
 public:
     __aicore__ __inline__ StepPipeline(const AttentionPlan& plan, const Source& source, Worker& worker)
-        : plan_(plan), source_(source), worker_(worker), tasks_(plan.shape, plan.owned, plan.splits, plan.parts) {}
+        : plan_(plan),
+          source_(source),
+          worker_(worker),
+          tasks_(plan.shape, plan.owned, plan.splits, plan.wholeTasks, plan.parts) {}
 
     __aicore__ __inline__ void Run() {
         const uint32_t depth = plan_.stepsInFlight;
@@ -166,14 +173,26 @@ private:
             if (!tasks_.Next(next_)) return false;
             next_.taskSlot = (next_.taskSlot + 1) % plan_.stepsInFlight;
             const Range all = source_.Stream(next_);
-            const int64_t share =
-                CeilDivide(Greatest<int64_t>(all.Size(), 0), plan_.splits * kRepeatFloats) * kRepeatFloats;
+            const int64_t splits = next_.isWhole ? 1 : plan_.splits;
+            const int64_t share = CeilDivide(Greatest<int64_t>(all.Size(), 0), splits * kRepeatFloats) * kRepeatFloats;
             rest_ = all.Within({all.begin + next_.split * share, all.begin + (next_.split + 1) * share});
         }
-        next_.streamed = {rest_.begin, Clamp(rest_.end, rest_.begin, rest_.begin + kMaxStreamed)};
+        next_.streamed = {rest_.begin, Clamp(rest_.end, rest_.begin, rest_.begin + StepLength())};
         rest_.begin = next_.streamed.end;
         next_.last = rest_.Empty();
         return true;
+    }
+
+    // Long steps start at places that differ from task to task. Blocks that kept in step would all want the L2 cache at
+    // once, and then all leave it idle.
+    __aicore__ __inline__ int64_t StepLength() const {
+        constexpr int64_t kPhases = 4;
+        if (!plan_.hasLongSteps) return kMaxStreamed;
+        const int64_t phase = (next_.tile + next_.keyHead) * (kLongStep / kPhases);
+        const int64_t length = kLongStep - (rest_.begin + phase) % kLongStep;
+        const bool isLong = length == kLongStep && rest_.Size() >= length &&
+                            source_.VisibilityOf(next_).SeesAll(next_.owned, {rest_.begin, rest_.begin + length});
+        return isLong ? length : Least<int64_t>(length, kMaxStreamed);
     }
 
     __aicore__ __inline__ void Begin(const Step& step) {

@@ -108,6 +108,10 @@ struct Visibility {
         return Range{keys.begin * slope + first, (keys.end - 1) * slope + last}.Within({0, rows});
     }
 
+    __aicore__ __inline__ bool SeesAll(const Range& rows, const Range& keys) const {
+        return rows.begin - slope * (keys.end - 1) >= first && rows.end - slope * keys.begin <= last;
+    }
+
 private:
     __aicore__ __inline__ int64_t KeysUpTo(int64_t bound) const { return bound < 0 ? 0 : bound / slope + 1; }
 };

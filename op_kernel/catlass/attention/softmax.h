@@ -31,7 +31,7 @@ __aicore__ __inline__ void Normalize(const Floats& maxima, const Floats& totals,
 template <typename Source, bool hasValues = true>
 class OnlineSoftmax {
     static constexpr uint32_t kBandFloats = 8192;
-    static_assert(kBandFloats / kMaxStreamed % kBlockFloats == 0, "each band's statistics must start on a block");
+    static_assert(kBandFloats / kMaxStreamed == kBlockFloats, "a band's statistics are whole blocks, or half of one");
 
 public:
     static constexpr bool kOnCube = false;
@@ -65,7 +65,7 @@ public:
             CopyFloats(maxima_, newMaxima_, count);
         }
         if (!step.last) return;
-        Normalize(maxima_, totals, scratch_, count, IsSplit() ? -kInfinity : kInfinity);
+        Normalize(maxima_, totals, scratch_, count, IsSplit(step) ? -kInfinity : kInfinity);
         io_.WriteEach(ResultOf(step, plan_.lse, plan_.splitLse, plan_.splitLseStride), maxima_,
                       QueryRows(plan_.shape, step, rows));
     }
@@ -98,11 +98,13 @@ public:
     }
 
 private:
-    __aicore__ __inline__ bool IsSplit() const { return plan_.splitLse.type != kAbsent; }
+    __aicore__ __inline__ bool IsSplit(const Task& task) const {
+        return plan_.splitLse.type != kAbsent && !task.isWhole;
+    }
 
     __aicore__ __inline__ HeadTensor ResultOf(const Step& step, const HeadTensor& whole, const HeadTensor& split,
                                               int64_t stride) const {
-        HeadTensor result = IsSplit() ? split : whole;
+        HeadTensor result = IsSplit(step) ? split : whole;
         result.address += step.split * stride * sizeof(float);
         return result;
     }
@@ -123,7 +125,8 @@ private:
         const Tile all = TileOf(rows.Size(), step.streamed.Size(), kRepeatFloats);
         const Matrix slot = ScoresOf(plan_, step.slot, all.cols).From(rows.begin - step.owned.begin, 0);
         const Visibility visibility = source_.VisibilityOf(step);
-        const uint32_t bandRows = kBandFloats / all.pitch / kBlockFloats * kBlockFloats;
+        const uint32_t fitting = kBandFloats / all.pitch;
+        const uint32_t bandRows = Least(fitting, Greatest(fitting / kBlockFloats, 1u) * kBlockFloats);
         // The first turn only fetches.
         for (int64_t row = -int64_t{bandRows}; row < all.rows; row += bandRows) {
             const Range next = all.Rows().Within({row + bandRows, row + 2 * bandRows});
@@ -135,9 +138,12 @@ private:
             logits_.Mask(scores, band, visibility, rows.begin + row, step.streamed.begin);
             logits_.MaskTail(scores, band);
             Fold<Arithmetic::kMax>(newMaxima_[row], scores, band);
-            AscendC::Max(newMaxima_[row], newMaxima_[row], maxima_[row], static_cast<int32_t>(band.rows));
-            Spread(scratch_, newMaxima_[row], band);
-            ExpBelow(scores, scratch_, band);
+            // A band that starts inside a block takes the rows before it along.
+            const int32_t before = row % kBlockFloats, first = row - before;
+            AscendC::Max(newMaxima_[first], newMaxima_[first], maxima_[first],
+                         before + static_cast<int32_t>(band.rows));
+            Spread(scratch_, newMaxima_[first], band);
+            ExpBelow(scores, scratch_[before * kBlockFloats], band);
             if (hasValues) io_.Write(WeightsOver(slot, plan_.q.type), scores, band);
             Fold<Arithmetic::kAdd>(newTotals_[row], scores, band);
             io_.in.FreeTensor(scores);
