@@ -81,7 +81,7 @@ def prefill(queries: int, context: int, goal: float) -> Estimate:
             (queries, heads, dim), new, new, (blocks, 1, dim // 8, page, 8), (blocks, 1, dim, page), grad=False
         ),
         Work(
-            4 * dim * (queries * (heads + 1) + context), goal, 4 * heads * dim * queries * (context + queries // 2), 9
+            4 * dim * (queries * (heads + 1) + context), goal, 4 * heads * dim * queries * (context + queries // 2), 6
         ),
         slow=True,
     )
@@ -108,9 +108,9 @@ CASES = [
 # The cores' rings of scores count as traffic once each, when they are first written.
 ESTIMATES = [
     training(1024, 6, True, (0.08, 0.07), 8),
-    training(4096, 12, False, (0.39, 0.25), 4),
-    training(4096, 12, True, (0.33, 0.23), 4),
-    training(32768, 1, False, (0.40,), 5),
+    training(4096, 12, False, (0.39, 0.33), 4.4),
+    training(4096, 12, True, (0.34, 0.29), 4.4),
+    training(32768, 1, False, (0.44,), 4.5),
     decoding(32, None, 0.80),
     decoding(4, 16, 0.74),
     prefill(1024, 8192, 0.21),

@@ -63,9 +63,9 @@ def estimate(name: str, ours: Function, queries: int, keys: int, goals: tuple[fl
 
 CASES = [Case("infllm stage 2", stage2, masked_sdpa, host_inputs, 1024, compiles=False, most_rounds=7)]
 ESTIMATES = [
-    estimate("dense", stage2, QUERIES, 32768, (0.3,), 4),
-    estimate("layer", layer, QUERIES, 32768, (0.04,), 20),
-    estimate("dense", stage2, QUERIES, 131072, (0.3,), 4),
+    estimate("dense", stage2, QUERIES, 32768, (0.4,), 4.6),
+    estimate("layer", layer, QUERIES, 32768, (0.085,), 14),
+    estimate("dense", stage2, QUERIES, 131072, (0.43,), 2.1),
     estimate("layer", layer, QUERIES, 131072, (0.06,), 42),
     estimate("stage 2", stage2, QUERIES, 131072, (0.11, 0.09), 24),
     estimate("stage 2", stage2, 1, 32768, (0.11,), 1.3),

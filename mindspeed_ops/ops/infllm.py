@@ -236,7 +236,7 @@ def infllmv2_attention(
     k1, offsets1 = kernels.compress_k.kernel(k.detach(), cu_seqlens_k, size, stride)
     coarse = reference.COARSENESS * stride
     k2, offsets2 = kernels.compress_k.kernel(k.detach(), cu_seqlens_k, 2 * coarse, coarse)
-    options = (keys, width, scoring.scale, bool(queries != 1), local_blocks, init_blocks, stride)
+    options = (keys, width, scoring.scale, queries != 1, local_blocks, init_blocks, stride)
     chosen = kernels.infllm_choose(q.detach(), k1, k2, *offsets, offsets1, offsets2, *options)
     out: Tensor = kernels.infllm_forward(q, k, v, *offsets, chosen, *scoring)[0]
     return out

@@ -323,7 +323,7 @@ def infllmv2_attention(
     if max_seqlen_k >= dense_len:
         _check_longest(op, cu_seqlens_k, max_seqlen_k)
         blocks, local_blocks = (max_seqlen_k + block_size - 1) // block_size, window_size // block_size
-        options = (scoring.scale, bool(max_seqlen_q != 1), local_blocks, init_blocks, kernel_stride)
+        options = (scoring.scale, max_seqlen_q != 1, local_blocks, init_blocks, kernel_stride)
         chosen = _chosen(
             q.detach(), k.detach(), cu_seqlens_q, cu_seqlens_k, blocks, min(topk + local_blocks, blocks), *options
         )

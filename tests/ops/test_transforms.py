@@ -168,7 +168,7 @@ def test_cu_seqlens_may_be_made_from_data_inside_the_graph(name):
     def layer(**arguments):
         # Every entry is kept, and the graph cannot know that.
         made = {key: v[(v >= 0).nonzero()[:, 0]] for key, v in arguments.items() if key.startswith("cu_seqlens")}
-        return OPERATORS[name].function(**arguments | made)
+        return OPERATORS[name].function(**{**arguments, **made})
 
     torch.compiler.reset()
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):

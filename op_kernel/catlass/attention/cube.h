@@ -111,17 +111,23 @@ public:
         for (uint32_t operand = 0; operand < kOperands; ++operand) {
             const L1Matrix owned = Owned(step, operand);
             const Matrix scores = Scores(step, operand);
-            const int64_t most = Least(Fitting(kAttentionSumFloats, owned.stripRows),
-                                       Fitting(kStageElements, RoundUp(owned.cols, kFractalSide)));
+            // Long rows leave the cube fastest, so where a tile of scores cannot hold all, it takes fewer rows.
+            const uint32_t fitting = Fitting(kStageElements, RoundUp(owned.cols, kFractalSide));
+            const uint32_t most =
+                Source::kOwnsKeys ? Least(fitting, Fitting(kAttentionSumFloats, owned.stripRows)) : fitting;
+            const uint32_t mostOwned = Source::kOwnsKeys ? owned.rows : Fitting(kAttentionSumFloats, most);
             for (int64_t done = 0; done < step.streamed.Size(); done += most) {
                 const uint32_t stage = stages_.BeginFill();
                 const L1Matrix streamed = loader_.LoadStreamed(Stage(stage), operand, step, Part(step, done, most));
                 stages_.EndFill(stage);
                 stages_.BeginDrain(stage);
-                tiles_.Multiply(Source::kOwnsKeys ? streamed : owned,
-                                (Source::kOwnsKeys ? owned : streamed).Transposed());
+                for (uint32_t first = 0; first < owned.rows; first += mostOwned) {
+                    const L1Matrix part = owned.Part(first, 0, Least(mostOwned, owned.rows - first), owned.cols);
+                    tiles_.Multiply(Source::kOwnsKeys ? streamed : part,
+                                    (Source::kOwnsKeys ? part : streamed).Transposed());
+                    tiles_.Store(Source::kOwnsKeys ? scores.From(done, first) : scores.From(first, done));
+                }
                 stages_.EndDrain(stage);
-                tiles_.Store(Source::kOwnsKeys ? scores.From(done, 0) : scores.From(0, done));
             }
         }
         if (step.last) resident_.EndDrain(0);
