@@ -48,6 +48,12 @@ void Gather(const VectorInstruction& in) {
     for (int64_t lane = 0; lane < lanes; ++lane) std::memcpy(dst + lane, base + offsets[lane], sizeof(T));
 }
 
+// A constant step lets the compiler use shuffles.
+template <int64_t step, typename T>
+void CopyEvery(T* dst, const T* src, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) dst[i] = src[step * i];
+}
+
 template <typename T>
 C10_NOINLINE void GatherMask(const VectorInstruction& in) {
     const VectorOperand src = in.src0;
@@ -61,10 +67,10 @@ C10_NOINLINE void GatherMask(const VectorInstruction& in) {
                 uint64_t word = words[lane / 64] & (UINT64_MAX >> std::max<int64_t>(lane + 64 - lanes, 0));
                 for (; word != 0; word &= word - 1) *dst++ = Lane<T>(src, repeat, lane + __builtin_ctzll(word));
             }
-        } else if (step == 2 && src.blockStride == 1) {
+        } else if (step > 1 && src.blockStride == 1) {
             const T* from = &Lane<T>(src, repeat, first);
-            const int64_t count = (lanes - first + 1) / 2;
-            for (int64_t i = 0; i < count; ++i) dst[i] = from[2 * i];
+            const int64_t count = (lanes - first + step - 1) / step;
+            step == 2 ? CopyEvery<2>(dst, from, count) : CopyEvery<4>(dst, from, count);
             dst += count;
         } else {
             for (int64_t lane = first; lane < lanes; lane += step) *dst++ = Lane<T>(src, repeat, lane);
