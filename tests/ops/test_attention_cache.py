@@ -234,6 +234,7 @@ def prefill(queries, context, heads, dims, page, dtype):
         ((50, 208, (6, 1), (256, 256), 16, torch.float16), "contiguous"),
         ((3, 2101, (4, 2), (24, 40), 48, BF16), "offset"),
         ((140, 0, (2, 2), (128, 128), 16, BF16), "padded"),
+        ((2, 1100, (26, 26), (8, 8), 16, BF16), "contiguous"),
         ((0, 20, (2, 1), (8, 8), 32, BF16), "contiguous"),
         ((1, 7, (1, 1), (64, 64), 32, BF16), "transposed"),
     ],

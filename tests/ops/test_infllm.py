@@ -190,11 +190,11 @@ def test_the_layers_memory_grows_with_the_tokens():
     from measure import peak_bytes
 
     def peak(tokens):
-        arguments = packed_inputs([tokens], [tokens], (4, 1), (16, 16))
+        arguments = packed_inputs([tokens], [tokens], (4, 4), (16, 16))
         return peak_bytes(lambda: infllmv2_attention(**arguments, **CONFIG), "cpu")
 
-    # The scores of all the tokens would take 50 MB.
-    assert peak(20000) < min(10 * peak(2000), 40e6)
+    # The scores of all the tokens would take 200 MB. Those of a few and the cores' rings take up to 84.
+    assert peak(20000) < min(10 * peak(2000), 100e6)
 
 
 @pytest.mark.parametrize(
