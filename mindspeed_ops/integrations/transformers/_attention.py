@@ -13,6 +13,7 @@ from ... import _checks as check
 from ..._dispatch import choose_kernel
 from ...ops.attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ._choice import type_on_cube
+from ._packing import padded_offsets
 
 # With "flash" in it, transformers would import flash-attention.
 NAME = "mindspeed_ops"
@@ -96,11 +97,7 @@ def _attend_padded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[
 
 def _offsets_of(positions: Tensor, batch: int) -> Tensor:
     """A sequence starts with each row, and wherever the position does not rise. Empty ones fill up a fixed size."""
-    starts = F.pad(positions.expand(batch, -1).diff() < 1, (1, 0), value=True).flatten()
-    tokens = starts.shape[0]
-    slots = torch.where(starts, starts.cumsum(0, dtype=torch.int32) - 1, tokens).long()
-    index = torch.arange(tokens, dtype=torch.int32, device=starts.device)
-    return index.new_full([tokens + 1], tokens).scatter(0, slots, torch.where(starts, index, tokens))
+    return padded_offsets(F.pad(positions.expand(batch, -1).diff() < 1, (1, 0), value=True).flatten())
 
 
 def _attend_masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, Any]) -> Tensor:
