@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(TARGET != "host", reason="these damage the host 
 VENDOR = "_cann_ops_custom/vendors/mindspeed_transformer"
 OP_API = f"{VENDOR}/op_api/lib/libcust_opapi.so"
 SIM = "lib/libmindspeed_sim.so"
-CATLASS = [f"lib/libmindspeed_catlass_{name}.so" for name in ("delta_rule", "gemm")]
+CATLASS = sorted(str(path.relative_to(INSTALLED)) for path in INSTALLED.glob("lib/libmindspeed_catlass_*.so"))
 EXTENSION = "mindspeed_ops_C" + importlib.machinery.EXTENSION_SUFFIXES[0]
 LENIENT = {"MINDSPEED_OPS_STRICT": None}
 WORKS = """
@@ -341,7 +341,7 @@ def test_sources_in_a_checkout_take_all_binaries_from_site_packages(package, tmp
 def test_the_variable_names_the_binaries(package, tmp_path):
     python(
         WORKS,
-        f"assert len({OURS_MAPPED}) == 5 and mindspeed_ops.status().location == {str(package)!r}",
+        f"assert len({OURS_MAPPED}) == {len(CATLASS) + 3} and mindspeed_ops.status().location == {str(package)!r}",
         env={"MINDSPEED_OPS_LIB_DIR": package},
     )
     assert f"MINDSPEED_OPS_LIB_DIR names {tmp_path}, which has no" in degraded(package, MINDSPEED_OPS_LIB_DIR=tmp_path)
@@ -469,8 +469,10 @@ def test_preloading_runs_every_kernel_at_import_and_leaves_the_seed_alone():
         names = {event.name for event in profile.function_events if not event.name.endswith("::Backward")}
         print(sorted(name for name in names if name.startswith("mindspeed_ops::")))
     """
-    # The one that no sample call reaches launches only what the forward of its operator does.
-    names = set(json.loads((INSTALLED / "manifest.json").read_text())["operators"]) - {"linear_cross_entropy_backward"}
+    # Those that no sample call reaches launch only what another kernel of their family does.
+    unreached = {"flash_attn_paged", "infllm_paged", "gemm_summed", "delta_rule_forward", "delta_rule_backward"}
+    unreached |= {"linear_cross_entropy_backward", "linear_cross_entropy_weight_backward"}
+    names = set(json.loads((INSTALLED / "manifest.json").read_text())["operators"]) - unreached
     kernels = sorted(f"mindspeed_ops::{name.partition('.')[0]}" for name in names)
     assert python(code, env={"MINDSPEED_OPS_PRELOAD": "1"}).stdout.strip() == str(kernels)
     assert python(code).stdout.strip() == "[]"

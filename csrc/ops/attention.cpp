@@ -63,15 +63,6 @@ Outputs Cached(const Tensor& q, const Tensor& keyCache, const Tensor& valueCache
     return Forward(kCached, {q, keyCache, valueCache, sinks, {scale, left, right, softcap}, {}, {}, cache});
 }
 
-Tensor AppendToCache(const Tensor& q, const Tensor& keyCache, const Tensor& valueCache, const Tensor& k,
-                     const Tensor& v, const OptionalTensor& cos, const OptionalTensor& sin, const Tensor& lengths,
-                     const OptionalTensor& rows, const OptionalTensor& starts, const OptionalTensor& pages,
-                     bool interleaved, bool queriesAdvance) {
-    const Cache cache{pages, lengths, rows, starts, q.is_meta() ? 0 : k.size(1)};
-    return Append(kCached, {q, keyCache, valueCache, {}, {}, {}, {}, cache}, k, v, cos, sin, interleaved,
-                  queriesAdvance);
-}
-
 // The cached keys and the new ones lie differently, so each has a launch, as two splits of the keys.
 Outputs Prefill(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& keyCache, const Tensor& valueCache,
                 const Tensor& pages, c10::SymInt contextLength, double scale) {
@@ -183,7 +174,7 @@ TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
                    "cache_batch_idx, Tensor? cache_leftpad, Tensor? block_table, Tensor? s_aux, SymInt added, float "
                    "scale, int left, int right, float softcap) -> (Tensor out, Tensor lse)")
         .Limits(kLimits);
-    Define<AppendToCache>(
+    Define<AppendToCache<kCached>>(
         library, kCached,
         "kv_cache_append(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor? rotary_cos, "
         "Tensor? rotary_sin, Tensor cache_seqlens, Tensor? cache_batch_idx, Tensor? cache_leftpad, Tensor? "

@@ -112,6 +112,16 @@ private:
 Tensor Append(const char* op, const Inputs& in, const Tensor& k, const Tensor& v, const OptionalTensor& cos,
               const OptionalTensor& sin, bool interleaved, bool queriesAdvance);
 
+// As a kernel whose errors name `op`.
+template <const char* const& op>
+Tensor AppendToCache(const Tensor& q, const Tensor& keyCache, const Tensor& valueCache, const Tensor& k,
+                     const Tensor& v, const OptionalTensor& cos, const OptionalTensor& sin, const Tensor& lengths,
+                     const OptionalTensor& rows, const OptionalTensor& starts, const OptionalTensor& pages,
+                     bool interleaved, bool queriesAdvance) {
+    const Cache cache{pages, lengths, rows, starts, q.is_meta() ? 0 : k.size(1)};
+    return Append(op, {q, keyCache, valueCache, {}, {}, {}, {}, cache}, k, v, cos, sin, interleaved, queriesAdvance);
+}
+
 void Record(Recording& call);
 
 }  // namespace mindspeed_ops::attention

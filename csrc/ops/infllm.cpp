@@ -128,6 +128,11 @@ TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
                    "cache_batch_idx, Tensor? cache_leftpad, Tensor? block_table, Tensor topk_idx, SymInt added, float "
                    "scale, int left, int right, float softcap) -> (Tensor out, Tensor lse)")
         .Limits(kLimits);
+    Define<AppendToCache<kCached>>(
+        library, kCached,
+        "infllm_cache_append(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor? rotary_cos, "
+        "Tensor? rotary_sin, Tensor cache_seqlens, Tensor? cache_batch_idx, Tensor? cache_leftpad, Tensor? "
+        "block_table, bool interleaved, bool queries_advance) -> Tensor");
 }
 
 }  // namespace

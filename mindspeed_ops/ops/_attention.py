@@ -138,6 +138,7 @@ def cached_call(op: str, table: Tensors, **arguments: Any) -> tuple[Call, Tensor
 
 
 def append(
+    kernel: Callable[..., Tensor],
     q: Tensor,
     caches: tuple[Tensor, Tensor],
     new: tuple[Tensor | None, Tensor | None],
@@ -150,7 +151,7 @@ def append(
     if new[0] is None:
         return q, 0
     advances = bool(scoring.left >= 0 or scoring.right >= 0)
-    turned = torch.ops.mindspeed_ops.kv_cache_append(q, *caches, *new, *tables, *places, interleaved, advances)
+    turned = kernel(q, *caches, *new, *tables, *places, interleaved, advances)
     return q if tables[0] is None else turned, new[0].shape[1]
 
 

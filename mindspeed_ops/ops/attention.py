@@ -194,7 +194,9 @@ def flash_attn_with_kvcache(
     caches, new, tables = (k_cache, v_cache), (k, v), (rotary_cos, rotary_sin)
     places = (lengths, cache_batch_idx, cache_leftpad, block_table)
     if call.has_kernel(shared.limit_of(call, q, scoring, alibi_slopes)):
-        q, added = shared.append(q, caches, new, tables, places, scoring, rotary_interleaved)
+        q, added = shared.append(
+            torch.ops.mindspeed_ops.kv_cache_append, q, caches, new, tables, places, scoring, rotary_interleaved
+        )
         out, lse = torch.ops.mindspeed_ops.flash_attn_cached(q, *caches, *places, s_aux, added, *scoring)
     else:
         out, lse = reference.attend_cached(

@@ -24,7 +24,9 @@ from .infllm_selection import COMPRESS
 CHOSEN = {"topk_idx": indices("Hk,Tq,K")}
 PACKED = Tensors(shared.PACKED_RULES | CHOSEN, kernels=("infllm_forward", "infllm_backward"))
 PAGED = Tensors(shared.PAGED_RULES | CHOSEN, kernels=["infllm_paged"])
-CACHED = Tensors(shared.CACHED_RULES | {"topk_idx": indices("B,Hk,Lq,K")}, kernels=["infllm_cached"])
+CACHED = Tensors(
+    shared.CACHED_RULES | {"topk_idx": indices("B,Hk,Lq,K")}, kernels=("infllm_cached", "infllm_cache_append")
+)
 CHOOSE = Tensors(
     {
         "q": shared.PACKED_RULES["q"],
@@ -165,7 +167,9 @@ def infllmv2_attn_with_kvcache(
     caches, new, tables = (k_cache, v_cache), (k, v), (rotary_cos, rotary_sin)
     places, kernels = (lengths, cache_batch_idx, cache_leftpad, block_table), torch.ops.mindspeed_ops
     if call.has_kernel(shared.limit_of(call, q, scoring, alibi_slopes) or choice_limit(call.sizes.get("K", 0))):
-        q, added = shared.append(q, caches, new, tables, places, scoring, rotary_interleaved)
+        q, added = shared.append(
+            kernels.infllm_cache_append, q, caches, new, tables, places, scoring, rotary_interleaved
+        )
         kernel = kernels.flash_attn_cached if topk_idx is None else kernels.infllm_cached
         out, lse = kernel(q, *caches, *places, topk_idx, added, *scoring)
     else:
