@@ -95,15 +95,23 @@ def random_case(seed, most):
     return arguments | sinks, draw.choice(LAYOUTS)
 
 
-ONE_KEY = pytest.mark.xfail(
-    reason="dk is exactly 0, and float32's rounding over 520 rows is about the floor", strict=False
-)
-SLOW_SEEDS = [pytest.param(seed, marks=[pytest.mark.slow, *[ONE_KEY] * (seed == 63)]) for seed in range(30, 70)]
+# Seed 63 draws one key for 520 rows, whose exact dk is zero and so sets no scale. The next test has that case.
+SLOW_SEEDS = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 70) if seed != 63]
 
 
 @pytest.mark.parametrize("seed", [*range(30), *SLOW_SEEDS])
 def test_random_packed_sequences(seed):
     check(flash_attn_varlen_func, oracle.packed, *random_case(seed, 140 if seed < 30 else 1300))
+
+
+def test_with_one_key_dk_is_zero_to_float32s_rounding():
+    q, k, v = inputs(1, 520, 1, (2, 2), (256, 128), torch.float16).values()
+    upstream, key = randn(1, 520, 2, 128, dtype=torch.float16), lay_out(k).requires_grad_()
+    (dk,) = torch.autograd.grad(flash_attn_func(lay_out(q), key, lay_out(v)), key, lay_out(upstream))
+    # Each row adds q times the difference of two float32 sums of the same products.
+    products = (upstream.float() * v).abs().sum(-1, keepdim=True)
+    terms = (products * q.abs()).sum(1, keepdim=True) / 256**0.5
+    assert (dk.cpu().abs() <= torch.finfo(torch.float32).eps * terms).all()
 
 
 def test_dozens_of_one_token_sequences_and_int64_offsets():
