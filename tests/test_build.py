@@ -28,7 +28,7 @@ def checkout(tmp_path):
     """The sources alone, under a path that needs quoting."""
     folder = tmp_path / "my $ops (copy)"
     skipped = shutil.ignore_patterns(
-        ".*", "build", "dist", "*.egg-info", "__pycache__", "*.so", "manifest.json", "_cann_ops_custom"
+        ".*", "build", "dist", "*.egg-info", "__pycache__", "*.so", "lib", "manifest.json", "_cann_ops_custom"
     )
     return shutil.copytree(ROOT, folder, ignore=skipped)
 
