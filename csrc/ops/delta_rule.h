@@ -133,7 +133,8 @@ GradientResults Gradients(const Tensor& dO, const OptionalTensor& dFinal, const 
         scan.Run();
     }
     // The last gradients can have their memory.
-    kept.scores = kept.writes = std::nullopt;
+    kept.scores.reset();
+    kept.writes.reset();
     const Tensor dq = OutputLike(*in.q), dk = OutputLike(*in.k), dg = OutputLike(*in.g), dbeta = OutputLike(beta);
     Stage last(family, in, DeltaStage::kGradients, v.size(2));
     declare(last);
