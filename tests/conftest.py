@@ -1,5 +1,6 @@
 import contextlib
 import os
+import zlib
 
 os.environ["MINDSPEED_OPS_STRICT"] = "1"
 
@@ -23,6 +24,9 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--vector-cores", type=int, help="tile the host target's kernels for this many cores")
+    parser.addoption(
+        "--share", nargs=2, type=int, metavar=("INDEX", "COUNT"), help="run share INDEX of COUNT, chosen by name"
+    )
     parser.addoption("--update-counts", action="store_true", help="record the estimates' bytes and instructions anew")
 
 
@@ -37,7 +41,9 @@ def repeats_a_sibling(item):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if share := config.getoption("--share"):
+        items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % share[1] == share[0]]
     for item in filter(repeats_a_sibling, items):
         item.add_marker(pytest.mark.slow)
     # The longest files go first, so that parallel workers end together.

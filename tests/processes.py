@@ -8,6 +8,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 import mindspeed_ops
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -68,3 +70,16 @@ def copy_package(folder):
 
 def using(package):
     return {"PYTHONPATH": package.parent, "MINDSPEED_OPS_LIB_DIR": None}
+
+
+def slowly(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def spread_over(settings):
+    """Each setting with each of as many shares of a suite. Without the slow ones, every test runs in one setting."""
+    return [
+        (setting, share) if share == index else slowly(setting, share)
+        for index, setting in enumerate(settings)
+        for share in range(len(settings))
+    ]

@@ -27,7 +27,7 @@ WORKS = """
 import torch, mindspeed_ops
 x = torch.full((64, 64), 3.0, requires_grad=True)
 y = torch.ops.mindspeed_ops.npu_add_rms_norm_bias(x, x, torch.full((64,), 2.0), epsilon=0.0)[0]
-assert y.eq(2).all() and torch.autograd.grad(y, x, torch.eye(64))[0][0, 0].item() > 0.6
+assert y.eq(2).all() and torch.autograd.grad(y.trace(), x)[0][0, 0].item() > 0.6
 """
 OURS_MAPPED = (
     "sorted({line.split(maxsplit=5)[5].strip() for line in open('/proc/self/maps') if '/mindspeed_ops/' in line})"

@@ -6,19 +6,20 @@ import signal
 import sys
 
 import pytest
-from processes import ROOT, TARGET, python, run
+from processes import ROOT, TARGET, python, run, slowly, spread_over
 
 pytestmark = [
     pytest.mark.torch_npu,
     pytest.mark.skipif(TARGET != "host", reason="a chip's wheel runs the operator tests on the chip itself"),
 ]
 
-EVERY_OPERATOR = """
+# One launch through aclnn and one direct. scenarios.py has every operator.
+BOTH_LAUNCHES = """
 import torch
 from mindspeed_ops._operators import OPERATORS
 from mindspeed_ops._samples import Samples, disagreement, run_sample
 
-for operator in OPERATORS.values():
+for operator in (OPERATORS["causal_conv1d"], OPERATORS["grouped_matmul"]):
     got = run_sample(operator.function, operator.sample(Samples("npu", torch.bfloat16)))
     expected = run_sample(operator.reference, operator.sample(Samples("cpu", torch.bfloat16)))
     assert disagreement(got, expected, operator.tolerance) is None
@@ -40,13 +41,14 @@ def pytest_in(environment, *arguments):
     return int(re.search(r"(\d+) passed", output)[1])
 
 
-def test_the_operator_tests_on_npu_tensors(rig):
-    assert pytest_in(rig, "tests/ops") > 150
+@pytest.mark.parametrize("half", [0, slowly(1)])
+def test_the_operator_tests_on_npu_tensors(rig, half):
+    assert pytest_in(rig, "--share", half, 2, "tests/ops") > 150
 
 
-@pytest.mark.parametrize("mode", "012")
-def test_streams_devices_and_lifetimes_in_each_task_queue_mode(rig, mode):
-    assert pytest_in({**rig, "TASK_QUEUE_ENABLE": mode}, "tests/npu/scenarios.py") > 30
+@pytest.mark.parametrize(("mode", "third"), spread_over("012"))
+def test_streams_devices_and_lifetimes_in_each_task_queue_mode(rig, mode, third):
+    assert pytest_in({**rig, "TASK_QUEUE_ENABLE": mode}, "--share", third, 3, "tests/npu/scenarios.py") > 30
 
 
 @pytest.mark.parametrize(("first", "mode"), [("torch", "0"), ("torch_npu", "1"), ("mindspeed_ops", "2")])
@@ -57,11 +59,11 @@ def test_any_import_order_touches_no_device_until_the_first_call(rig, first, mod
         assert not torch.npu.is_initialized() and host_acl.counters()["init_calls"] == 0
     """
     after = "assert host_acl.counters()['init_calls'] == 1"
-    python(imports, EVERY_OPERATOR, after, env={**rig, "TASK_QUEUE_ENABLE": mode})
+    python(imports, BOTH_LAUNCHES, after, env={**rig, "TASK_QUEUE_ENABLE": mode})
 
 
 def test_without_autoload_the_wheel_imports_torch_npu_itself(rig):
-    python("import mindspeed_ops", EVERY_OPERATOR, env={**rig, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+    python("import mindspeed_ops", BOTH_LAUNCHES, env={**rig, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
 
 
 def test_a_device_can_be_chosen_after_import_and_fork(rig):
@@ -71,12 +73,12 @@ def test_a_device_can_be_chosen_after_import_and_fork(rig):
             sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         torch.npu.set_device(1)
     """
-    python(fork, EVERY_OPERATOR, "import host_acl; assert host_acl.counters()['tasks_on_0'] == 0", env=rig)
+    python(fork, BOTH_LAUNCHES, "import host_acl; assert host_acl.counters()['tasks_on_0'] == 0", env=rig)
 
 
 def test_an_npu_in_use_before_the_import_warns_with_the_line_that_avoids_it(rig):
     late = "import torch; torch.ones(1).npu(); import mindspeed_ops"
-    warning = python(late, EVERY_OPERATOR, env=rig).stderr
+    warning = python(late, BOTH_LAUNCHES, env=rig).stderr
     assert "the NPU was in use before mindspeed_ops was imported" in warning
     line = re.search(r"export ASCEND_CUSTOM_OPP_PATH=.*", warning)[0]
     again = run("bash", "-c", f'{line}; exec "$0" -c "$1"', sys.executable, late, env=rig)
@@ -125,14 +127,14 @@ def test_a_chip_wheel_without_torch_npu_says_to_install_it(rig):
     ],
 )
 def test_the_wrong_wheel_names_both_sides_at_first_use(rig, changes, message):
-    result = python("import mindspeed_ops; print('imported')", EVERY_OPERATOR, env={**rig, **changes}, status=1)
+    result = python("import mindspeed_ops; print('imported')", BOTH_LAUNCHES, env={**rig, **changes}, status=1)
     assert "imported" in result.stdout
     assert message in result.stderr
 
 
 def test_the_first_910_is_no_a2(rig):
     code = "import mindspeed_ops, torch; torch.npu.get_device_name = lambda _: 'Ascend910B'"
-    error = python(code, EVERY_OPERATOR, env=rig, status=1).stderr
+    error = python(code, BOTH_LAUNCHES, env=rig, status=1).stderr
     assert "the chip is Ascend910B. The kernels need an Atlas A2 or A3" in error
 
 

@@ -7,7 +7,7 @@ import kernel_library
 import pytest
 import torch
 from harness import assert_same
-from processes import ROOT, python, run
+from processes import ROOT, python, run, slowly, spread_over
 
 from mindspeed_ops import sim
 from mindspeed_ops._operators import OPERATORS
@@ -86,8 +86,8 @@ def test_every_mode_gives_the_same_bits(operator):
         assert_same(results(), fast)
 
 
-@pytest.mark.parametrize("cores", [48, pytest.param(40, marks=pytest.mark.slow), 3])
-def test_the_operator_tests_in_checked_mode(cores):
+@pytest.mark.parametrize(("cores", "half"), spread_over([48, 3]) + [slowly(40, half) for half in range(2)])
+def test_the_operator_tests_in_checked_mode(cores, half):
     selection = [
         "tests/ops",
         # These launch only the samples, which the test above covers.
@@ -97,7 +97,7 @@ def test_the_operator_tests_in_checked_mode(cores):
         "-k",
         "not reference",
     ]
-    arguments = ["-q", "-p", "no:cacheprovider", f"--vector-cores={cores}", *selection]
+    arguments = ["-q", "-p", "no:cacheprovider", f"--vector-cores={cores}", "--share", half, 2, *selection]
     output = run(sys.executable, "tests/run.py", *arguments, env={"MINDSPEED_OPS_CHECK": "1"}, cwd=ROOT).stdout
     assert int(re.search(r"(\d+) passed", output)[1]) > 100
 
