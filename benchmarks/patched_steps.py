@@ -130,7 +130,12 @@ def main() -> None:
     parser.add_argument("--family", action="append", default=[], choices=list(FAMILIES), help="default: all")
     parser.add_argument("--pretrained", action="append", default=[], help="a name on the hub, or a folder")
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
-    parser.add_argument("--own-products", action="store_true", help="leave PyTorch's bf16 matrix products as they are")
+    parser.add_argument(
+        "--own-products",
+        action=argparse.BooleanOptionalAction,
+        default=torch.cpu._is_avx512_bf16_supported(),
+        help="leave PyTorch's bf16 matrix products as they are (default: on a CPU with AVX-512 BF16)",
+    )
     parser.add_argument("--tokens", type=int, default=256, help="for a family; a pretrained model gets 1024")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--publish", action="store_true", help="time every family, and write the table into the docs")

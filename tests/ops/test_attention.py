@@ -114,6 +114,19 @@ def test_with_one_key_dk_is_zero_to_float32s_rounding():
     assert (dk.cpu().abs() <= torch.finfo(torch.float32).eps * terms).all()
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(DEVICE != "cpu", reason="it asks the CPU's allocator")
+def test_the_scores_are_never_stored():
+    from measure import peak_bytes
+
+    def peak(tokens):
+        q, k, v = (x.requires_grad_() for x in inputs(1, tokens, tokens, (2, 2), (16, 16)).values())
+        return peak_bytes(lambda: torch.autograd.grad(flash_attn_func(q, k, v, causal=True), [q, k, v], q), "cpu")
+
+    # The cores' rings are full at either length. The further scores would take 100 MB.
+    assert peak(8192) - peak(4096) < 4e6
+
+
 def test_dozens_of_one_token_sequences_and_int64_offsets():
     arguments = packed_inputs([1] * 40 + [9], [1] * 40 + [30])
     arguments["cu_seqlens_q"] = arguments["cu_seqlens_q"].long()
