@@ -8,7 +8,7 @@ namespace {
 
 template <typename T>
 struct BlockOf {
-    typedef T Type __attribute__((vector_size(kBlockBytes), aligned(1)));
+    typedef T Type __attribute__((vector_size(kBlockBytes)));
 };
 
 // `maths` takes a block of src0, and one of src1 or of the scalar.
