@@ -106,8 +106,11 @@ def test_random_packed_sequences(seed):
 
 def test_with_one_key_dk_is_zero_to_float32s_rounding():
     q, k, v = inputs(1, 520, 1, (2, 2), (256, 128), torch.float16).values()
-    upstream, key = randn(1, 520, 2, 128, dtype=torch.float16), lay_out(k).requires_grad_()
-    (dk,) = torch.autograd.grad(flash_attn_func(lay_out(q), key, lay_out(v)), key, lay_out(upstream))
+    upstream, leaves = randn(1, 520, 2, 128, dtype=torch.float16), [lay_out(x).requires_grad_() for x in (k, v)]
+    out = flash_attn_func(lay_out(q), *leaves)
+    dk, dv = torch.autograd.grad(out, leaves, lay_out(upstream))
+    oracle.assert_near(out, v.double().expand(out.shape))
+    oracle.assert_near(dv, upstream.double().sum(1, keepdim=True), name="dv")
     # Each row adds q times the difference of two float32 sums of the same products.
     products = (upstream.float() * v).abs().sum(-1, keepdim=True)
     terms = (products * q.abs()).sum(1, keepdim=True) / 256**0.5
@@ -124,7 +127,7 @@ def test_the_scores_are_never_stored():
         return peak_bytes(lambda: torch.autograd.grad(flash_attn_func(q, k, v, causal=True), [q, k, v], q), "cpu")
 
     # The cores' rings are full at either length. The further scores would take 100 MB.
-    assert peak(8192) - peak(4096) < 4e6
+    assert 0 < peak(8192) - peak(4096) < 4e6
 
 
 def test_dozens_of_one_token_sequences_and_int64_offsets():
