@@ -5,7 +5,7 @@ from . import _bootstrap, _sharding, sim
 from ._dispatch import InPlaceError
 from ._status import preload_kernels, status
 from .integrations.transformers import patch_transformers
-from .integrations.transformers._attention import register as register_transformers_attention
+from .integrations.transformers._interface import register as register_transformers_attention
 from .ops._cube import get_num_cores, set_num_cores
 from .ops.attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, fused_paged_prefill
 from .ops.attn_res import attn_res

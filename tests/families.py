@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from qwen import EXPERTS, SMALL, stir
+from qwen import EXPERTS, SMALL, as_users_load_it, stir
 
 DENSE = {
     "vocab_size": 64,
@@ -118,7 +118,7 @@ def _stir(model):
             buffer.uniform_(0, 0.3)
         elif name.endswith("tid2eid"):
             buffer.copy_(torch.rand(buffer.shape[0], model.config.n_routed_experts).topk(buffer.shape[1]).indices)
-    return stir(model)
+    return as_users_load_it(stir(model))
 
 
 def build(model_type, **changes):

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import sys
+import tempfile
 from collections import Counter
 
 import pytest
@@ -57,12 +58,25 @@ def stir(model):
     return model.to(DEVICE)
 
 
+def as_users_load_it(model, **options):
+    """from_pretrained sets a model up otherwise than its constructor does, and trainers then change its mode."""
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return type(model).from_pretrained(folder, **options).to(DEVICE).train()
+
+
 def build(family="Qwen3Next", **changes):
-    return stir(getattr(transformers, f"{family}ForCausalLM")(configure(family, **changes)))
+    return as_users_load_it(stir(getattr(transformers, f"{family}ForCausalLM")(configure(family, **changes))))
 
 
 def tokens(*shape):
     return torch.randint(64, shape).to(DEVICE)
+
+
+def counted_as(kernel):
+    """The chunked rules' two kernels count under names like the others'."""
+    return kernel.partition(".")[0].replace("_chunks_backward", "_backward").replace("_chunks", "_forward")
 
 
 @contextlib.contextmanager
@@ -71,9 +85,7 @@ def counting():
     kernels = Counter()
     with KernelCalls() as recorder:
         yield kernels
-    names = (kernel.__name__.partition(".")[0] for kernel, _, _ in recorder.calls)
-    # The chunked rules' two kernels count under names like the others'.
-    kernels.update(name.replace("_chunks_backward", "_backward").replace("_chunks", "_forward") for name in names)
+    kernels.update(counted_as(kernel.__name__) for kernel, _, _ in recorder.calls)
     # It launches nothing.
     del kernels["dependence"]
 
@@ -96,8 +108,8 @@ def snapshot(model):
     """All of a model that a patch could touch."""
     modules = [
         {name: dict(value) if isinstance(value, dict) else id(value) for name, value in vars(module).items()}
-        # generate() sets this one.
-        | {"rope_deltas": None}
+        # generate() and train() set these.
+        | {"rope_deltas": None, "_kernels_mode": None}
         for module in model.modules()
     ]
     return modules, dict(vars(sys.modules[type(model).__module__]))
@@ -110,10 +122,17 @@ def assert_near(got, expected, tolerance=1e-2):
         assert rms(first.double() - second.double()) < tolerance * rms(second.double()), f"result {index}"
 
 
-# transformers has renamed the cache between 5.2 and 5.27.
+# transformers has renamed the cache.
 CACHE = "cache" if "cache" in inspect.signature(transformers.Qwen3NextModel.forward).parameters else "past_key_values"
-# In 5.2 a layer's cache serves one more token at a time, unpatched too, and there is no other kind of cache.
-with_general_caches = pytest.mark.skipif(CACHE != "cache", reason="the model code of 5.2 cannot do this")
+_layer = inspect.getsource(transformers.models.qwen3_next.modeling_qwen3_next.Qwen3NextGatedDeltaNet)
+# In older versions a layer's cache serves one more token at a time, unpatched too, and there is no other kind of cache.
+PREFILLS_IN_PARTS = "initial_state=None" not in _layer
+HOLDS_FUNCTIONS = "self.chunk_gated_delta_rule" in _layer
+with_general_caches = pytest.mark.skipif(HOLDS_FUNCTIONS, reason="this version's DeltaNet has one kind of cache")
+# Its mask is a matter of `if`, which a graph cannot take.
+with_traceable_models = pytest.mark.skipif(
+    hasattr(transformers.Qwen3NextModel, "_update_linear_attn_mask"), reason="this version's model branches on a tensor"
+)
 
 
 def for_each_value_head(q, k, v, *others):

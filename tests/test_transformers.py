@@ -22,6 +22,7 @@ from qwen import (
     snapshot,
     step,
     tokens,
+    with_traceable_models,
 )
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
@@ -156,7 +157,7 @@ def test_gradient_checkpointing(reentrant):
 
 
 @pytest.mark.compiler
-@pytest.mark.skipif(transformers.__version__.startswith("5.2."), reason="its own model branches on a tensor")
+@with_traceable_models
 def test_a_packed_training_step_compiles_to_one_graph():
     model, ids = build(**SPARSE).train(), tokens(1, 20)
     call = {"input_ids": ids, "labels": ids, "seq_idx": (torch.arange(20)[None] // 7).to(DEVICE)}
@@ -200,11 +201,13 @@ def test_model_code_that_it_does_not_recognise_is_refused_and_left_as_it_was(mon
     layer, router = model.model.layers[0].linear_attn, model.model.layers[0].mlp.gate
     with monkeypatch.context() as changed:
         changed.delattr(layer, "causal_conv1d_fn", raising=False)
-        changed.delattr(sys.modules[type(layer).__module__], "causal_conv1d_forward", raising=False)
+        changed.delattr(sys.modules[type(layer).__module__], "torch_chunk_gated_delta_rule")
         before = snapshot(model)
         with pytest.raises(RuntimeError, match=r"does not recognise the Qwen3NextGatedDeltaNet of transformers 5\.\d"):
             patch_transformers(model)
         assert snapshot(model) == before
-    monkeypatch.setattr(type(router), "forward", lambda self, x: (x, *x.sigmoid().topk(self.top_k)))
+    # As if a later version of the model's file had it.
+    later = eval("lambda self, x: (x, *x.sigmoid().topk(self.top_k))", vars(sys.modules[type(router).__module__]))
+    monkeypatch.setattr(type(router), "forward", later)
     with pytest.raises(RuntimeError, match=r"Qwen3NextTopKRouter .* does not give the largest of a softmax"):
         patch_transformers(model)

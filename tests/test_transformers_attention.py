@@ -1,6 +1,7 @@
 """Tiny models under attn_implementation="mindspeed_ops", against their own eager attention."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from attention_oracle import assert_near, batched
 from harness import KernelCalls, randn, rms
 
 import mindspeed_ops
-from mindspeed_ops.integrations.transformers._attention import attention_forward, attention_mask_for
+from mindspeed_ops.integrations.transformers._attention import attention_forward
+from mindspeed_ops.integrations.transformers._masks import attention_mask_for
 
 SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.15, "pad_token_id": 0}
@@ -107,17 +109,25 @@ def test_a_mask_of_four_dimensions_is_obeyed_without_a_kernel(models, monkeypatc
     assert_close(ours(ids, attention_mask=mask).logits, eager(ids, attention_mask=mask).logits)
 
 
+def queries_of(count):
+    takes_a_length = "q_length" in inspect.signature(transformers.masking_utils.sdpa_mask).parameters
+    return {"q_length": count, "device": "cpu"} if takes_a_length else {"cache_position": torch.arange(count)}
+
+
 def test_a_pattern_that_the_kernels_lack_is_not_dropped():
     chunks = transformers.masking_utils.chunked_causal_mask_function(2, torch.zeros(1, dtype=torch.long))
-    is_old = transformers.__version__.startswith("5.2.")
-    queries = {"cache_position": torch.arange(4)} if is_old else {"q_length": 4, "device": "cpu"}
-    mask = attention_mask_for(batch_size=1, kv_length=4, mask_function=chunks, **queries)
-    assert mask[0, 0].int().tolist() == [[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 1, 1]]
+    mask = attention_mask_for(batch_size=1, kv_length=4, mask_function=chunks, **queries_of(4))
+    assert (mask[0, 0] == 0).int().tolist() == [[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 1, 1]]
 
 
 def test_cross_attention_keeps_every_query():
     q, k, v = (randn(2, 2, tokens, 16, dtype=torch.bfloat16) for tokens in (7, 4, 4))
-    out, _ = attention_forward(None, q, k, v, torch.tensor([[1, 1, 1, 1], [1, 0, 1, 0]]).bool(), is_causal=False)
+    real, everything = (
+        torch.tensor([[1, 1, 1, 1], [1, 0, 1, 0]]).bool(),
+        transformers.masking_utils.bidirectional_mask_function,
+    )
+    mask = attention_mask_for(batch_size=2, kv_length=4, mask_function=everything, attention_mask=real, **queries_of(7))
+    out, _ = attention_forward(None, q, k, v, mask)
     assert_near(out[1:], batched(*(x[1:].transpose(1, 2) for x in (q, k[:, :, ::2], v[:, :, ::2])))[0])
 
 
@@ -128,6 +138,18 @@ def test_a_paged_cache_is_appended_to():
     out, _ = attention_forward(None, q, k, v, None, **caches, **places)
     assert torch.equal(caches["v_cache"][0, 8], v[0, :, 1])
     assert_near(out[:, 1:], batched(q[:, :, 1:].transpose(1, 2), *(cache[:1, :9] for cache in caches.values()))[0])
+
+
+def test_the_weights_are_refused_and_not_left_out(models):
+    ids = torch.randint(1, 96, (1, 5))
+    with pytest.raises(ValueError, match="output_attentions=True cannot be obeyed"):
+        models[0](ids, output_attentions=True)
+    if models[1].config.model_type != "gemma2":
+        with (
+            mindspeed_ops.patch_transformers(models[1], attention=True),
+            pytest.raises(ValueError, match="output_attentions=True cannot be obeyed"),
+        ):
+            models[1](ids, output_attentions=True)
 
 
 def test_a_bias_is_refused():

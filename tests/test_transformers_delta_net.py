@@ -12,6 +12,7 @@ from qwen import (
     FAMILIES,
     HALF,
     MOE_FAMILIES,
+    PREFILLS_IN_PARTS,
     SPARSE,
     assert_near,
     build,
@@ -125,13 +126,13 @@ def test_packing_that_would_mix_sequences_is_refused():
         for cached in ({"use_cache": True}, {CACHE: model(ids)[CACHE]}):
             with pytest.raises(ValueError, match="seq_idx packs several: pass use_cache=False"):
                 model(ids, **cached, **packed)
-        with pytest.raises(ValueError, match="pass no attention_mask"):
-            model(ids, torch.ones_like(ids), **packed)
+        with pytest.raises(ValueError, match="attention_mask has zeros within one of them"):
+            model(ids, (torch.arange(10) != 7).long()[None].to(DEVICE), **packed)
         with pytest.raises(ValueError, match=r"seq_idx must have shape \[1, 9\], got \[1, 10\]"):
             model(ids[:, 1:], **packed)
         with pytest.raises(TypeError, match="cu_seqlens must be a tensor, got list"):
             model(ids, cu_seqlens=[0, 10])
-        for offsets in ([0, 4, 9], [0, 4, 11], [0, 7, 4, 10]) if DEVICE == "cpu" else ():
+        for offsets in ([0, 4, 9], [0, 4, 11], [0, 7, 4, 10]):
             with pytest.raises(ValueError, match="cu_seqlens must"):
                 model(ids, cu_seqlens=torch.tensor(offsets))
 
@@ -148,7 +149,7 @@ def in_parts(model, ids, lengths):
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_prefill_in_chunks_and_then_decoding_match_one_long_prefill(family):
-    model, ids, prefills = build(family).eval(), tokens(2, 80), [2, 67, 5] if CACHE == "cache" else [74]
+    model, ids, prefills = build(family).eval(), tokens(2, 80), [2, 67, 5] if PREFILLS_IN_PARTS else [74]
     unpatched = model(ids).logits
     with patch_transformers(model, **HALF):
         whole = model(ids).logits
@@ -164,7 +165,7 @@ def test_gradients_flow_through_cached_steps():
     model, ids = build(), tokens(2, 9)
     whole = model(ids).logits
     with patch_transformers(model, **HALF), counting() as kernels:
-        parts = in_parts(model, ids, [4, 3, 1, 1] if CACHE == "cache" else [6, 1, 1, 1])
+        parts = in_parts(model, ids, [4, 3, 1, 1] if PREFILLS_IN_PARTS else [6, 1, 1, 1])
         got = gradients(model, parts[:, -1].square().mean())
     assert kernels["delta_rule_backward"] == kernels["causal_conv1d_backward"] == 4
     assert_near([parts, *got], [whole, *gradients(model, whole[:, -1].square().mean())])

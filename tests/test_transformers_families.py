@@ -1,7 +1,9 @@
 """Every row of the table of patch_transformers, held to the unpatched model."""
 
 import copy
+import functools
 import pickle
+import re
 import sys
 
 import pytest
@@ -9,14 +11,39 @@ import torch
 import transformers
 from families import FAMILIES, SPARSE_ATTENTION, build, with_scales_joined
 from harness import DEVICE
-from qwen import CACHE, HALF, assert_near, counting, gradients, snapshot, step, tokens
+from qwen import (
+    CACHE,
+    HALF,
+    assert_near,
+    counted_as,
+    counting,
+    gradients,
+    snapshot,
+    step,
+    tokens,
+    with_traceable_models,
+)
 
 from mindspeed_ops import patch_transformers
+from mindspeed_ops._operators import OPERATORS
 from mindspeed_ops.integrations.transformers import _table
 
 
 def test_each_row_has_a_model_here():
     assert set(FAMILIES) == set(_table.FAMILIES)
+
+
+def assert_launches_what_it_names(patch, kernels):
+    """And nothing that it does not name."""
+    named = {word for note in patch.patched.values() for word in re.findall(r"\w+", note)} & set(OPERATORS)
+    covered = {"loss_scale"}
+    for operator in named:
+        own = {counted_as(kernel) for kernel in OPERATORS[operator].kernels} & set(kernels)
+        assert any(kernel.endswith("_forward") for kernel in own), operator
+        # The loss takes its gradients in the forward, and its backward only scales them.
+        assert any(kernel.endswith(("_backward", "_scale")) for kernel in own), operator
+        covered |= own
+    assert set(kernels) <= covered
 
 
 def generate(model, ids, **options):
@@ -34,7 +61,8 @@ def test_logits_gradients_and_generation_match_and_undo_restores(family, attenti
     before, keys = snapshot(model), list(model.state_dict())
 
     patch = patch_transformers(model, linear_cross_entropy=True, attention=attention, **HALF)
-    got, kernels = step(model, ids)
+    got, kernels = step(model.train(), ids)
+    assert_launches_what_it_names(patch, kernels)
     pairs = FAMILIES[family][1]
     if attention and family not in SPARSE_ATTENTION:
         pairs = pairs | {"flash_attn": 2 - pairs.get("causal_conv1d", 0)}
@@ -42,16 +70,17 @@ def test_logits_gradients_and_generation_match_and_undo_restores(family, attenti
     if family == "deepseek_v4":
         # Its indexer only chooses, so its norm gets no gradient.
         wanted["norm_backward"] -= 1
-    # Given positions, attention looks for packed sequences.
-    assert {name.replace("_varlen", ""): count for name, count in kernels.items()} == wanted | {
-        "linear_cross_entropy_forward": 1,
-        "loss_scale": 2,
-    }
+    assert kernels == wanted | {"linear_cross_entropy_forward": 1, "loss_scale": 2}
+    model.eval()
     assert_near(with_scales_joined([*got, model(ids).logits]), with_scales_joined([*expected, logits]))
     with counting() as kernels:
-        output = generate(model, ids[:, :9])
+        # Rounding could tip a choice between two tokens, so this follows the first run's.
+        output = generate(
+            model,
+            ids[:, :9],
+            prefix_allowed_tokens_fn=lambda row, own: generated.sequences[row, None, len(own)].tolist(),
+        )
     assert kernels["norm_forward"] > 3 * pairs["norm"]
-    assert torch.equal(output.sequences, generated.sequences)
     assert_near(output.logits, generated.logits)
     assert list(model.state_dict()) == keys
 
@@ -67,13 +96,20 @@ def test_logits_gradients_and_generation_match_and_undo_restores(family, attenti
 def test_a_packed_batch_is_kept_apart_or_refused(family, attention):
     model, ids = build(family).eval(), tokens(1, 24)
     expected = torch.cat([model(part).logits for part in ids.split([9, 1, 14], dim=1)], dim=1)
-    packed = {"cu_seqlens": torch.tensor([0, 9, 10, 24]).to(DEVICE)}
-    with patch_transformers(model, attention=attention, **HALF):
-        if family == "deepseek_v4" or (family == "gpt_oss" and CACHE != "cache" and not attention):
-            with pytest.raises(ValueError, match="would mix packed sequences"):
-                model(ids, **packed)
+    numbers = torch.tensor([[1] * 9 + [2] + [3] * 14]).to(DEVICE)
+    ways = [
+        {"cu_seqlens": torch.tensor([0, 9, 10, 24]).to(DEVICE)},
+        {"position_ids": torch.tensor([[*range(9), 0, *range(14)]]).to(DEVICE), "attention_mask": numbers.sign()},
+        {"attention_mask": numbers},
+    ]
+    with patch_transformers(model, attention=attention, **HALF) as patch:
+        if family == "deepseek_v4" or "packed batches" not in patch.patched.values():
+            assert family == "deepseek_v4" or (family == "gpt_oss" and CACHE != "cache" and not attention)
+            for packed in ways:
+                with pytest.raises(ValueError, match="would mix packed sequences"):
+                    model(ids, **packed)
         else:
-            assert_near([model(ids, **packed).logits], [expected])
+            assert_near([model(ids, **packed).logits for packed in ways], [expected] * 3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -100,14 +136,6 @@ def test_our_attention_with_a_static_cache_leaves_the_config_alone(family):
         assert model.config._attn_implementation == "sdpa"
     assert sum(count for name, count in kernels.items() if name.startswith("flash_attn")) == 8
     assert_near(got.logits, expected.logits)
-
-
-def test_our_attention_refuses_a_window_that_it_would_not_be_told():
-    model = build("qwen2_moe", use_sliding_window=True, sliding_window=4)
-    before = snapshot(model)
-    with pytest.raises(ValueError, match="cannot serve this Qwen2MoeAttention: only its mask tells the sliding window"):
-        patch_transformers(model, attention=True)
-    assert snapshot(model) == before
 
 
 def test_the_handle_tells_what_was_patched_and_what_was_left():
@@ -138,13 +166,13 @@ def wrap(model, monkeypatch):
     router = model.model.layers[1].mlp.gate
     theirs = router.forward
     router.forward = lambda hidden: theirs(-hidden)
-    return "model.layers.1.mlp.gate", "other code has replaced its forward"
+    return "model.layers.1.mlp.gate", f"{__name__} has replaced its forward"
 
 
 def recentre(model, monkeypatch):
     norm = type(model.model.norm)
     monkeypatch.setattr(norm, "forward", lambda self, x, theirs=norm.forward: theirs(self, x) + x)
-    return "model.norm", "its maths differs from rms_norm"
+    return "model.norm", f"{__name__} has replaced its forward"
 
 
 def turn_back(model, monkeypatch):
@@ -158,20 +186,59 @@ def activate_otherwise(model, monkeypatch):
     return "model.layers.1.mlp.experts", "its activation differs from clipped_swiglu"
 
 
-@pytest.mark.parametrize("change", [override, wrap, recentre, turn_back, activate_otherwise])
-def test_a_part_with_a_known_name_and_other_maths_is_left_alone(change, monkeypatch):
+def replace_the_rotary_embedding(model, monkeypatch):
+    monkeypatch.setattr(sys.modules[type(model).__module__], "apply_rotary_pos_emb", lambda q, k, *_: (q, k))
+    return "model.layers.0.self_attn", f"{__name__} has replaced apply_rotary_pos_emb"
+
+
+def replace_the_experts(model, monkeypatch):
+    experts = type(model.model.layers[1].mlp.experts)
+    monkeypatch.setattr(experts, "forward", functools.wraps(experts.forward)(lambda self, hidden, *_: -hidden))
+    return "model.layers.1.mlp.experts", f"{__name__} has replaced its forward"
+
+
+def hook_the_activation(model, monkeypatch):
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda module, inputs, output: -output)
+    return "model.layers.0.mlp", "its act_fn has a hook, or another forward"
+
+
+CHANGES = [override, wrap, recentre, turn_back, activate_otherwise]
+CHANGES += [replace_the_rotary_embedding, replace_the_experts, hook_the_activation]
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_others_change_before_or_after_the_patch_is_obeyed_and_named(change, when, monkeypatch):
     model, ids = build("qwen3_moe"), tokens(1, 20)
+    unchanged = model(ids).logits
+    if when == "after":
+        patch = patch_transformers(model, **HALF)
+        model(ids)
     name, reason = change(model, monkeypatch)
-    expected = model(ids).logits
-    with patch_transformers(model, **HALF) as patch:
+    with patch if when == "after" else patch_transformers(model, **HALF) as patch:
+        got = model(ids).logits
         assert patch.left[name] == reason
-        assert_near([model(ids).logits], [expected])
+    expected = model(ids).logits
+    assert not torch.allclose(expected, unchanged, atol=0.03)
+    assert_near([got], [expected])
 
 
 def test_a_family_that_is_not_in_the_table_is_refused():
     config = transformers.GemmaConfig(**FAMILIES["qwen3"][0])
     with pytest.raises(ValueError, match=r"a family that it knows \(llama, mistral, .*\), got GemmaForCausalLM"):
         patch_transformers(transformers.GemmaForCausalLM(config))
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl"])
+def test_a_family_that_only_borrows_a_class_is_refused(family):
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(
+            family, text_config={"num_hidden_layers": 1}, vision_config={"depth": 1}
+        )
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    assert any(type(module).__name__ == "Qwen2MLP" for module in model.modules())
+    with pytest.raises(ValueError, match="a family that it knows"):
+        patch_transformers(model)
 
 
 def test_patching_needs_no_weights_and_draws_no_random_numbers():
@@ -221,7 +288,7 @@ def test_a_pickle_and_an_offloaded_model_run_the_same_kernels(family):
 
 @pytest.mark.slow
 @pytest.mark.compiler
-@pytest.mark.skipif(CACHE != "cache", reason="the model code of 5.2 branches on a tensor")
+@with_traceable_models
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "kimi_linear", "deepseek_v4", "glm5_next"])
 def test_a_training_step_compiles_to_one_graph(family):
     model, ids = build(family).train(), tokens(2, 20)

@@ -2,11 +2,14 @@
 
 import pytest
 import torch
-import transformers
+import transformers.models.qwen3_5.modeling_qwen3_5
 from harness import DEVICE
 from qwen import HALF, assert_near, build, configure, counting, step, stir, tokens
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from mindspeed_ops import patch_transformers
+
+TAKES_A_MASK = hasattr(transformers.models.qwen3_5.modeling_qwen3_5, "slice_logits_to_keep")
 
 
 def fused(model):
@@ -17,13 +20,13 @@ def fused(model):
     "options",
     [
         lambda labels: {"labels": labels.masked_fill(labels < 20, -100)},
-        lambda labels: {"num_items_in_batch": 7},
+        lambda labels: {"num_items_in_batch": 27},
         lambda labels: {"num_items_in_batch": torch.tensor(50), "shift_labels": labels},
         lambda labels: {"labels": labels.clamp(max=30), "ignore_index": 30},
         lambda labels: {"logits_to_keep": 4, "labels": labels[:, -4:]},
         pytest.param(
             lambda labels: {"logits_to_keep": labels > 20, "shift_labels": labels[labels > 20]},
-            marks=pytest.mark.skipif(transformers.__version__.startswith("5.2."), reason="it takes no mask there"),
+            marks=pytest.mark.skipif(not TAKES_A_MASK, reason="this version takes no mask there"),
         ),
     ],
     ids=["ignored labels", "items", "shifted", "ignore_index", "last tokens", "masked tokens"],
@@ -72,14 +75,47 @@ def test_a_head_or_a_loss_that_it_cannot_stand_in_for():
         fused(model.model)
     with fused(model):
         model.lm_head = torch.nn.Linear(48, 64).to(DEVICE)
-        with pytest.raises(RuntimeError, match="lm_head or loss_function has changed"):
+        with pytest.raises(ValueError, match="plain Linear with no bias"):
             model(ids, labels=ids)
+        assert model(ids).logits.shape == (1, 5, 64)
     with pytest.raises(ValueError, match="plain Linear with no bias"):
         fused(model)
     model.lm_head.bias, model.loss_function = None, lambda logits, **_: logits.sum()
     with pytest.raises(ValueError, match="needs transformers' own loss_function"):
         fused(model)
     assert not step(model, ids)[1]
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_hook_on_the_logits_is_refused_until_it_is_removed(when):
+    model, ids, seen = build("Qwen3_5"), tokens(1, 5), []
+    patch = fused(model) if when == "after" else None
+    with model.lm_head.register_forward_hook(lambda module, inputs, logits: seen.append(logits)):
+        with pytest.raises(ValueError, match="no hook on its logits"):
+            model(ids, labels=ids) if patch else fused(model)
+        assert torch.equal(model(ids).logits, *seen)
+    with patch or fused(model):
+        assert step(model, ids)[1]["linear_cross_entropy_forward"] == 1
+
+
+def test_a_head_under_tensor_parallelism_is_refused(tmp_path):
+    model = build("Qwen3_5")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        parallelize_module(model, torch.distributed.init_device_mesh("cpu", (1,)), {"lm_head": ColwiseParallel()})
+        with pytest.raises(ValueError, match="no tensor parallelism"):
+            fused(model)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_embeddings_that_are_resized_after_the_patch():
+    model, ids = build("Qwen3_5"), tokens(2, 11) + 6
+    with fused(model):
+        model.resize_token_embeddings(70, mean_resizing=False)
+        got, kernels = step(model, ids)
+    assert kernels["linear_cross_entropy_forward"] == 1
+    assert_near(got, step(model, ids)[0])
 
 
 def test_train_keeps_the_logits_in_evaluation():

@@ -7,7 +7,7 @@ import torch
 import transformers
 from families import IMAGE_START, IMAGE_TOKEN, build
 from harness import DEVICE
-from qwen import CACHE, HALF, assert_near, counting, gradients, tokens
+from qwen import CACHE, HALF, assert_near, counting, gradients, tokens, with_traceable_models
 
 from mindspeed_ops import patch_transformers
 
@@ -47,12 +47,19 @@ def block_mask(lengths):
         lambda: {"position_ids": positions_of(LENGTHS).expand(3, 1, 20)},
         lambda: {"position_ids": positions_of(LENGTHS).expand(4, 1, 20)},
         lambda: {"position_ids": positions_of([20]), "cu_seqlens": torch.tensor([0, 5, 6, 17, 20]).to(DEVICE)},
-        pytest.param(
-            lambda: {"position_ids": positions_of(LENGTHS), "attention_mask": block_mask(LENGTHS)},
-            marks=pytest.mark.skipif(CACHE != "cache", reason="in 5.2 a DeltaNet layer takes no such mask"),
-        ),
+        lambda: {"position_ids": positions_of(LENGTHS), "attention_mask": block_mask(LENGTHS)},
+        lambda: {"attention_mask": block_mask(LENGTHS)},
+        lambda: {"attention_mask": torch.where(block_mask(LENGTHS), 0, torch.finfo(torch.float32).min)},
     ],
-    ids=["a mask of ones", "three rows", "four rows", "positions that do not restart", "a mask of blocks"],
+    ids=[
+        "a mask of ones",
+        "three rows",
+        "four rows",
+        "positions that do not restart",
+        "blocks",
+        "blocks alone",
+        "added blocks",
+    ],
 )
 @torch.no_grad()
 def test_other_ways_to_say_it(arguments):
@@ -82,8 +89,12 @@ def test_positions_that_cannot_be_kept_apart_are_refused():
     with patch_transformers(model, **HALF):
         with pytest.raises(ValueError, match="position_ids packs several: pass use_cache=False"):
             model(ids, position_ids=positions, use_cache=True)
-        with pytest.raises(ValueError, match="pass no attention_mask"):
-            model(ids, position_ids=positions, attention_mask=(positions_of([20]) < 19).long())
+        with pytest.raises(ValueError, match="attention_mask has zeros within one of them"):
+            model(ids, position_ids=positions, attention_mask=(positions_of([20]) != 9).long())
+        with pytest.raises(ValueError, match="the 4-D attention_mask mixes them"):
+            model(ids, position_ids=positions, attention_mask=block_mask([20]))
+        with pytest.raises(ValueError, match="position_ids must rise by one within each packed sequence"):
+            model(ids, position_ids=2 * positions)
 
 
 @torch.no_grad()
@@ -97,7 +108,6 @@ def test_sparse_attention_that_goes_by_offsets_takes_one_row():
             model(ids, seq_idx=sequences.expand(2, -1))
 
 
-@pytest.mark.skipif(CACHE != "cache", reason="in 5.2 the layer's forward need not be its own")
 def test_a_layer_that_was_left_alone_refuses_a_packed_batch():
     model, ids = build("qwen3_next"), tokens(1, 20)
     layer = model.model.layers[0].linear_attn
@@ -105,12 +115,12 @@ def test_a_layer_that_was_left_alone_refuses_a_packed_batch():
     expected = model(ids).logits
     with patch_transformers(model, **HALF):
         assert_near([model(ids).logits], [expected])
-        with pytest.raises(ValueError, match="is not patched, and would mix packed sequences: other code"):
+        with pytest.raises(ValueError, match="is not patched, and would mix packed sequences: .* has replaced"):
             model(ids, position_ids=positions_of(LENGTHS))
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
-@pytest.mark.parametrize("way", ["cu_seqlens", "cu_seq_lens_q", "seq_idx", "position_ids"])
+@pytest.mark.parametrize("way", ["cu_seqlens", "cu_seq_lens_q", "seq_idx", "position_ids", "attention_mask"])
 @torch.no_grad()
 def test_an_image_in_the_first_of_two_packed_sequences(family, way):
     model, ids = build(family).eval(), tokens(1, 22).clamp(max=60)
@@ -127,6 +137,7 @@ def test_an_image_in_the_first_of_two_packed_sequences(family, way):
     own = model.model.get_rope_index(first, image_grid_thw=grid, **types(first))[0]
     packing = {
         "seq_idx": (positions_of([22]) >= 12).int(),
+        "attention_mask": 1 + (positions_of([22]) >= 12).long(),
         "position_ids": torch.cat([own, positions_of([10]).expand(3, 1, 10)], dim=2),
     }.get(way, torch.tensor([0, 12, 22]).int().to(DEVICE))
     with patch_transformers(model, **HALF), counting() as kernels:
@@ -136,7 +147,7 @@ def test_an_image_in_the_first_of_two_packed_sequences(family, way):
 
 
 @pytest.mark.compiler
-@pytest.mark.skipif(CACHE != "cache", reason="the model code of 5.2 branches on a tensor")
+@with_traceable_models
 @torch.no_grad()
 def test_a_graph_separates_sequences_by_their_positions_or_raises():
     model, ids = build("olmo_hybrid").eval(), tokens(1, 20)

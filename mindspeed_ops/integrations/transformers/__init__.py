@@ -35,4 +35,5 @@ def patch_transformers(
     check.one_of(op, "linear_cross_entropy", linear_cross_entropy, (False, True, "train"))
     check.one_of(op, "cube_dtype", cube_dtype, (None, *CUBE_TYPES))
     check.one_of(op, "attention", attention, (False, True))
-    return patch(model, Request(linear_cross_entropy, cube_dtype, attention))
+    chose_kernels = any(getattr(module, "kernel_config", None) is not None for module in model.modules())
+    return patch(model, Request(linear_cross_entropy, cube_dtype, attention, not chose_kernels))

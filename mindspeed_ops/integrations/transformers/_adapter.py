@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
+import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -13,24 +14,24 @@ import torch
 from torch import Tensor, nn
 
 from ..._operators import OPERATORS
-from ._swap import Rebound, foreign_forward, globals_called_by, own_forward, positional_names, replace_forward
+from ._foreign import owner_of, watches_calls
+from ._rebinding import Rebound, globals_called_by, positional_names
+from ._swap import has_hub_kernel, own_forward, replace, replace_forward, their_forward
 
 
 class LeftAlone(Exception):
     """An adapter will not patch this module, and says why."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Request:
     """The arguments of one call of `patch_transformers`."""
 
     linear_cross_entropy: bool | Literal["train"]
     cube_dtype: torch.dtype | None
     attention: bool
-    # What the handle takes back.
-    undo: ExitStack = field(default_factory=ExitStack)
-    # The layers of one class share a forward, which torch.compile then traces once.
-    forwards: dict[type, Rebound] = field(default_factory=dict)
+    # The kernels that transformers applies by default give way to ours. Those of the user's `kernel_config` do not.
+    over_hub_kernels: bool
 
 
 @dataclass
@@ -40,34 +41,76 @@ class Part:
     module: Any
     known: type[nn.Module]
     request: Request
+    # False when it is patched again, after others have changed it.
+    is_first: bool
+    # The layers of one class share a forward, which torch.compile then traces once.
+    forwards: dict[tuple[object, ...], Rebound]
+    # What its patch rests on, beside its own forward and children: entries of dictionaries, and the keys of others.
+    readings: list[tuple[Mapping[str, Any], str]] = field(default_factory=list)
+    tables: list[Mapping[Any, Any]] = field(default_factory=list)
+    # Why the model's calls cannot go on without it.
+    refusal: str | None = None
 
     @property
     def argument_names(self) -> tuple[str, ...]:
         return positional_names(type(self.module), self.known)
 
-    def require_known_forward(self) -> None:
+    @property
+    def file(self) -> dict[str, Any]:
+        names: dict[str, Any] = getattr(inspect.unwrap(self.known.forward), "__globals__", {})
+        return names
+
+    def owner_of(self, function: Any) -> str | None:
+        """A copy of a model's file, as remote code has, is no patch. transformers itself picks the two packages."""
+        return owner_of(function, (self.known.__module__, "fla", "causal_conv1d"))
+
+    def relies_on(self, names: Mapping[str, Any], *keys: str) -> None:
+        self.readings += [(names, key) for key in keys]
+
+    def replace(self, name: str, value: object) -> None:
+        self.relies_on(vars(self.module), name)
+        replace(self.module, name, value)
+
+    def require_known_forward(self, may_be_wrapped: bool = False) -> None:
+        """With `may_be_wrapped`, a framework's wrapper around the forward does no harm."""
+        self.relies_on(self.file, *globals_called_by(self.known))
         if own_forward(type(self.module)) is not own_forward(self.known):
             raise LeftAlone(f"it overrides the forward of {self.known.__name__}")
-        if foreign_forward(self.module) is not None:
-            raise LeftAlone("other code has replaced its forward")
+        theirs = None if self.request.over_hub_kernels and has_hub_kernel(self.module) else their_forward(self.module)
+        owner = self.owner_of(self.known.forward) or self.owner_of(theirs)
+        if owner or (theirs is not None and not may_be_wrapped):
+            raise LeftAlone(f"{owner or 'other code'} has replaced its forward")
+
+    def bypass(self, name: str) -> None:
+        """Ours does the work of this child without calling it, so nothing else may hang on that call."""
+        if not isinstance(child := getattr(self.module, name, None), nn.Module):
+            return
+        hooks = [child._forward_pre_hooks, child._forward_hooks, child._backward_pre_hooks, child._backward_hooks]
+        self.tables += hooks
+        self.relies_on(vars(child), "forward")
+        if watches_calls(hooks) or (not has_hub_kernel(child) and self.owner_of(their_forward(child))):
+            raise LeftAlone(f"its {name} has a hook, or another forward")
 
     def rebound(self, names: dict[str, Any]) -> Rebound:
         """Its own forward, with `names` in place of those globals."""
         self.require_known_forward()
-        if missing := [name for name in names if name not in globals_called_by(self.known)]:
-            raise self.unrecognised(f"its forward does not use {missing[0]}")
-        if self.known not in self.request.forwards:
+        theirs = globals_called_by(self.known)
+        for name in names:
+            if name not in theirs:
+                raise self.unrecognised(f"its forward does not use {name}")
+            if owner := self.owner_of(theirs[name]):
+                raise LeftAlone(f"{owner} has replaced {name}")
+        if (key := (self.known, *names)) not in self.forwards:
             try:
-                self.request.forwards[self.known] = Rebound(self.known, names)
+                self.forwards[key] = Rebound(self.known, names)
             except (AttributeError, LookupError, ValueError) as error:
                 raise LeftAlone(f"its forward cannot be copied: {error}") from error
-        return self.request.forwards[self.known]
+        return self.forwards[key]
 
     def unrecognised(self, difference: str) -> RuntimeError:
         version = sys.modules["transformers"].__version__
         return RuntimeError(
-            f"patch_transformers: does not recognise the {self.known.__name__} of transformers {version}: "
-            f"{difference}. It knows the model code of 5.2 and of 5.27"
+            f"patch_transformers: does not recognise the {self.known.__name__} of transformers {version}: {difference}"
         )
 
 
@@ -75,6 +118,9 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def apply(self, part: Part) -> str | None:
         """Patches the module and says what it now runs, or raises LeftAlone. None: there was nothing to do."""
+
+    def hold(self, undo: ExitStack) -> None:  # noqa: B027
+        """Makes the changes outside the model that last as long as the patch."""
 
 
 @contextmanager
@@ -116,6 +162,8 @@ class Formula(Adapter):
     operator: ClassVar[Any]
     # The method that it replaces.
     method: ClassVar[str] = "forward"
+    # The children whose work the operator does.
+    bypassed: ClassVar[tuple[str, ...]] = ()
 
     @abc.abstractmethod
     def run(self, operator: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -141,6 +189,8 @@ class Formula(Adapter):
 
     def apply(self, part: Part) -> str | None:
         part.require_known_forward()
+        for name in self.bypassed:
+            part.bypass(name)
         self.require_match(part.module)
         replace_forward(part.module, self)
         return str(self.operator.__name__)

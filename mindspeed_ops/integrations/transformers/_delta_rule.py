@@ -19,12 +19,28 @@ def _in_one_row(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
 
 
 def convolve(
-    hidden_states: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, cu_seqlens: Tensor | None
+    hidden_states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    **_: Any,
 ) -> Tensor:
-    """hidden_states is `[B, D, T]`, and weight `[W, D]`."""
-    x = hidden_states.transpose(1, 2)
-    y = causal_conv1d(_in_one_row(x, cu_seqlens), weight, bias, activation=activation, cu_seqlens=cu_seqlens)[0]
+    """hidden_states is `[B, D, T]`, and weight `[D, W]`."""
+    x, offsets = hidden_states.transpose(1, 2), cu_seq_lens_q
+    y = causal_conv1d(_in_one_row(x, offsets), weight.t(), bias, activation=activation, cu_seqlens=offsets)[0]
     return y.view(x.shape).transpose(1, 2)
+
+
+def convolve_step(
+    x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
+) -> Tensor:
+    """Moves the state on in place."""
+    if state.dtype == x.dtype and not needs_gradient(x, state, weight, bias):
+        return causal_conv1d_update(x.mT, state, weight.t(), bias, activation).mT
+    inputs = torch.cat([state, x], dim=2)
+    state.copy_(inputs[..., -state.shape[2] :])
+    return convolve(inputs, weight, bias, activation)[..., -x.shape[2] :].to(x.dtype)
 
 
 def convolve_with_cache(
@@ -38,7 +54,7 @@ def convolve_with_cache(
     **_: Any,
 ) -> Tensor:
     """hidden_states is `[B, D, T]`."""
-    tokens, weight, bias = hidden_states.shape[2], conv1d.weight.squeeze(1).t(), conv1d.bias
+    tokens, weight, bias = hidden_states.shape[2], conv1d.weight.squeeze(1), conv1d.bias
     if cache is not None:
         state = cache.get_conv_state(layer_idx, state_idx=state_idx)
         is_step = tokens == 1 and state is not None and state.dtype == hidden_states.dtype
@@ -47,12 +63,12 @@ def convolve_with_cache(
             and not cache.is_recording_past(layer_idx)
             and not needs_gradient(hidden_states, state, weight, bias)
         ):
-            y = causal_conv1d_update(hidden_states[..., 0], state, weight, bias, activation)
+            y = causal_conv1d_update(hidden_states[..., 0], state, weight.t(), bias, activation)
             cache.increase_count(layer_idx, state_idx)
             return y[..., None]
         # This puts the earlier tokens in front.
         hidden_states = cache.update_conv_state(
-            hidden_states, layer_idx, state_idx=state_idx, conv_kernel_size=weight.shape[0]
+            hidden_states, layer_idx, state_idx=state_idx, conv_kernel_size=weight.shape[1]
         )
     y = convolve(hidden_states, weight, bias, activation, cu_seq_lens_q)
     return y if cache is None else y[..., -tokens:]

@@ -1,4 +1,4 @@
-"""Applies the table to a model, keeps an account of it, and takes it back."""
+"""Patches a model, keeps an account of it, and takes it back."""
 
 from __future__ import annotations
 
@@ -6,44 +6,27 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from torch import nn
 
 from ..._undo import Undoable
-from ._adapter import Adapter, LeftAlone, Part, Request
+from ._adapter import Request
 from ._loss import CausalLM
-from ._swap import CHANGES, restore
+from ._stack import Stack
+from ._swap import CHANGES, Changes, restore
 from ._table import FAMILIES
+from ._watch import Watch, is_model, known
 
-ADAPTERS = {name: adapter for family in FAMILIES.values() for name, adapter in family.items()}
 # The modules whose changes some handle can undo. A copy of one has the changes, and no handle.
 _held: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-class Patch(Undoable):
-    """What `patch_transformers` changed. `undo()` restores the model.
-
-    `patched` maps a module's name to what it now runs, and `left` to the reason why it was left. `print` sums them up.
-    """
-
-    def __init__(self, undo: ExitStack) -> None:
-        super().__init__(undo)
-        self.patched: dict[str, str] = {}
-        self.left: dict[str, str] = {}
-        self._classes: dict[str, str] = {}
-
-    def __repr__(self) -> str:
-        lines, width = [], max(map(len, self._classes.values()), default=0)
-        for title, notes in (("Patched", self.patched), ("Left as it was", self.left)):
-            counts = Counter((self._classes[name], note) for name, note in notes.items())
-            lines += [f"{title}:"] * bool(counts)
-            lines += [f"{count:5} {kind:{width}}  {note}" for (kind, note), count in counts.items()]
-        return "\n".join(lines)
-
-
-def _known(module: nn.Module) -> tuple[type[nn.Module], Adapter] | None:
-    """By the nearest class that the table names: users subclass models, and so does `fully_shard`."""
-    return next(((base, ADAPTERS[base.__name__]) for base in type(module).__mro__ if base.__name__ in ADAPTERS), None)
+class _Line(NamedTuple):
+    name: str
+    kind: str
+    is_patched: bool
+    note: str
 
 
 def _has_maths_of_its_own(module: nn.Module) -> bool:
@@ -53,8 +36,53 @@ def _has_maths_of_its_own(module: nn.Module) -> bool:
     )
 
 
-def _unheld(model: nn.Module) -> Iterator[nn.Module]:
-    return (module for module in model.modules() if CHANGES in vars(module) and module not in _held)
+def _account(model: nn.Module) -> Iterator[_Line]:
+    for name, module in model.named_modules():
+        changes = vars(module).get(CHANGES, Changes())
+        if changes.watch is not None:
+            changes.watch.refresh()
+        if note := changes.runs or changes.left:
+            yield _Line(name, type(module).__name__, bool(changes.runs), note)
+        elif _has_maths_of_its_own(module) and not known(module):
+            yield _Line(name, type(module).__name__, False, "it is not in the table")
+
+
+class Patch(Undoable):
+    """What `patch_transformers` has changed, as it stands now. `undo()` restores the model.
+
+    `patched` maps a module's name to what it runs, and `left` to the reason why it was left. `print` sums them up.
+    """
+
+    def __init__(self, model: nn.Module, undo: ExitStack) -> None:
+        super().__init__(undo)
+        # After the undo, the last account stands in for the model.
+        self._subject: nn.Module | list[_Line] = model
+        undo.callback(lambda: setattr(self, "_subject", self._lines))
+
+    @property
+    def _lines(self) -> list[_Line]:
+        return self._subject if isinstance(self._subject, list) else list(_account(self._subject))
+
+    @property
+    def patched(self) -> dict[str, str]:
+        return {line.name: line.note for line in self._lines if line.is_patched}
+
+    @property
+    def left(self) -> dict[str, str]:
+        return {line.name: line.note for line in self._lines if not line.is_patched}
+
+    def __repr__(self) -> str:
+        account, text = self._lines, []
+        width = max((len(line.kind) for line in account), default=0)
+        for title, is_patched in (("Patched", True), ("Left as it was", False)):
+            counts = Counter((line.kind, line.note) for line in account if line.is_patched == is_patched)
+            text += [f"{title}:"] * bool(counts)
+            text += [f"{count:5} {kind:{width}}  {note}" for (kind, note), count in counts.items()]
+        return "\n".join(text)
+
+
+def _unheld(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if CHANGES in vars(module) and module not in _held]
 
 
 def _take_back(model: nn.Module, changed: list[nn.Module]) -> None:
@@ -65,8 +93,10 @@ def _take_back(model: nn.Module, changed: list[nn.Module]) -> None:
 
 
 def _check(model: nn.Module, request: Request) -> None:
-    adapters = [known[1] for module in model.modules() if (known := _known(module))]
-    if not adapters:
+    adapters = [row[1] for module in model.modules() if (row := known(module))]
+    # Other families borrow a class or two under the same name, so a whole model is told by its stack of layers.
+    is_whole = any(map(is_model, model.modules()))
+    if not any(isinstance(adapter, Stack) or not is_whole for adapter in adapters):
         raise ValueError(
             f"patch_transformers: model must be of a family that it knows ({', '.join(FAMILIES)}), "
             f"got {type(model).__name__}"
@@ -84,22 +114,11 @@ def patch(model: nn.Module, request: Request) -> Patch:
     for module in _unheld(model):
         restore(module)
     changed: list[nn.Module] = []
-    handle = Patch(request.undo)
-    request.undo.callback(_take_back, model, changed)
-    with ExitStack() as on_failure:
-        on_failure.callback(handle.undo)
-        for name, module in model.named_modules():
-            try:
-                if known := _known(module):
-                    if runs := known[1].apply(Part(module, known[0], request)):
-                        handle.patched[name] = runs
-                elif _has_maths_of_its_own(module):
-                    raise LeftAlone("it is not in the table")
-            except LeftAlone as reason:
-                handle.left[name] = str(reason)
-            if name in handle.patched or name in handle.left:
-                handle._classes[name] = type(module).__name__
-        on_failure.pop_all()
-    changed += _unheld(model)
-    _held.update(changed)
-    return handle
+    with ExitStack() as undo:
+        undo.callback(_take_back, model, changed)
+        Watch(model, request).patch(is_first=True)
+        changed += _unheld(model)
+        _held.update(changed)
+        for adapter in {row[1] for module in changed if (row := known(module))}:
+            adapter.hold(undo)
+        return Patch(model, undo.pop_all())

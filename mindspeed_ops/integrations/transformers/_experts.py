@@ -22,7 +22,7 @@ from ...ops.swiglu import clipped_swiglu
 from ._adapter import Adapter, LeftAlone, Part, agree, reference_of, trial
 from ._choice import needs_gradient, type_for
 from ._mlp import around_the_limit
-from ._swap import ConfigView, replace
+from ._rebinding import ConfigView
 
 NAME = "mindspeed_ops"
 # The kernels for a few tokens read an expert once for each token that chose it; the grouped product reads it once.
@@ -79,10 +79,16 @@ class Experts(Adapter):
                 raise LeftAlone("its activation differs from clipped_swiglu")
 
     def apply(self, part: Part) -> str | None:
+        part.require_known_forward(may_be_wrapped=True)
+        part.bypass("act_fn")
         self.require_match(part.module)
-        _register_during(part.request.undo)
-        replace(part.module, "config", _ExpertsConfig(part.module.config, self, part.request.cube_dtype))
+        part.replace("config", _ExpertsConfig(part.module.config, self, part.request.cube_dtype))
         return f"moe_permute, {self.product}, clipped_swiglu, npu_moe_token_unpermute"
+
+    def hold(self, undo: ExitStack) -> None:
+        _register()
+        _users.append(self)
+        undo.callback(_release, self)
 
 
 class GptOssExperts(Experts):
@@ -121,7 +127,7 @@ def _run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
 
 
 # The patches that need the registration.
-_users: set[ExitStack] = set()
+_users: list[Experts] = []
 
 
 def _implementations() -> Any:
@@ -137,17 +143,10 @@ def _register() -> str:
     return NAME
 
 
-def _release(user: ExitStack) -> None:
+def _release(user: Experts) -> None:
     _users.remove(user)
     if not _users:
         _implementations().pop(NAME, None)
-
-
-def _register_during(undo: ExitStack) -> None:
-    _register()
-    if undo not in _users:
-        _users.add(undo)
-        undo.callback(_release, undo)
 
 
 class _ExpertsConfig(ConfigView):

@@ -26,6 +26,8 @@ class _Collapse(Formula):
 
     cube_dtype: torch.dtype | None = None
 
+    bypassed = ("input_norm",)
+
     def narrowed(self, streams: Tensor) -> Tensor:
         return streams.to(type_for(self.operator.__name__, streams, self.cube_dtype))
 

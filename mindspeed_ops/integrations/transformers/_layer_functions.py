@@ -1,6 +1,6 @@
-"""Gated DeltaNet layers that hold their functions as attributes, as in transformers 5.2.
+"""Layers of linear attention that hold their functions as attributes, as older versions of transformers have them.
 
-Such a layer takes no keywords, so a packed batch's boundaries reach its functions through the thread.
+Such a layer may take no keywords, so a packed batch's boundaries reach its functions through the thread.
 """
 
 from __future__ import annotations
@@ -9,17 +9,14 @@ import functools
 import threading
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ...ops.decode import causal_conv1d_update
-from ._adapter import Adapter, Part
-from ._choice import needs_gradient
-from ._delta_rule import GatedDeltaRule, convolve
+from ._adapter import Adapter, LeftAlone, Part
+from ._delta_rule import GatedDeltaRule, convolve, convolve_step
 from ._packing import KEYWORDS, offsets_in, without
-from ._swap import by_name, replace, wrap_forward
+from ._rebinding import by_name
+from ._swap import replace_forward, wrap_forward
 
-ATTRIBUTES = ("causal_conv1d_fn", "causal_conv1d_update", "chunk_gated_delta_rule", "recurrent_gated_delta_rule")
 _running = threading.local()
 
 
@@ -31,15 +28,22 @@ def _enter_block(_: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> An
         _running.keywords = {}
 
 
+def keywords_of_the_block() -> dict[str, Any]:
+    return getattr(_running, "keywords", {})
+
+
 def _enter_layer(names: tuple[str, ...], layer: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    call = {**getattr(_running, "keywords", {}), **by_name(names, args, kwargs)}
-    _running.cu_seqlens = offsets_in(call, call["hidden_states"])
+    call = without(by_name(names, args, kwargs), KEYWORDS)
+    _running.cu_seqlens = offsets_in({**keywords_of_the_block(), **call, **kwargs}, call["hidden_states"])
+    if getattr(call.get("attention_mask"), "ndim", 2) != 2:
+        # The layer would take a 4-D mask for one of padding.
+        call["attention_mask"] = None
     # The layer reads the weight of its Conv1d without calling it, and so passes accelerate's offloading by.
-    offloading = getattr(layer.conv1d, "_hf_hook", None)
+    offloading = getattr(getattr(layer, "conv1d", None), "_hf_hook", None)
     if offloading is not None:
         offloading.pre_forward(layer.conv1d)
     try:
-        return forward(*args, **without(kwargs, KEYWORDS))
+        return forward(**call)
     finally:
         _running.cu_seqlens = None
         if offloading is not None:
@@ -47,15 +51,7 @@ def _enter_layer(names: tuple[str, ...], layer: Any, forward: Any, /, *args: Any
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, seq_idx: None = None) -> Tensor:
-    return convolve(x, weight.t(), bias, activation, getattr(_running, "cu_seqlens", None))
-
-
-def _update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    if state.dtype == x.dtype and not needs_gradient(x, state, weight, bias):
-        return causal_conv1d_update(x.mT, state, weight.t(), bias, activation).mT
-    inputs = torch.cat([state, x], dim=2)
-    state.copy_(inputs[..., -state.shape[2] :])
-    return convolve(inputs, weight.t(), bias, activation, None)[..., -x.shape[2] :].to(x.dtype)
+    return convolve(x, weight, bias, activation, getattr(_running, "cu_seqlens", None))
 
 
 def _chunked(rule: GatedDeltaRule, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
@@ -64,14 +60,53 @@ def _chunked(rule: GatedDeltaRule, /, *args: Any, **kwargs: Any) -> tuple[Tensor
 
 
 def holds_its_functions(layer: nn.Module) -> bool:
-    return all(name in vars(layer) for name in ATTRIBUTES)
+    return "chunk_gated_delta_rule" in vars(layer)
 
 
 def patch_layer_functions(part: Part, rule: GatedDeltaRule) -> None:
-    ours = _convolve, _update, functools.partial(_chunked, rule), rule.recurrent
-    for name, function in zip(ATTRIBUTES, ours, strict=True):
-        replace(part.module, name, function)
-    wrap_forward(part.module, functools.partial(_enter_layer, part.argument_names))
+    layer = part.module
+    ours: dict[str, Any] = {
+        "chunk_gated_delta_rule": functools.partial(_chunked, rule),
+        "recurrent_gated_delta_rule": rule.recurrent,
+    }
+    if hasattr(layer, "conv1d"):
+        ours |= {"causal_conv1d_fn": _convolve, "causal_conv1d_update": convolve_step}
+    part.relies_on(vars(layer), *ours)
+    part.require_known_forward(may_be_wrapped=True)
+    part.bypass("conv1d")
+    for name in ours:
+        if name not in vars(layer):
+            raise part.unrecognised(f"it has no {name}")
+        if owner := part.owner_of(vars(layer)[name]):
+            raise LeftAlone(f"{owner} has replaced its {name}")
+    for name, child in layer.named_children():
+        if name.endswith("_conv1d") and type(child).__module__ != part.known.__module__:
+            raise LeftAlone(f"its {name} is another package's")
+    for name, function in ours.items():
+        part.replace(name, function)
+    wrap_forward(layer, functools.partial(_enter_layer, part.argument_names))
+
+
+def _convolve_projection(
+    conv: Any, hidden_states: Tensor, cache: Any = None, use_precomputed: bool = False, **_: Any
+) -> tuple[Tensor, Tensor]:
+    x, weight = hidden_states.mT, conv.weight.squeeze(1)
+    if use_precomputed:
+        state = cache.clone()
+        return convolve_step(x, state, weight, conv.bias, "silu").mT, state
+    state = nn.functional.pad(x, (weight.shape[1] - 1 - x.shape[2], 0))
+    return _convolve(x, weight, conv.bias, "silu").mT, state
+
+
+class ShortConvolution(Adapter):
+    """OLMo's layer has one each for q, k and v. It returns the last inputs too, for the cache."""
+
+    def apply(self, part: Part) -> str | None:
+        part.require_known_forward()
+        if "silu" not in type(part.module.act_fn).__name__.lower():
+            raise part.unrecognised("its activation is not SiLU")
+        replace_forward(part.module, _convolve_projection)
+        return "causal_conv1d"
 
 
 class DeltaNetBlock(Adapter):

@@ -10,10 +10,11 @@ from torch import nn
 
 from ... import _checks as check
 from ._adapter import Adapter, LeftAlone, Part
-from ._delta_rule import GatedDeltaRule, convolve_with_cache
-from ._layer_functions import holds_its_functions, patch_layer_functions
+from ._delta_rule import GatedDeltaRule, convolve, convolve_step, convolve_with_cache
+from ._layer_functions import holds_its_functions, keywords_of_the_block, patch_layer_functions
 from ._packing import KEYWORDS, offsets_in, without
-from ._swap import by_name, replace_forward, wrap_forward
+from ._rebinding import by_name, globals_called_by
+from ._swap import replace_forward, wrap_forward
 
 
 def _enter(names: tuple[str, ...], _: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -23,9 +24,23 @@ def _enter(names: tuple[str, ...], _: nn.Module, forward: Any, /, *args: Any, **
 
 
 def _refuse_packing(reason: str, layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if any(kwargs.get(name) is not None for name in KEYWORDS):
+    if any({**keywords_of_the_block(), **kwargs}.get(name) is not None for name in KEYWORDS):
         raise ValueError(f"this {type(layer).__name__} is not patched, and would mix packed sequences: {reason}")
     return forward(*args, **kwargs)
+
+
+def _patch_file_functions(part: Part, rule: GatedDeltaRule) -> None:
+    ours: dict[str, Any] = {rule.theirs[0]: rule.chunked, rule.theirs[1]: rule.recurrent}
+    # In some versions the layer keeps the convolution's cache itself.
+    if "causal_conv1d_fn" in globals_called_by(part.known):
+        ours |= {"causal_conv1d_fn": convolve, "causal_conv1d_update": convolve_step}
+    else:
+        ours["causal_conv1d_forward"] = convolve_with_cache
+        part.relies_on(part.file, "causal_conv1d_fn")
+        if owner := part.owner_of(part.file.get("causal_conv1d_fn")):
+            raise LeftAlone(f"{owner} has replaced causal_conv1d_fn")
+    replace_forward(part.module, part.rebound(ours))
+    wrap_forward(part.module, functools.partial(_enter, part.argument_names))
 
 
 @dataclass(frozen=True)
@@ -34,15 +49,11 @@ class LinearAttention(Adapter):
 
     def apply(self, part: Part) -> str | None:
         layer, rule = part.module, self.rule(part.request.cube_dtype)
-        check.one_of("patch_transformers", "the model's hidden_act", layer.activation, ("silu", "swish"))
-        if holds_its_functions(layer):
-            patch_layer_functions(part, rule)
-        else:
-            ours = {"causal_conv1d_forward": convolve_with_cache, rule.theirs[0]: rule.chunked}
-            try:
-                replace_forward(layer, part.rebound(ours | {rule.theirs[1]: rule.recurrent}))
-            except LeftAlone as reason:
-                wrap_forward(layer, functools.partial(_refuse_packing, str(reason)))
-                raise
-            wrap_forward(layer, functools.partial(_enter, part.argument_names))
+        activation = getattr(layer, "activation", "silu")
+        check.one_of("patch_transformers", "the model's hidden_act", activation, ("silu", "swish"))
+        try:
+            (patch_layer_functions if holds_its_functions(layer) else _patch_file_functions)(part, rule)
+        except LeftAlone as reason:
+            wrap_forward(layer, functools.partial(_refuse_packing, str(reason)))
+            raise
         return f"causal_conv1d, {rule.by_chunk.__name__}"

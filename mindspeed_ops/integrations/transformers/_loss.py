@@ -17,8 +17,10 @@ from torch import Tensor, nn
 from ...ops.lm_head import linear_cross_entropy
 from ._adapter import Adapter, LeftAlone, Part
 from ._choice import type_for
+from ._foreign import watches_calls
+from ._rebinding import by_name
 from ._self_attention import keep_padding_mask
-from ._swap import Swap, by_name, foreign_forward, forward_name, replace, replace_forward, wrap_forward
+from ._swap import clear, their_forward, wrap_forward
 
 _running = threading.local()
 
@@ -53,10 +55,10 @@ def _causal_loss(hidden: Tensor, weight: Tensor, arguments: dict[str, Any], cube
     return loss / (items.to(loss.device) if isinstance(items, Tensor) else items)
 
 
-def _head(head: nn.Linear, hidden: Tensor) -> Tensor | None:
+def _head(head: nn.Linear, forward: Any, hidden: Tensor) -> Any:
     call = getattr(_running, "call", None)
     if call is None:
-        return nn.functional.linear(hidden, head.weight)
+        return forward(hidden)
     if call.arguments is None:
         call.hidden = hidden
     else:
@@ -92,16 +94,14 @@ class _FusedLoss:
     only_in_training: bool
     # A subclass's forward may give the loss function other labels than it was given.
     has_known_forward: bool
+    # Why the loss cannot be fused any more. Calls without labels go on.
+    refusal: str | None
 
     def __call__(self, model: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         arguments, call = by_name(self.argument_names, args, kwargs), None
         if arguments.get("labels") is not None and (model.training or not self.only_in_training):
-            are_ours = [isinstance(getattr(head, forward_name(head)), Swap) for head in _projections(model.lm_head)]
-            if not all(are_ours) or model.loss_function is not _loss_from_head:
-                raise RuntimeError(
-                    "patch_transformers: lm_head or loss_function has changed since linear_cross_entropy was patched "
-                    "in; call undo() before such a change"
-                )
+            if self.refusal:
+                raise ValueError(self.refusal)
             call = _Call(model.lm_head, arguments if self.has_known_forward else None, self.cube_dtype)
         outer, _running.call = getattr(_running, "call", None), call
         try:
@@ -124,32 +124,52 @@ def _needs_logits(model: nn.Module) -> RuntimeError:
     )
 
 
+def _obstacle(part: Part) -> str | None:
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    model = part.module
+    part.relies_on(vars(model), "_loss_function")
+    # peft puts a further copy of the head here for each adapter.
+    part.tables.append(getattr(model.lm_head, "modules_to_save", model.lm_head)._modules)
+    for head in dict.fromkeys([model.lm_head, *_projections(model.lm_head)]):
+        hooks = [head._forward_hooks, head._backward_pre_hooks, head._backward_hooks]
+        part.tables += hooks
+        if watches_calls(hooks):
+            return "an lm_head with no hook on its logits and no tensor parallelism"
+    for head in _projections(model.lm_head):
+        part.relies_on(vars(head), "forward", "_old_forward")
+        if type(head).forward is not nn.Linear.forward or their_forward(head) or head.bias is not None:
+            return f"an lm_head that is a plain Linear with no bias, no adapter and no tensor parallelism, got {head}"
+    if model.loss_function is not ForCausalLMLoss or part.owner_of(ForCausalLMLoss):
+        return f"transformers' own loss_function, got {model.loss_function}"
+    return None
+
+
 @dataclass(frozen=True)
 class CausalLM(Adapter):
     # As for its stack of layers.
     is_dense: bool = True
 
     def apply(self, part: Part) -> str | None:
-        from transformers.loss.loss_utils import ForCausalLMLoss
-
         model, request = part.module, part.request
         if request.attention and self.is_dense:
-            replace(model, "create_masks_for_generate", keep_padding_mask)
+            part.replace("create_masks_for_generate", keep_padding_mask)
         if not request.linear_cross_entropy:
             raise LeftAlone("its LM head and loss are fused with linear_cross_entropy=True")
         for head in _projections(model.lm_head):
-            if type(head).forward is not nn.Linear.forward or foreign_forward(head) or head.bias is not None:
-                raise ValueError(
-                    "patch_transformers: linear_cross_entropy needs an lm_head that is a plain Linear with no bias, "
-                    f"no adapter and no tensor parallelism, got {head}"
-                )
-            replace_forward(head, _head)
-        if model.loss_function is not ForCausalLMLoss:
-            raise ValueError(
-                "patch_transformers: linear_cross_entropy needs transformers' own loss_function, "
-                f"got {model.loss_function}"
-            )
-        replace(model, "_loss_function", _loss_from_head)
-        only_in_training, is_known = request.linear_cross_entropy == "train", type(model).forward is part.known.forward
-        wrap_forward(model, _FusedLoss(part.argument_names, request.cube_dtype, only_in_training, is_known))
-        return "linear_cross_entropy" + " in training" * only_in_training
+            clear(head)
+        obstacle = _obstacle(part)
+        refusal = obstacle and f"patch_transformers: linear_cross_entropy needs {obstacle}"
+        if refusal and part.is_first:
+            raise ValueError(refusal)
+        owner = part.owner_of(part.known.forward) or part.owner_of(their_forward(model))
+        only_in_training = request.linear_cross_entropy == "train"
+        is_known = type(model).forward is part.known.forward and not owner
+        wrap_forward(model, _FusedLoss(part.argument_names, request.cube_dtype, only_in_training, is_known, refusal))
+        if refusal:
+            raise LeftAlone(f"calls with labels are refused, since linear_cross_entropy needs {obstacle}")
+        for head in _projections(model.lm_head):
+            wrap_forward(head, _head)
+        part.replace("_loss_function", _loss_from_head)
+        condition = f", where the forward from {owner} calls lm_head" if owner else ""
+        return "linear_cross_entropy" + " in training" * only_in_training + condition

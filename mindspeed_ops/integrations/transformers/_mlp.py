@@ -24,6 +24,7 @@ class MLP(Formula):
     limit: str | None = None
 
     operator = staticmethod(clipped_swiglu)
+    bypassed = ("act_fn",)
 
     def run(self, operator: Any, mlp: Any, /, x: Tensor) -> Any:
         limit = math.inf if self.limit is None else getattr(mlp, self.limit)

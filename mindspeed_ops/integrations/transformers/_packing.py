@@ -1,4 +1,8 @@
-"""Packed batches: one form of their boundaries for our kernels, and another for transformers' full attention."""
+"""The one rule that says where the sequences of a batch begin.
+
+A batch is packed if offsets, `seq_idx` or a mask that numbers its sequences say so, or if a later real token's position
+is 0 or lower than the one before. A 4-D mask says all that is seen, and so packs where nothing is seen across.
+"""
 
 from __future__ import annotations
 
@@ -7,35 +11,36 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
-from ._adapter import Adapter, Part
-from ._swap import by_name, wrap_forward
-
-KEYWORDS = ("cu_seqlens", "cu_seq_lens_q", "seq_idx")
+KEYWORDS = ("cu_seq_lens_q", "cu_seqlens", "seq_idx")
 FLASH_KEYWORDS = ("cu_seq_lens_k", "max_length_q", "max_length_k")
 CACHES = ("cache", "past_key_values", "cache_params")
-# The keyword in which the others travel past a vision tower.
-FOR_THE_TEXT = "mindspeed_ops_packing"
 NO_CACHE = "a cache holds one sequence a row, and {} packs several: pass use_cache=False and no cache"
-NO_MASK = "with a padding mask, full attention would mix packed sequences: pass no attention_mask"
+# An additive mask hides a key with a value below this.
+HIDDEN = -1000
 
 
 def without(keywords: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if name not in names}
 
 
-def _has_cache(call: dict[str, Any]) -> bool:
-    return any(call.get(name) is not None for name in CACHES)
+def cache_in(call: dict[str, Any]) -> Any:
+    caches = [call[name] for name in CACHES if call.get(name) is not None]
+    return caches[0] if caches else None
 
 
-def _is_padding(mask: object) -> bool:
-    return isinstance(mask, Tensor) and mask.dim() == 2
+def can_look(x: Tensor) -> bool:
+    """Whether the host may read this tensor. transformers does so too, once a call, when it makes its masks."""
+    return not (torch.compiler.is_compiling() or x.is_meta)
 
 
-def _starts(changes: Tensor) -> Tensor:
-    """For each token of the flattened batch, whether it starts a sequence. `changes` leaves out each row's first."""
-    return torch.cat([changes.new_ones(changes.shape[0], 1), changes], dim=1).flatten()
+def refuse(where: Tensor, message: str) -> None:
+    if not can_look(where):
+        torch._assert_async(~where.any(), message)
+    elif where.any():
+        raise ValueError(message)
 
 
 def padded_offsets(starts: Tensor) -> Tensor:
@@ -47,122 +52,162 @@ def padded_offsets(starts: Tensor) -> Tensor:
     return index.new_full([tokens + 1], tokens).scatter(0, sequences, torch.where(starts, index, tokens))
 
 
-def offsets_in(keywords: dict[str, Any], tokens: Tensor) -> Tensor | None:
-    """cu_seqlens over all rows of tokens `[B, T, ...]`, if a keyword says that the call is packed."""
-    given = [name for name in KEYWORDS if keywords.get(name) is not None]
-    name = given[0] if given else None
-    if name is None:
+def offsets_of(starts: Tensor) -> Tensor:
+    """cu_seqlens over all rows, from whether each token `[B, T]` starts a sequence."""
+    if not can_look(starts):
+        return padded_offsets(starts.flatten())
+    return F.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel()).int()
+
+
+def _keyword(name: str, call: dict[str, Any], tokens: Tensor) -> Tensor:
+    given = call[name]
+    if not isinstance(given, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(given).__name__}")
+    if name == "seq_idx" and given.shape != tokens.shape[:2]:
+        raise ValueError(f"seq_idx must have shape {list(tokens.shape[:2])}, got {list(given.shape)}")
+    if name != "seq_idx" and (given.dim() != 1 or given.shape[0] < 2):
+        raise ValueError(f"{name} must have shape [sequences + 1], got {list(given.shape)}")
+    return given
+
+
+def offsets_in(call: dict[str, Any], tokens: Tensor) -> Tensor | None:
+    """For a layer, which never waits for the device: cu_seqlens, if a keyword says that tokens `[B, T]` are packed."""
+    names = [name for name in KEYWORDS if call.get(name) is not None]
+    if not names:
         return None
-    if _has_cache(keywords) or keywords.get("use_cache"):
-        raise ValueError(NO_CACHE.format(name))
-    packing = keywords[name]
-    if not isinstance(packing, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(packing).__name__}")
-    packing = packing.to(tokens.device)
-    if name != "seq_idx":
-        return packing
-    if packing.shape != tokens.shape[:2]:
-        raise ValueError(f"seq_idx must have shape {list(tokens.shape[:2])}, got {list(packing.shape)}")
-    return padded_offsets(_starts(packing[:, 1:] != packing[:, :-1]))
+    if cache_in(call) is not None or call.get("use_cache"):
+        raise ValueError(NO_CACHE.format(names[0]))
+    given = _keyword(names[0], call, tokens).to(tokens.device)
+    return padded_offsets(F.pad(given.diff() != 0, (1, 0), value=True).flatten()) if names[0] == "seq_idx" else given
 
 
-def _restarts(positions: Tensor) -> Tensor:
-    """Whether each token but the first of a row goes back to an earlier position."""
-    if positions.dim() == 3 and positions.shape[0] == 3:
-        # Time, height and width. Within an image only time never falls, and it may stand still.
-        return (positions[0].diff() < 0) | (positions[..., 1:] == 0).all(0)
-    return (positions[0] if positions.dim() == 3 else positions).diff() < 1
+class _Rows:
+    """The real tokens `[B, T]` of a batch, each compared with the real one before it."""
+
+    def __init__(self, real: Tensor, is_all_real: bool) -> None:
+        self.real = real
+        index = torch.arange(real.shape[1], dtype=torch.int32, device=real.device).expand(real.shape)
+        last = index if is_all_real else torch.where(real, index, -1).cummax(1).values
+        before = F.pad(last[:, :-1], (1, 0), value=-1)
+        self.is_later, self._before = real & (before >= 0), before.clamp(min=0).long()
+
+    def steps(self, values: Tensor) -> Tensor:
+        values = values.to(self.real.device).expand(self.real.shape)
+        return values - values.gather(1, self._before)
+
+    def change(self, numbers: Tensor) -> Tensor:
+        return self.is_later & (self.steps(numbers) != 0)
+
+    def restart(self, positions: Tensor, may_fall: bool) -> Tensor:
+        positions = positions.to(self.real.device)
+        # Three rows are time, height and width, and within an image only time never falls. A fourth goes in front.
+        is_zero = (positions == 0).all(0) if positions.dim() == 3 and positions.shape[0] == 3 else None
+        positions = positions[0] if positions.dim() == 3 else positions
+        starts = positions == 0 if is_zero is None else is_zero
+        return self.is_later & (starts if may_fall else starts | (self.steps(positions) < 0))
+
+    def numbered_by(self, name: str, offsets: Tensor) -> Tensor:
+        """Each token's sequence."""
+        (rows, length), offsets = self.real.shape, offsets.to(self.real.device).long()
+        bounds = offsets.clamp(0, rows * length)
+        ones = torch.ones_like(bounds, dtype=torch.int32)
+        counts = ones.new_zeros(rows * length + 1).index_add(0, bounds, ones)[:-1]
+        numbers = counts.cumsum(0, dtype=torch.int32).view(rows, length)
+        faults = [offsets != bounds, offsets.diff() < 0, counts.view(rows, length)[:, 0] == 0]
+        faults.append((self.real & (numbers == offsets.shape[0])).flatten())
+        refuse(torch.cat(faults), f"{name} must rise from 0 to the last real token, with an offset at each row's start")
+        return numbers
 
 
-def _offsets_from_positions(model: Any, call: dict[str, Any], tokens: Tensor, can_pack: bool) -> Tensor | None:
-    """cu_seqlens, if `position_ids` alone say that the call is packed. Takes a mask of ones out of the call."""
-    positions, mask = call.get("position_ids"), call.get("attention_mask")
-    if positions is None or tokens.shape[1] < 2 or _has_cache(call):
-        return None
-    restarts = _restarts(positions.to(tokens.device)).expand(tokens.shape[0], -1)
-    padding: Any = mask.to(tokens.device).bool() if isinstance(mask, Tensor) and _is_padding(mask) else None
-    if padding is not None:
-        restarts = restarts & padding[:, 1:] & padding[:, :-1]
-    if torch.compiler.is_compiling() or tokens.is_meta:
-        # A graph cannot look. It treats the call as packed where that loses neither a cache nor a mask.
-        asked = call.get("use_cache")
-        use_cache = model.config.use_cache and not model.training if asked is None else asked
-        if can_pack and padding is None and not use_cache:
-            return padded_offsets(_starts(restarts))
-        torch._assert_async(~restarts.any(), "position_ids restart: pass use_cache=False and no attention_mask")
-        return None
-    # transformers waits for the device here too, when it makes the mask.
-    starts = _starts(restarts).nonzero()[:, 0]
-    if starts.shape[0] == tokens.shape[0]:
-        return None
-    if call.get("use_cache"):
-        raise ValueError(NO_CACHE.format("position_ids"))
-    if padding is not None and padding.all():
-        call["attention_mask"] = None
-    return nn.functional.pad(starts, (0, 1), value=tokens.shape[0] * tokens.shape[1])
+def _masks_in(call: dict[str, Any]) -> list[Any]:
+    """`generate()` may make one for each kind of layer. That of full attention comes first."""
+    mask = call.get("attention_mask")
+    masks = [mask.get("full_attention"), *mask.values()] if isinstance(mask, dict) else [mask]
+    return [each for each in masks if each is not None]
 
 
-def _restarting(positions: Tensor | None, offsets: Tensor, tokens: Tensor) -> Tensor:
-    """Positions that start anew with each sequence. Attention depends only on their differences."""
-    shape = tokens.shape[:2]
-    index = torch.arange(shape[0] * shape[1], device=offsets.device)
-    # The kernels refuse offsets that lie outside the batch.
-    bounds = offsets.long().clamp(0, index.shape[0])
-    ones = torch.ones_like(bounds, dtype=torch.int32)
-    begun = ones.new_zeros(index.shape[0] + 1).index_add(0, bounds, ones).cumsum(0, dtype=torch.int32)
-    first = bounds[begun[:-1] - 1]
-    if positions is not None and positions.dim() == 3:
-        # Of four rows the first tells sequences apart, and the others turn the heads.
-        return torch.cat([(index - first).view(1, *shape), positions[-3:].to(offsets.device).expand(3, *shape)])
-    flat = index if positions is None else positions.to(offsets.device).expand(shape).flatten()
-    return (flat - flat[first]).view(shape)
+def _blocks(mask: Tensor, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """Which tokens are real, and before which of them no later real token looks."""
+    length = shape[1]
+    seen = (mask if mask.dtype == torch.bool else mask > HIDDEN)[..., :length].any(1).expand(*shape, length)
+    real = seen.diagonal(0, 1, 2)
+    first_seen = torch.where(real, (seen & real[:, None]).byte().argmax(2), length)
+    return real, first_seen.flip(1).cummin(1).values.flip(1) >= torch.arange(length, device=mask.device)
 
 
 @dataclass(frozen=True)
-class Packing:
-    """Around a stack of layers. Full attention separates sequences by position, and only without a cache or a mask."""
+class Sequences:
+    """The sequences of one call. Its tensors are `[B, T]`, and on the host unless a graph is being traced."""
 
-    argument_names: tuple[str, ...]
-    # Whether the stack has linear attention, which needs the boundaries however they were given.
-    recurrent: bool
-    # Whether its attention keeps sequences apart, and whether it is the one that the config names.
-    separates: bool
-    follows_config: bool
-    # Whether its attention goes by cu_seq_lens_q instead, which it takes for a batch of one row.
-    reads_offsets: bool
+    real: Tensor
+    # The real tokens that start a further sequence in their row.
+    boundaries: Tensor
+    # The argument that says so. In a graph it is the first that may.
+    cause: str
+    # Whether a 4-D mask keeps them apart in attention.
+    is_in_mask: bool
 
-    def __call__(self, model: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        kwargs = {**without(kwargs, [FOR_THE_TEXT]), **kwargs.get(FOR_THE_TEXT, {})}
-        call = by_name(self.argument_names, args, kwargs)
-        tokens = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
-        # transformers' continuous batching describes its paged cache so.
-        is_paged = not self.recurrent and _has_cache(call) and call.get("cu_seq_lens_q") is not None
-        offsets = None if tokens is None or is_paged else offsets_in(call, tokens)
-        fits = tokens is None or tokens.shape[0] == 1 or not self.reads_offsets
-        if tokens is not None and offsets is None and self.recurrent:
-            offsets = _offsets_from_positions(model, call, tokens, fits)
-        if tokens is None or offsets is None:
-            return forward(*args, **kwargs)
-        is_flash = self.follows_config and "flash" in (model.config._attn_implementation or "")
-        if not (self.separates or is_flash):
-            raise ValueError(f"the attention of {type(model).__name__} would mix packed sequences: pass one a row")
-        if not fits:
-            raise ValueError(f"{type(model).__name__} takes packed sequences in one row, got {tokens.shape[0]} rows")
-        if _is_padding(call.get("attention_mask")) and not is_flash:
-            raise ValueError(NO_MASK)
-        positions = _restarting(call.get("position_ids"), offsets, tokens)
-        keyword = "cu_seq_lens_q" if self.reads_offsets else "cu_seqlens"
-        return forward(**{**call, keyword: offsets, "position_ids": positions, "use_cache": False})
+    def starts(self) -> Tensor:
+        """Each run of padding counts as a sequence, so that no mask is needed."""
+        turns = F.pad(self.real[:, 1:] != self.real[:, :-1], (1, 0), value=True)
+        resumes = turns & self.real & ~self.boundaries & (self.real.cumsum(1, dtype=torch.int32) > 1)
+        refuse(resumes, f"{self.cause} packs several sequences, and attention_mask has zeros within one of them")
+        return turns | self.boundaries
 
 
-def _hide_from_the_tower(_: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    packing = {name: kwargs[name] for name in (*KEYWORDS, *FLASH_KEYWORDS) if kwargs.get(name) is not None}
-    return forward(*args, **without(kwargs, packing), **({FOR_THE_TEXT: packing} if packing else {}))
-
-
-class VisionAndText(Adapter):
-    """It gives its keywords to both parts, and the tower would take the text's boundaries for those of its images."""
-
-    def apply(self, part: Part) -> str | None:
-        wrap_forward(part.module, _hide_from_the_tower)
+def read_sequences(call: dict[str, Any], tokens: Tensor) -> Sequences | None:
+    """None if each row of tokens `[B, T, ...]` is one sequence. A graph cannot look, and gets None only by shapes."""
+    shape, cache = (tokens.shape[0], tokens.shape[1]), cache_in(call)
+    device = torch.device("cpu") if can_look(tokens) else tokens.device
+    given = {name: _keyword(name, call, tokens) for name in KEYWORDS if call.get(name) is not None}
+    masks, positions = _masks_in(call), call.get("position_ids")
+    is_opaque = any(not isinstance(mask, Tensor) or mask.dim() not in (2, 4) for mask in masks)
+    mask = masks[0] if masks and not is_opaque else None
+    whole, padding = (mask, None) if mask is not None and mask.dim() == 4 else (None, mask)
+    if whole is not None and cache is not None and (not can_look(tokens) or cache.get_seq_length() > 0):
+        # The queries' places in such a mask depend on the kind of cache.
+        is_opaque = True
+    if is_opaque and given:
+        raise ValueError(f"{next(iter(given))} cannot be obeyed beside this attention_mask: pass a 2-D one, or none")
+    if is_opaque or shape[1] < 2 or (not given and mask is None and positions is None):
         return None
+
+    real, said = torch.ones(shape, dtype=torch.bool, device=device), {}
+    if whole is not None:
+        real, cuts = (x.to(device) for x in _blocks(whole, shape))
+    elif padding is not None:
+        columns = torch.arange(shape[1], device=padding.device)
+        if padding.shape[1] != shape[1] and cache is not None:
+            columns = columns + cache.get_seq_length()
+        padding = padding.index_select(1, columns.clamp(max=padding.shape[1] - 1)).to(device).expand(shape)
+        real = padding != 0
+    rows = _Rows(real, whole is None and padding is None)
+    for name, value in given.items():
+        said[name] = rows.change(value if name == "seq_idx" else rows.numbered_by(name, value))
+    if isinstance(positions, Tensor) and positions.dim() in (2, 3) and positions.shape[-1] == shape[1]:
+        # The branches of a tree of guesses go back to where they fork, and their mask says what they see.
+        said["position_ids"] = rows.restart(positions, may_fall=whole is not None)
+    if whole is not None:
+        for name, boundaries in said.items():
+            refuse(boundaries & ~cuts, f"{name} packs several sequences, and the 4-D attention_mask mixes them")
+        said["attention_mask"] = rows.is_later & cuts
+    elif padding is not None and padding.dtype != torch.bool:
+        said["attention_mask"] = rows.change(padding.clamp(min=1))
+    causes = [name for name, boundaries in said.items() if not can_look(tokens) or boundaries.any()]
+    if not causes:
+        return None
+    return Sequences(real, torch.stack(list(said.values())).any(0), causes[0], whole is not None)
+
+
+def restarting(positions: Tensor | None, starts: Tensor) -> Tensor:
+    """Positions that start anew with each sequence. A rotary embedding depends only on their differences."""
+    index = torch.arange(starts.shape[1], dtype=torch.int32, device=starts.device).expand(starts.shape)
+    first = torch.where(starts, index, 0).cummax(1).values.long()
+    if positions is None:
+        return index - first
+    positions = positions.to(starts.device)
+    if positions.dim() == 3:
+        # Of four rows the first tells sequences apart, and the others rotate the heads.
+        return torch.cat([(index - first)[None], positions[-3:].expand(3, *starts.shape)])
+    positions = positions.expand(starts.shape)
+    return positions - positions.gather(1, first)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...ops.topk import SCORES, moe_biased_topk, moe_topk_softmax
 from ._adapter import Formula, LeftAlone, Part, numbers, stand_in, trial
-from ._swap import replace, replace_forward
+from ._swap import replace_forward
 
 
 def _by_expert(weights: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,10 +117,12 @@ class RoutingBlock(Formula):
     def apply(self, part: Part) -> str | None:
         if not hasattr(part.module, self.method):
             return None
-        if self.method in vars(part.module):
-            raise LeftAlone(f"other code has replaced its {self.method}")
+        part.relies_on(vars(part.module), self.method)
+        part.relies_on(vars(part.known), self.method)
+        if owner := part.owner_of(getattr(part.module, self.method)):
+            raise LeftAlone(f"{owner} has replaced its {self.method}")
         self.require_match(part.module)
-        replace(part.module, self.method, functools.partial(self, part.module))
+        part.replace(self.method, functools.partial(self, part.module))
         return "moe_biased_topk"
 
 

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from ..._dispatch import outside_the_graph
-from . import _attention
 from ._adapter import Adapter, LeftAlone, Part
+from ._attention import attention_forward
 from ._choice import type_for
+from ._foreign import MASK_MAKERS
+from ._masks import NAME, attention_mask_for
+from ._rebinding import ConfigView, globals_called_by
 from ._rotary import Rotary
-from ._swap import ConfigView, globals_called_by, replace_forward
-
-MASK_MAKERS = ("create_causal_mask", "create_sliding_window_causal_mask")
+from ._swap import replace_forward
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,8 @@ class _OurAttention:
         return self
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("cu_seqlens") is not None:
-            kwargs["cu_seq_lens_q"] = kwargs["cu_seq_lens_k"] = kwargs["cu_seqlens"]
         dtype = type_for("flash_attn_func", value, self.cube_dtype)
-        out, weights = _attention.attention_forward(layer, query, key, value.to(dtype), *args, **kwargs)
+        out, weights = attention_forward(layer, query, key, value.to(dtype), *args, **kwargs)
         return out.to(value.dtype), weights
 
 
@@ -44,8 +43,10 @@ class _AttentionConfig(ConfigView):
 
 @outside_the_graph
 def _register() -> str:
-    _attention.register()
-    return _attention.NAME
+    from transformers import AttentionMaskInterface
+
+    AttentionMaskInterface.register(NAME, attention_mask_for)
+    return NAME
 
 
 @dataclass(frozen=True)
@@ -84,28 +85,35 @@ class SelfAttention(Adapter):
         """Each further keyword names a function of the model's file."""
         self.is_dense, self.rotaries = is_dense, rotaries
 
-    def _patch(self, part: Part, names: dict[str, Any]) -> None:
+    def _rotaries(self, part: Part) -> tuple[dict[str, Any], str | None]:
+        """Ours, or else none and the reason."""
         theirs = globals_called_by(part.known)
-        for name, rotary in self.rotaries.items():
-            if name not in theirs:
-                raise LeftAlone(f"its forward does not use {name}")
-            rotary.require_match(theirs[name])
-        replace_forward(part.module, part.rebound(self.rotaries | names))
+        part.relies_on(part.file, "rotate_half")
+        try:
+            for name, rotary in self.rotaries.items():
+                if name not in theirs:
+                    raise LeftAlone(f"its forward does not use {name}")
+                if owner := part.owner_of(theirs[name]):
+                    raise LeftAlone(f"{owner} has replaced {name}")
+                rotary.require_match(theirs[name])
+        except LeftAlone as reason:
+            return {}, str(reason)
+        return dict(self.rotaries), None
 
     def apply(self, part: Part) -> str | None:
+        rotaries, reason = self._rotaries(part)
         if not (part.request.attention and self.is_dense):
-            if not self.rotaries:
-                raise LeftAlone("it is patched with attention=True")
-            self._patch(part, {})
+            part.require_known_forward()
+            if not rotaries:
+                raise LeftAlone(reason or "it is patched with attention=True")
+            replace_forward(part.module, part.rebound(rotaries))
             return "apply_rotary" + ", and its own sparse attention" * (not self.is_dense)
-        code = inspect.unwrap(part.known.forward).__code__
         try:
-            if "get_interface" not in code.co_names:
+            part.require_known_forward()
+            if "get_interface" not in inspect.unwrap(part.known.forward).__code__.co_names:
                 raise LeftAlone("it does not take its attention from transformers' table")
-            has_window = getattr(part.module.config, "sliding_window", None)
-            if has_window and "sliding_window" not in (*code.co_names, *code.co_consts):
-                raise LeftAlone("only its mask tells the sliding window")
-            self._patch(part, {"ALL_ATTENTION_FUNCTIONS": _OurAttention(part.request.cube_dtype)})
-        except LeftAlone as reason:
-            raise _cannot_attend(part, reason) from reason
-        return "apply_rotary, " * bool(self.rotaries) + "flash_attn_func"
+            ours = rotaries | {"ALL_ATTENTION_FUNCTIONS": _OurAttention(part.request.cube_dtype)}
+            replace_forward(part.module, part.rebound(ours))
+        except LeftAlone as error:
+            raise _cannot_attend(part, error) from error
+        return "apply_rotary, " * bool(rotaries) + "flash_attn_func" + f" ({reason})" * bool(reason)

@@ -1,13 +1,137 @@
-"""The module that holds a model's layers, and makes their masks and positions."""
+"""The module that holds a model's layers. Once a call, it tells them of a packed batch, each in its own terms."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 from ._adapter import Adapter, Part
-from ._packing import Packing
+from ._foreign import foreign_attention
+from ._masks import NAME, packed_as
+from ._packing import (
+    FLASH_KEYWORDS,
+    KEYWORDS,
+    NO_CACHE,
+    Sequences,
+    cache_in,
+    can_look,
+    offsets_of,
+    read_sequences,
+    refuse,
+    restarting,
+    without,
+)
+from ._rebinding import by_name
 from ._self_attention import make_our_masks
 from ._swap import wrap_forward
+
+# The keyword in which the text's boundaries travel past a vision tower.
+FOR_THE_TEXT = "mindspeed_ops_packing"
+
+
+def refuse_weights(model: Any, call: dict[str, Any]) -> None:
+    if call.get("output_attentions", getattr(model.config, "output_attentions", False)):
+        raise ValueError(
+            "output_attentions=True cannot be obeyed, since our attention makes no weights: "
+            'use attn_implementation="eager", without attention=True'
+        )
+
+
+def tokens_in(call: dict[str, Any]) -> Tensor | None:
+    """None also for transformers' continuous batching, whose offsets describe its paged cache."""
+    tokens = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
+    is_paged = "Paged" in type(cache_in(call)).__name__
+    return tokens if isinstance(tokens, Tensor) and tokens.dim() > 1 and not is_paged else None
+
+
+def is_packed(model: Any, call: dict[str, Any], sequences: Sequences, obstacle: str | None) -> bool:
+    """Raises for a packed call that cannot be kept apart. `obstacle` is the model's own reason, if it has one."""
+    needs_cache = cache_in(call) is not None or call.get("use_cache")
+    reason = NO_CACHE.format(sequences.cause) if needs_cache else obstacle
+    if can_look(sequences.real) or sequences.cause in KEYWORDS:
+        if reason:
+            raise ValueError(reason)
+        return True
+    # A graph treats the call as packed where that loses neither a cache nor a mask.
+    by_default = call.get("use_cache") is None and getattr(model.config, "use_cache", False) and not model.training
+    if by_default or (call.get("attention_mask") is not None and not sequences.is_in_mask):
+        what = "position_ids restart" if sequences.cause == "position_ids" else "attention_mask packs sequences"
+        reason = reason or f"{what}: pass use_cache=False and no attention_mask, or pass cu_seq_lens_q"
+    if reason:
+        refuse(sequences.boundaries, reason)
+    return not reason
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Around a stack of layers."""
+
+    stack: Stack
+    argument_names: tuple[str, ...]
+    file: str
+    # Whether its attention is ours, whatever the config names.
+    is_ours: bool
+    # Whether transformers' masks keep sequences apart by their positions, as they do without a cache and a mask.
+    masks_go_by_position: bool
+
+    def _obstacle(self, model: Any, sequences: Sequences, reads_offsets: bool) -> str | None:
+        rows, name = sequences.real.shape[0], type(model).__name__
+        if self.stack.reads_offsets:
+            return None if rows == 1 else f"{name} takes packed sequences in one row, got {rows} rows"
+        if self.stack.is_dense and (reads_offsets or self.masks_go_by_position or sequences.is_in_mask):
+            return None
+        return f"the attention of {name} would mix packed sequences, as {sequences.cause} has them: pass one a row"
+
+    def _beside_foreign_attention(self, call: dict[str, Any], tokens: Tensor) -> dict[str, Any]:
+        """The mask and the offsets may describe more than this rank's slice, so only linear attention is told."""
+        if not self.stack.recurrent or any(call.get(name) is not None for name in KEYWORDS):
+            return call
+        sequences = read_sequences(call, tokens)
+        if sequences is None or (cache_in(call) is not None and not can_look(tokens)):
+            return call
+        return {"use_cache": False, **call, "cu_seqlens": offsets_of(sequences.starts()).to(tokens.device)}
+
+    def __call__(self, model: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = {**by_name(self.argument_names, args, without(kwargs, [FOR_THE_TEXT])), **kwargs.get(FOR_THE_TEXT, {})}
+        tokens, implementation = tokens_in(call), model.config._attn_implementation
+        is_ours = self.is_ours or implementation == NAME
+        if is_ours:
+            refuse_weights(model, call)
+        if foreign := foreign_attention(implementation, self.file):
+            if self.is_ours:
+                raise ValueError(f"patch_transformers: attention=True would go round another patch: {foreign}")
+            return forward(**(call if tokens is None else self._beside_foreign_attention(call, tokens)))
+        if tokens is None:
+            return forward(**call)
+        sequences = read_sequences(call, tokens)
+        is_flash = not is_ours and "flash" in (implementation or "")
+        if sequences is None or not is_packed(
+            model, call, sequences, self._obstacle(model, sequences, is_ours or is_flash)
+        ):
+            return forward(**without(call, KEYWORDS + FLASH_KEYWORDS))
+
+        call = {**without(call, KEYWORDS + FLASH_KEYWORDS), "use_cache": False}
+        if sequences.is_in_mask and not self.stack.recurrent:
+            return forward(**call)
+        starts, given = sequences.starts(), call.get("position_ids")
+        offsets, length = offsets_of(starts).to(tokens.device), tokens.shape[1]
+        call.update(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, max_length_q=length, max_length_k=length)
+        if sequences.is_in_mask:
+            return forward(**call)
+        positions = restarting(given, starts)
+        if not (is_ours or is_flash or self.stack.reads_offsets) and positions.dim() == 2:
+            skips = (positions.diff() != 1) & ~starts[:, 1:] & sequences.real[:, 1:]
+            refuse(
+                skips & sequences.boundaries.any(),
+                "position_ids must rise by one within each packed sequence, or transformers' attention cuts it there",
+            )
+        call.update(attention_mask=None, position_ids=positions.to(tokens.device))
+        return packed_as(offsets, model, forward, call) if is_ours else forward(**call)
 
 
 @dataclass(frozen=True)
@@ -23,17 +147,33 @@ class Stack(Adapter):
         return self.is_dense
 
     def apply(self, part: Part) -> str | None:
-        is_ours = part.request.attention and self.is_dense
+        is_ours, by_position = part.request.attention and self.is_dense, self.masks_go_by_position(part)
         if is_ours:
             make_our_masks(part)
-        separates = is_ours or self.reads_offsets or self.masks_go_by_position(part)
-        follows_config = self.is_dense and not is_ours
-        packing = Packing(part.argument_names, self.recurrent, separates, follows_config, self.reads_offsets)
-        wrap_forward(part.module, packing)
-        return "packed batches" if separates else None
+        wrap_forward(part.module, Packing(self, part.argument_names, part.known.__module__, is_ours, by_position))
+        return "packed batches" if is_ours or by_position or self.reads_offsets else None
 
 
 class GptOssStack(Stack):
     def masks_go_by_position(self, part: Part) -> bool:
-        """They do not in transformers 5.2."""
-        return "cache_position" not in part.argument_names
+        """In older versions of transformers, the keywords of its masks lack the positions."""
+        constants = inspect.unwrap(part.known.forward).__code__.co_consts
+        return any(isinstance(keys, tuple) and {"config", "position_ids"} <= set(keys) for keys in constants)
+
+
+def _hide_from_the_tower(names: tuple[str, ...], _: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    call = by_name(names, args, kwargs)
+    packing = {name: call[name] for name in (*KEYWORDS, *FLASH_KEYWORDS) if call.get(name) is not None}
+    call, mask = without(call, packing), call.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.dim() == 2 and mask.dtype != torch.bool:
+        # It works the positions out from a mask of ones and zeros.
+        packing["attention_mask"], call["attention_mask"] = mask, mask.clamp(max=1)
+    return forward(**call, **({FOR_THE_TEXT: packing} if packing else {}))
+
+
+class VisionAndText(Adapter):
+    """It gives its keywords to both parts, and the tower would take the text's boundaries for those of its images."""
+
+    def apply(self, part: Part) -> str | None:
+        wrap_forward(part.module, functools.partial(_hide_from_the_tower, part.argument_names))
+        return None

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from types import CellType, FunctionType, MethodType
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 from torch import nn
 
-# The attribute in which a module lists its changes.
+from ._foreign import owner_of
+
+# The attribute in which a module keeps its changes.
 CHANGES = "_mindspeed_ops_changes"
 
 
@@ -20,10 +22,20 @@ def forward_name(module: nn.Module) -> str:
     return "_old_forward" if hasattr(module, "_old_forward") else "forward"
 
 
-def foreign_forward(module: nn.Module) -> Any:
-    """What stands in for the forward of this module's class, if anything does."""
+def _instance_forward(module: nn.Module) -> Any:
     forward = getattr(module, forward_name(module))
     return None if getattr(forward, "__func__", None) is type(module).forward else forward
+
+
+def their_forward(module: nn.Module) -> Any:
+    """What, our own aside, stands in for the forward of this module's class, if anything does."""
+    swap = vars(module)[CHANGES].swap if CHANGES in vars(module) else None
+    return _instance_forward(module) if swap is None else swap.earlier
+
+
+def has_hub_kernel(module: nn.Module) -> bool:
+    """Whether the `kernels` package has put a forward there, as `from_pretrained` and `train()` have it do."""
+    return "_kernel_repo" in vars(module)
 
 
 def own_forward(owner: type[nn.Module]) -> Any:
@@ -37,23 +49,29 @@ def own_forward(owner: type[nn.Module]) -> Any:
 class Swap:
     """A module's forward. It is no hook, since peft and others call `forward` directly.
 
-    `run` takes the module and the call's arguments. If it `wraps`, the earlier forward comes between the two.
+    Whoever has wrapped it may go on calling it after the undo. It is empty then, and runs the earlier forward.
     """
 
-    def __init__(self, module: nn.Module, run: Callable[..., Any], wraps: bool) -> None:
-        self.module, self.wraps, self.earlier = module, wraps, foreign_forward(module)
-        self.run: Callable[..., Any] | None = run
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.earlier = module, _instance_forward(module)
+        self.empty()
+
+    def empty(self) -> None:
+        # This runs first, with the swap, and may change the other two.
+        self.check: Callable[[Swap], object] | None = None
+        # This takes the module, the forward within, and the call's arguments.
+        self.wrapper: Callable[..., Any] | None = None
+        # This takes the module and the call's arguments, in place of the earlier forward.
+        self.replacement: Callable[..., Any] | None = None
 
     def _earlier_of(self, module: nn.Module) -> Any:
         return functools.partial(type(module).forward, module) if self.earlier is None else self.earlier
 
     def _call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # Whoever has wrapped this since may go on calling it after the undo.
-        if self.run is None:
-            return self._earlier_of(module)(*args, **kwargs)
-        if self.wraps:
-            return self.run(module, self._earlier_of(module), *args, **kwargs)
-        return self.run(module, *args, **kwargs)
+        if self.check is not None:
+            self.check(self)
+        forward = self._earlier_of(module) if self.replacement is None else functools.partial(self.replacement, module)
+        return forward(*args, **kwargs) if self.wrapper is None else self.wrapper(module, forward, *args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(self.module, args, kwargs)
@@ -75,30 +93,55 @@ class Swap:
 
 
 @dataclass
-class _Change:
-    name: str
-    value: object
-    # Empty if the module had no such attribute of its own.
-    earlier: tuple[object, ...]
+class Changes:
+    swap: Swap | None = None
+    # For each attribute, our value and then the module's own, if it had one.
+    attributes: dict[str, tuple[object, ...]] = field(default_factory=dict)
+    # What the module now runs, or why it was left.
+    runs: str | None = None
+    left: str | None = None
+    # On a model, what keeps its parts patched.
+    watch: Any = None
+
+
+def changes_of(module: nn.Module) -> Changes:
+    changes: Changes = vars(module).setdefault(CHANGES, Changes())
+    return changes
+
+
+def swap_of(module: nn.Module) -> Swap:
+    changes = changes_of(module)
+    if changes.swap is None:
+        changes.swap = vars(module)[forward_name(module)] = Swap(module)
+    return changes.swap
 
 
 def replace(module: nn.Module, name: str, value: object) -> None:
     own = vars(module)
-    earlier = (own[name],) if name in own and not isinstance(value, Swap) else ()
-    own.setdefault(CHANGES, []).append(_Change(name, value, earlier))
+    changes_of(module).attributes[name] = (value, own[name]) if name in own else (value,)
     own[name] = value
 
 
 def replace_forward(module: nn.Module, run: Callable[..., Any]) -> None:
-    replace(module, forward_name(module), Swap(module, run, wraps=False))
+    swap_of(module).replacement = run
 
 
 def wrap_forward(module: nn.Module, run: Callable[..., Any]) -> None:
-    replace(module, forward_name(module), Swap(module, run, wraps=True))
+    swap_of(module).wrapper = run
 
 
-def _restore_forward(module: nn.Module, swap: Swap) -> None:
-    own, swap.run = vars(module), None
+def reinstate(module: nn.Module, over_hub_kernels: bool) -> None:
+    """Puts our forward back where transformers has applied its kernels again, as it does at each change of mode."""
+    swap = vars(module)[CHANGES].swap if CHANGES in vars(module) else None
+    if swap is None or vars(module).get("forward") is swap or not hasattr(module, "kernel_layer_name"):
+        return
+    forward = _instance_forward(module)
+    if forward is not swap and (forward is None or (over_hub_kernels and has_hub_kernel(module))):
+        swap.earlier, vars(module)[forward_name(module)] = forward, swap
+
+
+def _take_out(module: nn.Module, swap: Swap) -> None:
+    own = vars(module)
     # accelerate may have moved it to another name.
     for name in [name for name, value in own.items() if value is swap]:
         if name == "forward" and swap.earlier is None:
@@ -107,78 +150,32 @@ def _restore_forward(module: nn.Module, swap: Swap) -> None:
             own[name] = swap.earlier or MethodType(type(module).forward, module)
 
 
+def _is_reached(module: nn.Module, swap: Swap) -> bool:
+    """A framework's wrapper calls what it found. Of other code we cannot tell."""
+    forward = _instance_forward(module)
+    return forward is swap or (forward is not None and owner_of(forward) is None)
+
+
+def clear(module: nn.Module, running: Swap | None = None) -> None:
+    """Takes this module's changes back, but leaves an empty swap where calls still reach it, as they do `running`."""
+    own, changes = vars(module), changes_of(module)
+    for name, (ours, *theirs) in changes.attributes.items():
+        # What others have replaced since stays theirs.
+        if own.get(name) is ours:
+            del own[name]
+            own.update((name, value) for value in theirs)
+    changes.attributes, changes.runs, changes.left = {}, None, None
+    if (swap := changes.swap) is not None:
+        swap.empty()
+        if swap is not running and not _is_reached(module, swap):
+            changes.swap = None
+
+
 def restore(module: nn.Module) -> None:
-    """Takes back all of this module's changes. What others have replaced since stays theirs."""
-    own = vars(module)
-    for change in reversed(own.pop(CHANGES, [])):
-        if isinstance(change.value, Swap):
-            _restore_forward(module, change.value)
-        elif own.get(change.name) is change.value:
-            del own[change.name]
-            own.update((change.name, earlier) for earlier in change.earlier)
-
-
-class ConfigView:
-    """One module's view of a config, which other models may share. A subclass overrides some settings."""
-
-    def __init__(self, config: Any) -> None:
-        self.shared = config
-
-    def __getattr__(self, name: str) -> Any:
-        # Copying and unpickling look for special methods on an object that is still empty.
-        if name == "shared" or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.shared, name)
-
-
-def _with_globals(function: Any, names: dict[str, Any]) -> FunctionType:
-    """A copy that finds `names` before its file's. Each decorator is copied too, and calls the copy within it."""
-    scope, closure = function.__globals__, function.__closure__
-    if hasattr(function, "__wrapped__"):
-        cells = [cell for cell in closure or () if cell.cell_contents is function.__wrapped__]
-        if not cells:
-            raise LookupError("a decorator hides its forward")
-        inner = CellType(_with_globals(function.__wrapped__, names))
-        closure = tuple(inner if cell is cells[0] else cell for cell in closure)
-    else:
-        # torch.compile would look a global up in the module that `__name__` names.
-        scope = {name: value for name, value in scope.items() if name != "__name__"} | names
-    # It also keeps what it compiled with the code object, which is therefore copied.
-    copy = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, closure)
-    copy.__kwdefaults__, copy.__module__ = function.__kwdefaults__, function.__module__
-    return copy
-
-
-class Rebound:
-    """A class's own forward, calling our functions in place of some of its file's. Other models never see them."""
-
-    def __init__(self, owner: type[nn.Module], names: dict[str, Any]) -> None:
-        self.owner, self.names, self.function = owner, names, _with_globals(owner.forward, names)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Rebound, (self.owner, self.names)
-
-
-def globals_called_by(owner: type[nn.Module]) -> dict[str, Any]:
-    """Those of its file's names that the forward of this class uses."""
-    forward = inspect.unwrap(owner.forward)
-    if not isinstance(forward, FunctionType):
-        return {}
-    return {name: forward.__globals__[name] for name in forward.__code__.co_names if name in forward.__globals__}
-
-
-def positional_names(*owners: type[nn.Module]) -> tuple[str, ...]:
-    """The forward's parameters, so that an argument can be found by name. Later classes serve for a bare `*args`."""
-    for owner in owners:
-        parameters = inspect.signature(owner.forward).parameters.values()
-        if names := tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "self"):
-            return names
-    return ()
-
-
-def by_name(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """torch.compile in 2.7 takes any `strict` of zip for True."""
-    return {**{name: args[index] for index, name in enumerate(names[: len(args)])}, **kwargs}
+    """Takes back all of this module's changes."""
+    if CHANGES in vars(module):
+        swap = changes_of(module).swap
+        clear(module)
+        del vars(module)[CHANGES]
+        if swap is not None:
+            _take_out(module, swap)

@@ -6,16 +6,15 @@ from ._adapter import Adapter, Theirs
 from ._experts import Experts, GptOssExperts
 from ._hyper_connections import DeepseekV4Layer, Glm5NextLayer, HyperConnection, HyperHead
 from ._kda import ForgetGate, KimiDeltaRule
-from ._layer_functions import DeltaNetBlock
+from ._layer_functions import DeltaNetBlock, ShortConvolution
 from ._linear_attention import LinearAttention
 from ._loss import CausalLM
 from ._mlp import MLP
 from ._norms import GatedNorm, Norm, PromotingNorm, UnweightedNorm, ZeroCentredNorm
-from ._packing import VisionAndText
 from ._rotary import DeinterleavingRotary, HalfTableRotary, Rotary, TrailingRotary
 from ._routers import BiasedRouter, GroupedRouter, RoutingBlock, SoftmaxRouter
 from ._self_attention import SelfAttention
-from ._stack import GptOssStack, Stack
+from ._stack import GptOssStack, Stack, VisionAndText
 
 Parts = dict[str, Adapter]
 
@@ -46,6 +45,11 @@ GPT_OSS: Parts = SOFTMAX_EXPERTS | {
     "Experts": GptOssExperts(),
     "Model": GptOssStack(),
     "ForCausalLM": CausalLM(),
+}
+OLMO_HYBRID: Parts = {
+    "RMSNorm": Norm(),
+    "ShortConvolution": ShortConvolution(),
+    "LinearAttentionDecoderLayer": DeltaNetBlock(),
 }
 DEEPSEEK_V3: Parts = {
     "Attention": SelfAttention(apply_rotary_pos_emb=Rotary(), apply_rotary_pos_emb_interleave=DeinterleavingRotary())
@@ -105,7 +109,7 @@ FAMILIES: dict[str, Parts] = {
     "qwen3_next": _named("Qwen3Next", QWEN3_NEXT | SOFTMAX_EXPERTS),
     "qwen3_5": _named("Qwen3_5", QWEN3_NEXT | VISION),
     "qwen3_5_moe": _named("Qwen3_5Moe", QWEN3_NEXT | VISION | SOFTMAX_EXPERTS),
-    "olmo_hybrid": _named("OlmoHybrid", LLAMA | DELTA_NET | {"RMSNorm": Norm()}),
+    "olmo_hybrid": _named("OlmoHybrid", LLAMA | DELTA_NET | OLMO_HYBRID),
     "gpt_oss": _named("GptOss", GPT_OSS),
     "glm4_moe": _named("Glm4Moe", LLAMA | GROUPED_EXPERTS),
     "deepseek_v3": _named("DeepseekV3", LLAMA | GROUPED_EXPERTS | DEEPSEEK_V3),
