@@ -11,6 +11,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ import mindspeed_ops
 DEVICE = mindspeed_ops.get_available_device()
 RANKS, IS_FIRST = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK", "0") == "0"
 # The first step makes the optimizer's state, so the second shows a step's own memory.
-MEMORY_STEP = 2
+PROFILED_STEP = 2
 
 
 @dataclass
@@ -36,24 +37,27 @@ class Meter(transformers.TrainerCallback):  # type: ignore[misc]
     losses: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     peak_bytes: int = 0
+    kernels: Counter[str] = field(default_factory=Counter)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.global_step + 1 == MEMORY_STEP and DEVICE == "cpu":
+        if state.global_step + 1 == PROFILED_STEP:
             # A CPU's allocator keeps no statistics.
-            self._profile = torch.autograd.profiler.profile(profile_memory=True).__enter__()
-        elif state.global_step + 1 == MEMORY_STEP:
-            torch.get_device_module(DEVICE).reset_peak_memory_stats()
-            self._held = torch.get_device_module(DEVICE).memory_allocated()
+            self._profile = torch.autograd.profiler.profile(profile_memory=DEVICE == "cpu").__enter__()
+            if DEVICE != "cpu":
+                torch.get_device_module(DEVICE).reset_peak_memory_stats()
+                self._held = torch.get_device_module(DEVICE).memory_allocated()
         self._start = time.perf_counter()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         torch.get_device_module(DEVICE).synchronize()
-        if state.global_step != MEMORY_STEP:
-            self.seconds.append(time.perf_counter() - self._start)
-        elif DEVICE == "cpu":
-            self._profile.__exit__(None, None, None)
-            events = [event for event in self._profile.kineto_results.events() if event.name() == "[memory]"]
-            changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+        if state.global_step != PROFILED_STEP:
+            return self.seconds.append(time.perf_counter() - self._start)
+        self._profile.__exit__(None, None, None)
+        events = sorted(self._profile.kineto_results.events(), key=lambda event: event.start_ns())
+        names = (event.name().partition("::") for event in events)
+        self.kernels.update(name for library, _, name in names if library == "mindspeed_ops")
+        if DEVICE == "cpu":
+            changes = (event.nbytes() for event in events if event.name() == "[memory]")
             self.peak_bytes = max(itertools.accumulate(changes, initial=0))
         else:
             self.peak_bytes = torch.get_device_module(DEVICE).max_memory_allocated() - self._held
@@ -130,13 +134,13 @@ def make_parser() -> argparse.ArgumentParser:
 def main() -> None:
     parser = make_parser()
     options = parser.parse_args()
-    if options.steps < MEMORY_STEP:
-        parser.error(f"--steps must be at least {MEMORY_STEP}, got {options.steps}")
+    if options.steps < PROFILED_STEP:
+        parser.error(f"--steps must be at least {PROFILED_STEP}, got {options.steps}")
     if options.output and options.output.exists() and (options.output.is_file() or any(options.output.iterdir())):
         parser.error(f"--output must be a new or an empty folder, and {options.output} is neither")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     try:
-        text = text_of(parser, options).decode("utf-8-sig")
+        text = text_of(parser, options).decode()
         tokenizer, model = transformers.AutoTokenizer.from_pretrained(options.model), load(options.model)
         # A model that cannot be patched is refused before any training.
         with patch(model, options) as patched:
@@ -161,6 +165,8 @@ def main() -> None:
         f"{'':9}  first loss  last loss  ms a step  a step's peak MiB",
         plain.row("unpatched"),
         ours.row("patched"),
+        f"A patched step calls {ours.kernels.total()} kernels:",
+        *(f"{count:5} {name}" for name, count in sorted(ours.kernels.items())),
     )
     if options.output:
         save(model, tokenizer, options.output)

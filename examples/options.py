@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import codecs
+import re
 from pathlib import Path
 
 
@@ -30,7 +32,8 @@ def add_training_options(parser: argparse.ArgumentParser, **defaults: float) -> 
 def read_bytes(path: Path | None) -> bytes:
     """Without a file, the language reference that Python ships for `help()`."""
     if path is not None:
-        return path.read_bytes()
+        # A file that Windows has saved trains as the same text does elsewhere.
+        return re.sub(rb"\r\n?", b"\n", path.read_bytes().removeprefix(codecs.BOM_UTF8))
     from pydoc_data.topics import topics
 
     return "\n".join(topics.values()).encode()

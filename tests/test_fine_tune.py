@@ -1,6 +1,6 @@
 """examples/fine_tune.py, and the pretrained model that it defaults to."""
 
-import importlib
+import importlib.metadata
 import re
 import sys
 
@@ -10,6 +10,7 @@ import torch
 import transformers
 from families import build
 from harness import DEVICE
+from packaging.requirements import Requirement
 from processes import ROOT, TARGET, torchrun
 from qwen import assert_near, counting
 
@@ -49,15 +50,18 @@ def check(output, folder):
     assert ours[:2] == pytest.approx(plain[:2], abs=0.05)
     assert ours[1] < ours[0] - 1
     assert ours[2] > 0
+    counts = {name: int(count) for count, name in re.findall(r"^ +(\d+) (\w+)$", output, re.M)}
+    for name, count in {"norm": 5, "rotary": 4, "clipped_swiglu": 2}.items():
+        assert counts[f"{name}_forward"] == counts[f"{name}_backward"] == count
+    assert counts["linear_cross_entropy_forward"] == 1
+    assert f"calls {sum(counts.values())} kernels" in output
     ids = transformers.AutoTokenizer.from_pretrained(folder)(" ".join(WORDS * 2), return_tensors="pt").input_ids
     assert transformers.AutoModelForCausalLM.from_pretrained(folder)(ids, labels=ids).loss < ours[1] + 0.05
 
 
 @pytest.mark.parametrize("flags", [[], ["--fp32"]])
 def test_both_runs_learn_alike_and_the_result_is_saved(example, arguments, tmp_path, capsys, flags):
-    with counting() as kernels:
-        example(*arguments, "--steps", 6, "--output", tmp_path / "tuned", *flags)
-    assert kernels["linear_cross_entropy_forward"] == 6
+    example(*arguments, "--steps", 6, "--output", tmp_path / "tuned", *flags)
     check(capsys.readouterr().out, tmp_path / "tuned")
 
 
@@ -66,6 +70,18 @@ def test_two_ranks_with_fsdp2(arguments, tmp_path):
     output = torchrun(2, EXAMPLE, *arguments, "--steps", 6, "--output", tmp_path / "tuned").stdout
     assert output.count("2 x 1 x 24 tokens a step") == 1
     check(output, tmp_path / "tuned")
+
+
+@pytest.mark.parametrize("saved", ["a b\r\nc\r\n", "\ufeffa b\nc\n", "a b\rc\r"])
+def test_a_file_reads_alike_however_it_was_saved(example, tmp_path, saved):
+    (tmp_path / "notes.txt").write_bytes(saved.encode())
+    assert importlib.import_module("options").read_bytes(tmp_path / "notes.txt") == b"a b\nc\n"
+
+
+def test_the_extra_installs_what_the_examples_need():
+    extra = [Requirement(line) for line in importlib.metadata.requires("mindspeed_ops") if "examples" in line]
+    lines = (ROOT / "examples/requirements.txt").read_text().splitlines()
+    assert {each.name for each in extra} == {Requirement(line).name for line in lines if not line.startswith("#")}
 
 
 def test_what_it_cannot_use(example, arguments, tmp_path, capsys):
@@ -104,6 +120,7 @@ def test_the_pretrained_model_generates_the_same_text():
 
     expected, logits = answer()
     with patch_transformers(model), counting() as kernels:
+        model.train().eval()
         text, got = answer()
     assert "Paris" in text
     assert text == expected

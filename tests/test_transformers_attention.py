@@ -152,10 +152,11 @@ def test_the_weights_are_refused_and_not_left_out(models):
             models[1](ids, output_attentions=True)
 
 
-def test_a_bias_is_refused():
+@pytest.mark.parametrize("name", ["head_mask", "indices"])
+def test_what_would_change_the_result_is_refused(name):
     x = randn(1, 1, 2, 16, dtype=torch.bfloat16)
-    with pytest.raises(ValueError, match="position_bias is not supported"):
-        attention_forward(None, x, x, x, None, position_bias=torch.zeros(1, 1, 2, 2))
+    with pytest.raises(ValueError, match=f"{name} is not supported"):
+        attention_forward(None, x, x, x, None, **{name: torch.zeros(1, 1, 2, 2)})
 
 
 @pytest.mark.compiler

@@ -16,7 +16,7 @@ from ._masks import NAME, KeyPattern
 from ._packing import can_look, refuse
 
 # Keywords that would change the result.
-REFUSED = {"position_bias": None, "head_mask": None, "output_attentions": False, "indices": None}
+REFUSED = {"head_mask": None, "output_attentions": False}
 # The widest head that the kernels take.
 MOST_CHANNELS = 256
 # A further channel of q and of a padded key. Both fit float16, and their product outweighs any real score.
@@ -69,6 +69,13 @@ def _attend_masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[
         scores = torch.cat([scores, sinks.float()[:, None, None].expand(*scores.shape[:3], 1)], 3)
     weights = F.dropout(scores.softmax(3)[..., : k.shape[2]], options["dropout_p"])
     return (weights.to(v.dtype) @ v).transpose(1, 2)
+
+
+def _with_bias(mask: KeyPattern | Tensor | None, bias: Tensor) -> Tensor:
+    mask = mask.dense() if isinstance(mask, KeyPattern) else mask
+    if mask is None:
+        return bias
+    return torch.where(mask, bias, torch.finfo(bias.dtype).min) if mask.dtype == torch.bool else mask + bias
 
 
 def _attend_packed(q: Tensor, k: Tensor, v: Tensor, offsets: tuple[Tensor, Tensor], options: dict[str, Any]) -> Any:
@@ -134,6 +141,11 @@ def attention_forward(
         "s_aux": s_aux,
     }
     offsets: Any = kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k")
+    if not isinstance(attention_mask, Tensor):
+        # Sparse attention names its keys so, and in a 4-D mask too.
+        check.unsupported(f'attn_implementation="{NAME}"', kwargs, {"indices": None})
+    if kwargs.get("position_bias") is not None:
+        attention_mask = _with_bias(attention_mask, kwargs["position_bias"])
     if kwargs.get("block_table") is not None and offsets[1] is not None:
         out = _attend_paged(q, k, v, kwargs, options)
     elif isinstance(attention_mask, KeyPattern):

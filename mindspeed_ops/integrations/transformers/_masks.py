@@ -161,7 +161,13 @@ def attention_mask_for(**call: Any) -> KeyPattern | Tensor | None:
 
     is_chunked = size is not None and size == getattr(call.get("config"), "attention_chunk_size", None)
     is_adrift = size is not None and not causal and queries != keys
+    # DeepSeek-V4 extends its mask, and RecurrentGemma's recurrence carries on what attention gives the padding.
+    family = getattr(call.get("config"), "model_type", None)
+    if family == "deepseek_v4" or (family == "recurrent_gemma" and call.get("attention_mask") is not None):
+        return pattern.dense()
     if call.get("use_vmap") or is_chunked or is_adrift or not parts <= PLAIN_MASKS:
+        if pattern.offsets is not None and is_chunked and "remap_positions_for_packed_sequence" not in parts:
+            raise ValueError("these chunks of attention would not start anew with packed sequences: pass one a row")
         return pattern.dense()
     sees = functools.partial(_sees, call, places.device)
     may_skip = call.get("allow_is_causal_skip") or call.get("allow_is_bidirectional_skip")
