@@ -1,5 +1,7 @@
 """A small model of each family in the table of patch_transformers, and the kernels that its step should launch."""
 
+import inspect
+
 import pytest
 import torch
 import transformers
@@ -143,3 +145,12 @@ def with_scales_joined(results):
     """A hyper-connection has three scales, and alone their gradients can cancel to little more than rounding."""
     scales = [result for result in results if result.shape == (3,)]
     return [result for result in results if result.shape != (3,)] + ([torch.cat(scales)] if scales else [])
+
+
+def mixes_sequences(model_type, our_attention=False):
+    """Whether this version of transformers gives its attention no way to keep packed sequences apart."""
+    if model_type == "glm5_next":
+        return not hasattr(transformers.masking_utils, "create_compression_mask")
+    if model_type == "gpt_oss" and not our_attention:
+        return '"position_ids": position_ids' not in inspect.getsource(transformers.GptOssModel)
+    return model_type == "deepseek_v4"

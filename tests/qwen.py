@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from harness import DEVICE, KernelCalls, rms
+from transformers.models.qwen3_next import modeling_qwen3_next
 
 SMALL = {
     "vocab_size": 64,
@@ -124,7 +125,7 @@ def assert_near(got, expected, tolerance=1e-2):
 
 # transformers has renamed the cache.
 CACHE = "cache" if "cache" in inspect.signature(transformers.Qwen3NextModel.forward).parameters else "past_key_values"
-_layer = inspect.getsource(transformers.models.qwen3_next.modeling_qwen3_next.Qwen3NextGatedDeltaNet)
+_layer = inspect.getsource(modeling_qwen3_next.Qwen3NextGatedDeltaNet)
 # In older versions a layer's cache serves one more token at a time, unpatched too, and there is no other kind of cache.
 PREFILLS_IN_PARTS = "initial_state=None" not in _layer
 HOLDS_FUNCTIONS = "self.chunk_gated_delta_rule" in _layer

@@ -203,6 +203,8 @@ def test_generate_with_a_left_padded_batch(family):
 )
 def test_other_ways_to_generate(options):
     model, ids = build().eval(), tokens(1, 4).repeat(1, 3)
+    if "prompt_lookup_num_tokens" in options and getattr(model, "_is_stateful", False):
+        pytest.skip("this version cannot roll a DeltaNet back")
     expected = generate(model, ids, **options)
     with patch_transformers(model, **HALF), counting() as kernels:
         got = generate(model, ids, **options)
@@ -229,7 +231,7 @@ def test_a_decoding_step_compiles_to_one_graph():
     expected = model(ids).logits
     with patch_transformers(model, **HALF):
         cache = transformers.StaticCache(model.config, max_cache_len=9)
-        model(ids[:, :7], cache=cache)
+        model(ids[:, :7], **{CACHE: cache})
         compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
         for index in (7, 8):
-            assert_near([compiled(ids[:, index, None], cache=cache).logits[:, 0]], [expected[:, index]])
+            assert_near([compiled(ids[:, index, None], **{CACHE: cache}).logits[:, 0]], [expected[:, index]])

@@ -9,10 +9,9 @@ import sys
 import pytest
 import torch
 import transformers
-from families import FAMILIES, SPARSE_ATTENTION, build, with_scales_joined
+from families import FAMILIES, SPARSE_ATTENTION, build, mixes_sequences, with_scales_joined
 from harness import DEVICE
 from qwen import (
-    CACHE,
     HALF,
     assert_near,
     counted_as,
@@ -66,6 +65,8 @@ def test_logits_gradients_and_generation_match_and_undo_restores(family, attenti
     pairs = FAMILIES[family][1]
     if attention and family not in SPARSE_ATTENTION:
         pairs = pairs | {"flash_attn": 2 - pairs.get("causal_conv1d", 0)}
+    if any(name.endswith(".q_conv1d") for name in patch.patched):
+        pairs = pairs | {"causal_conv1d": 3}
     wanted = {f"{name}_{way}": count for name, count in pairs.items() for way in ("forward", "backward")}
     if family == "deepseek_v4":
         # Its indexer only chooses, so its norm gets no gradient.
@@ -103,8 +104,8 @@ def test_a_packed_batch_is_kept_apart_or_refused(family, attention):
         {"attention_mask": numbers},
     ]
     with patch_transformers(model, attention=attention, **HALF) as patch:
-        if family == "deepseek_v4" or "packed batches" not in patch.patched.values():
-            assert family == "deepseek_v4" or (family == "gpt_oss" and CACHE != "cache" and not attention)
+        assert ("packed batches" not in patch.patched.values()) == mixes_sequences(family, attention)
+        if mixes_sequences(family, attention):
             for packed in ways:
                 with pytest.raises(ValueError, match="would mix packed sequences"):
                     model(ids, **packed)

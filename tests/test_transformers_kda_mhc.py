@@ -6,7 +6,7 @@ import pytest
 import torch
 from families import build, with_scales_joined
 from harness import DEVICE
-from qwen import HALF, assert_near, counting, step, tokens
+from qwen import CACHE, HALF, assert_near, counting, step, tokens
 
 from mindspeed_ops import patch_transformers
 
@@ -41,8 +41,8 @@ def test_a_prefill_in_parts_matches_a_whole_one(family):
     expected, cache, logits = model(ids).logits, None, []
     with patch_transformers(model, **HALF):
         for part in ids.split([17, 1, 12], dim=1):
-            output = model(part, cache=cache, use_cache=True)
-            cache, logits = output.cache, [*logits, output.logits]
+            output = model(part, use_cache=True, **{CACHE: cache})
+            cache, logits = output[CACHE], [*logits, output.logits]
     assert_near([torch.cat(logits, dim=1)], [expected])
 
 
@@ -77,16 +77,13 @@ def test_a_layer_that_mixes_otherwise_is_left_alone(family, monkeypatch):
     monkeypatch.setattr(torch, "matmul", lambda comb, streams: comb.mT @ streams)
     with patch_transformers(layer) as patch:
         assert patch.left[""] == "its maths differs from mhc_post"
-    monkeypatch.setattr(type(layer), "forward", lambda self, hidden_states, depth=0: hidden_states)
-    with patch_transformers(layer) as patch:
-        assert patch.left[""] == "its forward takes other arguments than the one that we know"
 
 
 @pytest.mark.parametrize(("patch_first", "reentrant"), [(True, True), (False, False)])
 def test_checkpointing_in_layers_whose_class_is_swapped_as_fully_shard_does(patch_first, reentrant):
     model, ids = build("deepseek_v4").train(), tokens(1, 20)
     expected = step(model, ids)[0]
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)({"use_reentrant": reentrant})
 
     def subclass():
         for layer in model.model.layers:

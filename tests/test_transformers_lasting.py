@@ -109,6 +109,8 @@ def wrap_flash_attention(model, monkeypatch):
             1, 2
         )
 
+    if transformers.__version__ == "5.6.0":
+        pytest.skip("its flash attention fails for every model without sinks")
     model.config._attn_implementation = "flash_attention_2"
     forged = functools.wraps(flash_attention._flash_attention_forward)(halved(attend))
     monkeypatch.setattr(flash_attention, "_flash_attention_forward", forged)

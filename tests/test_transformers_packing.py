@@ -5,13 +5,15 @@ import inspect
 import pytest
 import torch
 import transformers
-from families import IMAGE_START, IMAGE_TOKEN, build
+from families import IMAGE_START, IMAGE_TOKEN, build, mixes_sequences
 from harness import DEVICE
 from qwen import CACHE, HALF, assert_near, counting, gradients, tokens, with_traceable_models
 
 from mindspeed_ops import patch_transformers
 
 LENGTHS = [5, 1, 11, 3]
+
+with_packed_indexer = pytest.mark.skipif(mixes_sequences("glm5_next"), reason="this version's indexer cannot pack")
 
 
 def positions_of(lengths):
@@ -22,7 +24,10 @@ def one_at_a_time(model, ids, lengths=LENGTHS):
     return torch.cat([model(part).logits for part in ids.split(lengths, dim=1)], dim=1)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5", "olmo_hybrid", "kimi_linear", "glm5_next"])
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_next", "qwen3_5", "olmo_hybrid", "kimi_linear", pytest.param("glm5_next", marks=with_packed_indexer)],
+)
 def test_the_flattening_collator_with_its_defaults(family):
     model, ids = build(family), tokens(1, 20)
     batch = transformers.DataCollatorWithFlattening()([{"input_ids": part.tolist()} for part in ids[0].split(LENGTHS)])
@@ -97,6 +102,7 @@ def test_positions_that_cannot_be_kept_apart_are_refused():
             model(ids, position_ids=2 * positions)
 
 
+@with_packed_indexer
 @torch.no_grad()
 def test_sparse_attention_that_goes_by_offsets_takes_one_row():
     model, ids = build("glm5_next", index_kpool=2, index_topk=12), tokens(2, 20)
@@ -115,7 +121,7 @@ def test_a_layer_that_was_left_alone_refuses_a_packed_batch():
     expected = model(ids).logits
     with patch_transformers(model, **HALF):
         assert_near([model(ids).logits], [expected])
-        with pytest.raises(ValueError, match="is not patched, and would mix packed sequences: .* has replaced"):
+        with pytest.raises(ValueError, match=r"is not patched, and would mix packed sequences: .* has replaced"):
             model(ids, position_ids=positions_of(LENGTHS))
 
 

@@ -18,11 +18,13 @@ SMALL = {
     "encoder_ffn_dim decoder_ffn_dim ffn_hidden_size intermediate_size_mlp shared_intermediate_size lru_width "
     "expert_ffn_hidden_size dense_intermediate_size",
     16: "head_dim global_head_dim d_kv kv_channels q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim "
-    "v_head_dim mamba_d_state ssm_state_size mamba_chunk_size rotary_dim linear_key_head_dim linear_value_head_dim index_head_dim",
+    "v_head_dim mamba_d_state ssm_state_size mamba_chunk_size rotary_dim linear_key_head_dim "
+    "linear_value_head_dim index_head_dim",
     4: "num_attention_heads n_head n_heads num_heads num_key_value_heads encoder_attention_heads attention_chunk_size "
     "decoder_attention_heads sliding_window local_attention num_hidden_layers n_layer n_layers num_layers "
     "encoder_layers decoder_layers num_decoder_layers num_experts num_local_experts n_routed_experts "
-    "index_topk num_experts_per_tok moe_num_experts moe_k moe_topk mamba_n_heads linear_num_key_heads linear_num_value_heads",
+    "index_topk num_experts_per_tok moe_num_experts moe_k moe_topk mamba_n_heads "
+    "linear_num_key_heads linear_num_value_heads",
     1: "n_group topk_group n_groups",
     128: "vocab_size vocab_size_per_layer_input",
     0: "pad_token_id num_kv_shared_layers",
@@ -30,9 +32,9 @@ SMALL = {
 SMALL = {name: size for size, names in SMALL.items() for name in names.split()}
 REQUIRED = ("head_dim", "num_key_value_heads", "n_routed_experts", "num_experts_per_tok", "vocab_size")
 CHANGES = {"qwen2_moe": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 4}}
-MODELS = {name: "AutoModelForCausalLM" for name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
-MODELS |= {name: "AutoModelForMaskedLM" for name in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES}
-MODELS |= {name: "AutoModelForSeq2SeqLM" for name in ("t5gemma", "t5", "bart")}
+MODELS = dict.fromkeys(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "AutoModelForCausalLM")
+MODELS |= dict.fromkeys(modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, "AutoModelForMaskedLM")
+MODELS |= dict.fromkeys(("t5gemma", "t5", "bart"), "AutoModelForSeq2SeqLM")
 # What each of these must do. They run in every test run, and the others with the slow tests.
 KNOWN = dict.fromkeys(["bloom", "gpt_neox_japanese", "mpt", "git"], "refused")
 KNOWN |= dict.fromkeys(["gpt2", "bert", "modernbert", "qwen2_moe", "t5gemma", "gemma3_text"], "on kernels")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 
 from ..._operators import OPERATORS
 from ._foreign import owner_of, watches_calls
-from ._rebinding import Rebound, globals_called_by, positional_names
+from ._rebinding import Rebound, globals_called_by, plain_forward, positional_names
 from ._swap import has_hub_kernel, own_forward, replace, replace_forward, their_forward
 
 
@@ -57,7 +56,7 @@ class Part:
 
     @property
     def file(self) -> dict[str, Any]:
-        names: dict[str, Any] = getattr(inspect.unwrap(self.known.forward), "__globals__", {})
+        names: dict[str, Any] = getattr(plain_forward(self.known), "__globals__", {})
         return names
 
     def owner_of(self, function: Any) -> str | None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import functools
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +13,12 @@ import torch
 from torch import Tensor
 
 from ...ops.mhc import mhc_head, mhc_post, mhc_pre_sinkhorn
-from ._adapter import Formula, LeftAlone, Part, numbers
+from ._adapter import Formula, Part, numbers
 from ._choice import type_for
+from ._norms import epsilon_of
+from ._packing import CACHES, without
+from ._rebinding import by_name
+from ._swap import own_forward
 
 
 def _streams(count: int) -> Tensor:
@@ -39,7 +45,7 @@ class HyperConnection(_Collapse):
     operator = staticmethod(mhc_pre_sinkhorn)
 
     def run(self, operator: Any, hc: Any, /, streams: Tensor) -> Any:
-        count, epsilons = hc.hc_mult, (hc.hc_eps, hc.input_norm.variance_epsilon)
+        count, epsilons = hc.hc_mult, (hc.hc_eps, epsilon_of(hc.input_norm))
         collapsed, post, comb = operator(streams, hc.fn, hc.scale, hc.base, count, hc.hc_sinkhorn_iters, *epsilons)
         return post, comb.unflatten(-1, (count, count)), collapsed
 
@@ -60,7 +66,7 @@ class HyperHead(_Collapse):
     operator = staticmethod(mhc_head)
 
     def run(self, operator: Any, head: Any, /, streams: Tensor) -> Any:
-        return operator(streams, head.hc_fn, head.hc_scale, head.hc_base, head.eps, head.input_norm.variance_epsilon)
+        return operator(streams, head.hc_fn, head.hc_scale, head.hc_base, head.eps, epsilon_of(head.input_norm))
 
     def example(self, module: Any) -> tuple[dict[str, Any], tuple[Tensor, ...]]:
         return {"hc_fn": numbers(2, 8) / 4, "hc_scale": numbers(1), "hc_base": numbers(2)}, (_streams(2),)
@@ -73,71 +79,61 @@ class HyperHead(_Collapse):
 
 
 def _toy_block(hidden_states: Tensor, **keywords: Any) -> Tensor:
-    """Its result tells which keywords came."""
-    return hidden_states.flip(-1) + len("".join(keywords))
+    """Its result tells which keywords came, and with what."""
+    return hidden_states.flip(-1) + zlib.crc32(repr(sorted(keywords.items())).encode()) % 997 / 100
 
 
+@dataclass(frozen=True)
 class _HyperLayer(Formula):
     """The mixing is written out in the layer's forward, so ours takes the place of the whole."""
 
+    # The forward's parameters, which differ between versions of transformers.
+    names: tuple[str, ...] = ()
+
     operator = staticmethod(mhc_post)
 
-    def example(self, module: Any) -> tuple[dict[str, Any], tuple[Tensor, ...]]:
+    def example(self, module: Any) -> tuple[dict[str, Any], tuple[Any, ...]]:
         blocks = {
             "attn_hc": lambda x: (numbers(1, 3, 2), numbers(1, 3, 2, 2), x.sum(2)),
             "ffn_hc": lambda x: (numbers(1, 3, 2).cos(), numbers(1, 3, 2, 2).cos(), x.mean(2)),
             "input_layernorm": torch.sin,
             "post_attention_layernorm": torch.tanh,
-            "self_attn": lambda **call: self.toy_attention(module, _toy_block(**call)),
+            "self_attn": lambda *args, **call: self.toy_attention(module, _toy_block(*args, **call)),
             "mlp": _toy_block,
         }
-        return blocks, (numbers(1, 3, 2, 4),)
+        return blocks, (numbers(1, 3, 2, 4), *self.names[1:])
 
     def toy_attention(self, layer: Any, result: Tensor) -> Any:
         return result, None
 
+    @abc.abstractmethod
+    def mix(self, operator: Any, layer: Any, /, hidden_states: Tensor, **call: Any) -> Any:
+        """The forward, given its arguments by name."""
+
+    def run(self, operator: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.mix(operator, layer, **by_name(self.names, args, kwargs))
+
     def apply(self, part: Part) -> str | None:
-        code = self.run.__code__
-        # The first three are self, the operator and the layer.
-        if part.argument_names != code.co_varnames[3 : code.co_argcount]:
-            raise LeftAlone("its forward takes other arguments than the one that we know")
-        return super().apply(part)
+        return Formula.apply(dataclasses.replace(self, names=part.argument_names), part)
 
     def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """transformers checkpoints a layer in a decorator of the forward, which has gone with it."""
-        if "past_key_values" in kwargs:
+        """transformers may checkpoint a layer in a decorator of the forward, which has gone with it."""
+        if "past_key_values" in kwargs and "cache" in self.names:
             kwargs["cache"] = kwargs.pop("past_key_values")
         run = functools.partial(self.run, self.operator, layer)
-        if not (layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
+        is_due = layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()
+        if not is_due or own_forward(type(layer)) is type(layer).forward:
             return run(*args, **kwargs)
         # The replay would write to a cache a second time.
-        kwargs |= {name: off for name, off in (("cache", None), ("use_cache", False)) if name in kwargs}
+        kwargs |= {name: off for name, off in (*dict.fromkeys(CACHES).items(), ("use_cache", False)) if name in kwargs}
         return layer._gradient_checkpointing_func(functools.partial(run, **kwargs), *args)
 
 
 class DeepseekV4Layer(_HyperLayer):
-    def run(
-        self,
-        operator: Any,
-        layer: Any,
-        /,
-        hidden_states: Tensor,
-        input_ids: Tensor | None = None,
-        attention_mask: Any = None,
-        position_ids: Tensor | None = None,
-        cache: Any = None,
-        position_embeddings: Any = None,
-        **kwargs: Any,
-    ) -> Any:
+    def mix(self, operator: Any, layer: Any, /, hidden_states: Tensor, **call: Any) -> Any:
+        input_ids = call.pop("input_ids", None)
         post, comb, collapsed = layer.attn_hc(hidden_states)
-        attended, _ = layer.self_attn(
-            hidden_states=layer.input_layernorm(collapsed),
-            attention_mask=attention_mask,
-            position_ids=position_ids,
-            cache=cache,
-            position_embeddings=position_embeddings,
-            **kwargs,
-        )
+        attended, _ = layer.self_attn(hidden_states=layer.input_layernorm(collapsed), **call)
         streams = operator(hidden_states, comb, attended, post)
         post, comb, collapsed = layer.ffn_hc(streams)
         return operator(streams, comb, layer.mlp(layer.post_attention_layernorm(collapsed), input_ids=input_ids), post)
@@ -146,33 +142,16 @@ class DeepseekV4Layer(_HyperLayer):
 class Glm5NextLayer(_HyperLayer):
     """It also returns the keys that its sparse attention chose, for the next layer."""
 
-    def run(
-        self,
-        operator: Any,
-        layer: Any,
-        /,
-        hidden_states: Tensor,
-        attention_mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        cache: Any = None,
-        use_cache: bool | None = False,
-        position_embeddings: Any = None,
-        prev_topk_indices: Tensor | None = None,
-        **kwargs: Any,
-    ) -> Any:
+    def mix(self, operator: Any, layer: Any, /, hidden_states: Tensor, **call: Any) -> Any:
         post, comb, collapsed = layer.attn_hc(hidden_states)
-        call = {"hidden_states": layer.input_layernorm(collapsed), "attention_mask": attention_mask, "cache": cache}
+        normed = layer.input_layernorm(collapsed)
         if layer.block_type == "linear_attention":
-            attended, chosen = layer.self_attn(**call, **kwargs), None
+            if "past_key_values" in call:
+                call["cache_params"] = call.pop("past_key_values")
+            call = without(call, ("position_ids", "use_cache", "position_embeddings", "prev_topk_indices"))
+            attended, chosen = layer.self_attn(hidden_states=normed, **call), None
         else:
-            attended, _, chosen = layer.self_attn(
-                **call,
-                position_ids=position_ids,
-                use_cache=use_cache,
-                position_embeddings=position_embeddings,
-                prev_topk_indices=prev_topk_indices,
-                **kwargs,
-            )
+            attended, _, chosen = layer.self_attn(hidden_states=normed, **call)
         streams = operator(hidden_states, comb, attended, post)
         post, comb, collapsed = layer.ffn_hc(streams)
         return operator(streams, comb, layer.mlp(layer.post_attention_layernorm(collapsed)), post), chosen

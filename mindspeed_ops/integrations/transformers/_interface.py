@@ -35,7 +35,7 @@ def _unknown_options(file: str) -> list[str]:
 
 
 @functools.cache
-def _asks_the_table(kind: type[nn.Module]) -> bool:
+def _asks_the_table(kind: Any) -> bool:
     methods = (
         inspect.unwrap(method)
         for base in kind.__mro__
@@ -48,19 +48,21 @@ def _asks_the_table(kind: type[nn.Module]) -> bool:
     )
 
 
+def _attends(module: Any) -> bool:
+    return _asks_the_table(module.__class__)
+
+
 def _require_served(model: Any) -> None:
     """A tower for images or sound may keep its own attention."""
     reads_text = "input_ids" in positional_names(type(model))
-    if reads_text and not any(_asks_the_table(type(module)) for module in model.modules()):
+    if reads_text and not any(_attends(module) for module in model.modules()):
         raise _cannot_serve(model)
     if unknown := _unknown_options(type(model).__module__):
         raise _cannot_serve(model, f"its attention takes {unknown[0]}")
 
 
 def _holds_attention(module: nn.Module) -> bool:
-    return any(
-        _asks_the_table(type(part)) or _holds_attention(part) for part in module.children() if not is_model(part)
-    )
+    return any(_attends(part) or _holds_attention(part) for part in module.children() if not is_model(part))
 
 
 @outside_the_graph

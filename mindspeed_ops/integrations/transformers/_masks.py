@@ -79,8 +79,10 @@ class KeyPattern:
         return torch.Size([self._call["batch_size"], 1, *self.lengths])
 
     def to(self, *_: Any, **__: Any) -> KeyPattern:
-        """accelerate moves each argument of a layer. Attention moves what it needs itself."""
+        """accelerate and generate() prepare each argument so. Attention moves what it needs itself."""
         return self
+
+    contiguous = to
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
@@ -92,7 +94,7 @@ class KeyPattern:
         args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
         return function(*args, **kwargs)
 
-    __getitem__, __add__, __radd__, __mul__, __rmul__, __lt__, __gt__, __eq__, __ne__ = (  # type: ignore[assignment]
+    __getitem__, __add__, __radd__, __mul__, __rmul__, __lt__, __gt__, __eq__, __ne__ = (
         _on_dense(f"__{name}__") for name in ("getitem", "add", "radd", "mul", "rmul", "lt", "gt", "eq", "ne")
     )
     __hash__ = object.__hash__

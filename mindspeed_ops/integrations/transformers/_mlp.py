@@ -27,7 +27,7 @@ class MLP(Formula):
     bypassed = ("act_fn",)
 
     def run(self, operator: Any, mlp: Any, /, x: Tensor) -> Any:
-        limit = math.inf if self.limit is None else getattr(mlp, self.limit)
+        limit = math.inf if self.limit is None else getattr(mlp, self.limit, math.inf)
         return mlp.down_proj(operator(torch.cat([mlp.gate_proj(x), mlp.up_proj(x)], dim=-1), 1.0, limit, 0.0))
 
     def example(self, module: Any) -> tuple[dict[str, Any], tuple[Tensor, ...]]:

@@ -11,6 +11,11 @@ from ...ops.norms import rms_norm, rms_norm_gated
 from ._adapter import Formula, numbers
 
 
+def epsilon_of(norm: Any) -> Any:
+    """transformers has renamed it in the norms that have no weight."""
+    return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
+
+
 class Norm(Formula):
     """Its result has the type of its input."""
 
@@ -41,7 +46,7 @@ class ZeroCentredNorm(Norm):
 
 class UnweightedNorm(Norm):
     def run(self, operator: Any, norm: Any, /, x: Tensor) -> Any:
-        return operator(x, None, norm.variance_epsilon)
+        return operator(x, None, epsilon_of(norm))
 
 
 class GatedNorm(Formula):

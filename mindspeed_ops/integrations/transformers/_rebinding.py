@@ -23,14 +23,30 @@ class ConfigView:
         return getattr(self.shared, name)
 
 
+def _decorated(function: Any) -> Any:
+    """The function within a decorator, or None. Some of transformers' decorators do not say what they wrap."""
+    if hasattr(function, "__wrapped__") or getattr(function, "__name__", "forward") == "forward":
+        return getattr(function, "__wrapped__", None)
+    held = (cell.cell_contents for cell in getattr(function, "__closure__", None) or ())
+    return next((inner for inner in held if getattr(inner, "__name__", None) == "forward"), None)
+
+
+def plain_forward(owner: type[nn.Module]) -> Any:
+    """The forward of this class, without its decorators."""
+    forward = owner.forward
+    while (inner := _decorated(forward)) is not None:
+        forward = inner
+    return forward
+
+
 def _with_globals(function: Any, names: dict[str, Any]) -> FunctionType:
     """A copy that finds `names` before its file's. Each decorator is copied too, and calls the copy within it."""
     scope, closure = function.__globals__, function.__closure__
-    if hasattr(function, "__wrapped__"):
-        cells = [cell for cell in closure or () if cell.cell_contents is function.__wrapped__]
+    if (decorated := _decorated(function)) is not None:
+        cells = [cell for cell in closure or () if cell.cell_contents is decorated]
         if not cells:
             raise LookupError("a decorator hides its forward")
-        inner = CellType(_with_globals(function.__wrapped__, names))
+        inner = CellType(_with_globals(decorated, names))
         closure = tuple(inner if cell is cells[0] else cell for cell in closure)
     else:
         # torch.compile would look a global up in the module that `__name__` names.
@@ -56,7 +72,7 @@ class Rebound:
 
 def globals_called_by(owner: type[nn.Module]) -> dict[str, Any]:
     """Those of its file's names that the forward of this class uses."""
-    forward = inspect.unwrap(owner.forward)
+    forward = plain_forward(owner)
     if not isinstance(forward, FunctionType):
         return {}
     return {name: forward.__globals__[name] for name in forward.__code__.co_names if name in forward.__globals__}
@@ -65,7 +81,7 @@ def globals_called_by(owner: type[nn.Module]) -> dict[str, Any]:
 def positional_names(*owners: type[nn.Module]) -> tuple[str, ...]:
     """The forward's parameters, so that an argument can be found by name. Later classes serve for a bare `*args`."""
     for owner in owners:
-        parameters = inspect.signature(owner.forward).parameters.values()
+        parameters = inspect.signature(plain_forward(owner)).parameters.values()
         if names := tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "self"):
             return names
     return ()

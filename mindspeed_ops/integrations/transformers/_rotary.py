@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -30,10 +31,12 @@ class Rotary:
         angles = numbers(1, 3, 4).repeat(1, 1, 2)
         return numbers(2, 2, 3, 8), numbers(2, 1, 3, 8), angles.cos(), angles.sin()
 
-    def require_match(self, theirs: Any) -> None:
+    def matching(self, theirs: Any) -> Rotary:
+        """The form that gives what their function gives."""
         with trial():
             if not agree(theirs(*self.example()), self.run(reference_of(apply_rotary), *self.example())):
                 raise LeftAlone("its rotary embedding differs from apply_rotary")
+        return self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.run(apply_rotary, *args, **kwargs)
@@ -70,3 +73,15 @@ class TrailingRotary(Rotary):
     def example(self) -> tuple[Tensor, ...]:
         angles = numbers(1, 3, 2).repeat_interleave(2, dim=-1)
         return numbers(2, 2, 3, 8), angles.cos(), angles.sin()
+
+    def matching(self, theirs: Any) -> Rotary:
+        with contextlib.suppress(LeftAlone):
+            return super().matching(theirs)
+        return Rotary.matching(_HalfTableTrailingRotary(), theirs)
+
+
+class _HalfTableTrailingRotary(TrailingRotary):
+    """In some versions its tables hold each angle once."""
+
+    def turn(self, operator: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        return super().turn(operator, x, *(torch.stack([table, table], -1).flatten(-2) for table in (cos, sin)))

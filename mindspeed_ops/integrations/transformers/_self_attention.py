@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from ._attention import attention_forward
 from ._choice import type_for
 from ._foreign import MASK_MAKERS
 from ._masks import NAME, attention_mask_for
-from ._rebinding import ConfigView, globals_called_by
+from ._rebinding import ConfigView, globals_called_by, plain_forward
 from ._rotary import Rotary
 from ._swap import replace_forward
 
@@ -90,15 +89,14 @@ class SelfAttention(Adapter):
         theirs = globals_called_by(part.known)
         part.relies_on(part.file, "rotate_half")
         try:
-            for name, rotary in self.rotaries.items():
+            for name in self.rotaries:
                 if name not in theirs:
                     raise LeftAlone(f"its forward does not use {name}")
                 if owner := part.owner_of(theirs[name]):
                     raise LeftAlone(f"{owner} has replaced {name}")
-                rotary.require_match(theirs[name])
+            return {name: rotary.matching(theirs[name]) for name, rotary in self.rotaries.items()}, None
         except LeftAlone as reason:
             return {}, str(reason)
-        return dict(self.rotaries), None
 
     def apply(self, part: Part) -> str | None:
         rotaries, reason = self._rotaries(part)
@@ -110,7 +108,7 @@ class SelfAttention(Adapter):
             return "apply_rotary" + ", and its own sparse attention" * (not self.is_dense)
         try:
             part.require_known_forward()
-            if "get_interface" not in inspect.unwrap(part.known.forward).__code__.co_names:
+            if "get_interface" not in plain_forward(part.known).__code__.co_names:
                 raise LeftAlone("it does not take its attention from transformers' table")
             ours = rotaries | {"ALL_ATTENTION_FUNCTIONS": _OurAttention(part.request.cube_dtype)}
             replace_forward(part.module, part.rebound(ours))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +25,7 @@ from ._packing import (
     restarting,
     without,
 )
-from ._rebinding import by_name
+from ._rebinding import by_name, plain_forward
 from ._self_attention import make_our_masks
 from ._swap import wrap_forward
 
@@ -157,8 +156,14 @@ class Stack(Adapter):
 class GptOssStack(Stack):
     def masks_go_by_position(self, part: Part) -> bool:
         """In older versions of transformers, the keywords of its masks lack the positions."""
-        constants = inspect.unwrap(part.known.forward).__code__.co_consts
+        constants = plain_forward(part.known).__code__.co_consts
         return any(isinstance(keys, tuple) and {"config", "position_ids"} <= set(keys) for keys in constants)
+
+
+class Glm5NextStack(Stack):
+    def apply(self, part: Part) -> str | None:
+        """Its indexer tells sequences apart only in the versions that give it a mask for that."""
+        return Stack(True, is_dense=False, reads_offsets="create_compression_mask" in part.file).apply(part)
 
 
 def _hide_from_the_tower(names: tuple[str, ...], _: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:

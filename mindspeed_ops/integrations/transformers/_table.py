@@ -14,7 +14,7 @@ from ._norms import GatedNorm, Norm, PromotingNorm, UnweightedNorm, ZeroCentredN
 from ._rotary import DeinterleavingRotary, HalfTableRotary, Rotary, TrailingRotary
 from ._routers import BiasedRouter, GroupedRouter, RoutingBlock, SoftmaxRouter
 from ._self_attention import SelfAttention
-from ._stack import GptOssStack, Stack, VisionAndText
+from ._stack import Glm5NextStack, GptOssStack, Stack, VisionAndText
 
 Parts = dict[str, Adapter]
 
@@ -84,7 +84,7 @@ GLM5_TEXT: Parts = {
     "TopkRouter": GroupedRouter(),
     "Experts": Experts("swiglu_limit"),
     "DecoderLayer": Glm5NextLayer(),
-    "Model": Stack(recurrent=True, is_dense=False, reads_offsets=True),
+    "Model": Glm5NextStack(),
 }
 GLM5_VISION: Parts = {
     "RMSNorm": PromotingNorm(),
