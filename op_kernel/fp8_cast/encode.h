@@ -18,9 +18,10 @@ __aicore__ __inline__ AscendC::LocalTensor<half> EncodeFp8(const Floats& values,
     // Doubling all bits but the sign leaves the e4m3 in the high byte, and what is to be rounded off in the low one.
     AscendC::Abs(other.ReinterpretCast<half>(), scratch.ReinterpretCast<half>(), count);
     AscendC::Add(bits, bits, addend, count);
-    // Add just under a half, or a half if the high byte is odd.
-    AscendC::ShiftLeft(addend, bits, int16_t{7}, count);
-    AscendC::ShiftRight(other.ReinterpretCast<uint16_t>(), other.ReinterpretCast<uint16_t>(), uint16_t{15}, count);
+    // Add just under a half, or a half if the high byte is odd. A signed shift would leave the sign on top.
+    const AscendC::LocalTensor<uint16_t> isOdd = other.ReinterpretCast<uint16_t>();
+    AscendC::ShiftLeft(isOdd, scratch.ReinterpretCast<uint16_t>(), uint16_t{7}, count);
+    AscendC::ShiftRight(isOdd, isOdd, uint16_t{15}, count);
     AscendC::Add(bits, bits, addend, count);
     AscendC::Adds(bits, bits, int16_t{0x7F}, count);
     AscendC::ShiftRight(bits, bits, int16_t{8}, count);
