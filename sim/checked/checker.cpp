@@ -61,7 +61,7 @@ public:
         if (scalar.uncached) return void(global_.Share(scalar.address.at, scalar.bytes, scalar.write, access, Order()));
         if (scalar.global) {
             if (scalar.write) access.Fail("scalar write to global memory: it would stay in this core's cache");
-            if (!global_.Read(scalar.address.at, scalar.bytes, access, Order()))
+            if (!global_.ReadCached(scalar.address.at, scalar.bytes, access, Order()))
                 access.Fail("it reads uninitialised memory");
             return;
         }

@@ -1,6 +1,7 @@
 #include "cube_checker.h"
 
 #include <cstring>
+#include <numeric>
 
 #include "core/cube_unit.h"
 
@@ -62,6 +63,10 @@ void CubeChecker::Check(const FractalCopy& copy) {
     access.RequireField("srcDValue", copy.globalPitch, least, UINT16_MAX);
     access.RequireField("dstNzNStride", copy.rowStride, least, 16384);
     access.RequireField("dstNzC0Stride", copy.blockStride, 1, 16384);
+    // Two blocks meet if some rows reach just as far as some strips.
+    const int64_t reach = std::lcm(copy.rowStride, copy.blockStride);
+    if (copy.rows > 1 && reach < copy.rows * copy.rowStride && reach < Fractals(copy.cols) * copy.blockStride)
+        access.Fail("undefined order: two blocks go to the same place in L1");
     const Footprint local{copy.local, Fractals(copy.cols), copy.blockStride * kBlockBytes, copy.rows * kBlockBytes,
                           copy.rowStride * kBlockBytes};
     Use(local, Buffer::kL1, kBlockBytes, true, access);

@@ -62,6 +62,23 @@ bool GlobalMemory::Read(const uint8_t* at, int64_t bytes, const Access& access, 
     return RequireWritesOver(at, bytes, output->name, access, ordering) || input != nullptr;
 }
 
+bool GlobalMemory::ReadCached(const uint8_t* at, int64_t bytes, const Access& access, const Ordering& ordering) {
+    constexpr uintptr_t kLineBytes = 64;
+    const bool holdsValues = Read(at, bytes, access, ordering);
+    if (Find(at, bytes, true) == nullptr) return holdsValues;
+    const std::tuple line(access.block, access.member, reinterpret_cast<uintptr_t>(at) / kLineBytes);
+    const size_t fetch = fetched_.emplace(line, fetched_.size()).first->second;
+    const auto requireFresh = [&](const Spans& writes) {
+        for (auto span = writes.lower_bound(at + bytes); span != writes.begin() && (--span)->second.end > at;) {
+            if (span->second.fetches > fetch)
+                access.Fail("stale cache: this core read the line before " + span->second.access.Describe());
+        }
+    };
+    requireFresh(writes_);
+    for (const auto& [block, writes] : sharedWrites_) requireFresh(writes);
+    return holdsValues;
+}
+
 const Argument& GlobalMemory::Output(const uint8_t* at, int64_t bytes, const Access& access) const {
     if (const Argument* output = Find(at, bytes, true)) return *output;
     if (const Argument* input = Find(at, bytes, false)) access.Fail(std::string("a write to the input ") + input->name);

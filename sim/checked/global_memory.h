@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <map>
+#include <tuple>
 
 #include "ordering.h"
 #include "sim/launch.h"
@@ -18,6 +19,8 @@ public:
     bool Write(const uint8_t* at, int64_t bytes, const Access& access, const Ordering& ordering);
     // The same for an atomic copy or an uncached scalar access, which does not race with another such.
     bool Share(const uint8_t* at, int64_t bytes, bool write, const Access& access, const Ordering& ordering);
+    // A scalar read, which finds its line in the core's cache from the second time on. No copy brings that up to date.
+    bool ReadCached(const uint8_t* at, int64_t bytes, const Access& access, const Ordering& ordering);
     // These bytes of the last write were junk.
     void Spoil(const uint8_t* at, int64_t bytes, const Access& access) { Record(writes_, at, bytes, access, false); }
     void Apply(const BlockSignal& signal, uint32_t block);
@@ -31,6 +34,8 @@ private:
         bool holdsValues;
         // How many signals its block had set by then.
         uint32_t epoch;
+        // How many lines the launch's scalar reads had fetched by then.
+        size_t fetches;
     };
     // Disjoint spans by their start, each with the latest access to it.
     using Spans = std::map<const uint8_t*, Span>;
@@ -48,7 +53,7 @@ private:
         return epochs_[knower].empty() ? 0 : epochs_[knower][block];
     }
     void Record(Spans& spans, const uint8_t* at, int64_t bytes, const Access& access, bool holdsValues = true) const {
-        Record(spans, at, {at + bytes, access, holdsValues, Epoch(access.block, access.block)});
+        Record(spans, at, {at + bytes, access, holdsValues, Epoch(access.block, access.block), fetched_.size()});
     }
     static void Record(Spans& spans, const uint8_t* at, const Span& latest);
 
@@ -59,6 +64,8 @@ private:
     Spans earlierReads_;
     // By block.
     std::map<uint32_t, Spans> sharedWrites_;
+    // By block, member and line: how many fetches came before this one. Only lines that the launch may write.
+    std::map<std::tuple<uint32_t, uint32_t, uintptr_t>, size_t> fetched_;
     // For each block, how many signals of each block it knows to have been set. Empty until it has any to do with one.
     std::vector<std::vector<uint32_t>> epochs_;
     std::map<uint32_t, std::deque<std::vector<uint32_t>>> mailboxes_;

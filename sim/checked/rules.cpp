@@ -79,8 +79,9 @@ void CheckOverlaps(const VectorInstruction& in, const Footprints& all, const Acc
             access.Fail("partial overlap of a source and the destination");
         return;
     }
-    const bool mayCoincide =
-        in.op != VectorOp::kBrcb && in.op != VectorOp::kGather && in.op != VectorOp::kTransposeImage && !IsSort(in.op);
+    // A call whose page in the manual allows no overlap has none.
+    const bool mayCoincide = in.op != VectorOp::kBrcb && in.op != VectorOp::kGather &&
+                             in.op != VectorOp::kTransposeImage && !IsSort(in.op) && !IsCompare(in.op);
     const bool accumulates = in.op == VectorOp::kAdd || in.op == VectorOp::kSub || in.op == VectorOp::kMul ||
                              in.op == VectorOp::kMax || in.op == VectorOp::kMin || in.op == VectorOp::kAddRelu;
     const bool mayChain =

@@ -18,6 +18,8 @@ void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
         if (in.src0.type == Element::kFloat16) return ComputeHalves(in, prefetcher, Compute);
         if (!IsCompare(in.op)) return ComputeIntegers(in);
     }
+    // A lane that the mask leaves out must not turn a sum of -0 into +0.
+    constexpr float kNoAddend = -0.0f;
     constexpr auto kSum = [](Vec a, Vec b) { return a + b; };
     constexpr auto kMax = [](Vec a, Vec b) { return Max(a, b); };
     constexpr auto kMin = [](Vec a, Vec b) { return Min(a, b); };
@@ -83,19 +85,19 @@ void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
         case VectorOp::kGetCmpMask:
             return void(std::memmove(Data(in.dst), Data(in.src0), in.lanes * ElementBytes(in.dst.type)));
         case VectorOp::kWholeReduceSum:
-            return Reduce<1>(in, 0.0f, kSum);
+            return Reduce<1>(in, kNoAddend, kSum);
         case VectorOp::kWholeReduceMax:
             return Reduce<1>(in, -INFINITY, kMax);
         case VectorOp::kWholeReduceMin:
             return Reduce<1>(in, INFINITY, kMin);
         case VectorOp::kBlockReduceSum:
-            return Reduce<kBlocksPerRepeat>(in, 0.0f, kSum);
+            return Reduce<kBlocksPerRepeat>(in, kNoAddend, kSum);
         case VectorOp::kBlockReduceMax:
             return Reduce<kBlocksPerRepeat>(in, -INFINITY, kMax);
         case VectorOp::kBlockReduceMin:
             return Reduce<kBlocksPerRepeat>(in, INFINITY, kMin);
         case VectorOp::kPairReduceSum:
-            return Reduce<kRepeatLanes / 2>(in, 0.0f, kSum);
+            return Reduce<kRepeatLanes / 2>(in, kNoAddend, kSum);
         case VectorOp::kSort32:
             return Sort32(in, prefetcher);
         case VectorOp::kMrgSort:

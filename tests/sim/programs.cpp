@@ -112,6 +112,37 @@ VECTOR(JunkTail, float) {
     if (j) fresh.GetValue(j);
 }
 
+// Two bursts of i bytes. Their gaps are j bytes in x, k blocks in the buffer, and 3 bytes in y.
+VECTOR(Bursts, uint8_t) {
+    DataCopyPad(Local<uint8_t>(), x, DataCopyExtParams(2, i, j, k, 0), {});
+    Drain();
+    DataCopyPad(y, Local<uint8_t>(), DataCopyExtParams(2, i, k, 3, 0));
+    // The second burst once more, from where it must lie.
+    DataCopyPad(y[2 * i + 3], Local<uint8_t>((DivCeil(i, 32) + k) * 32), DataCopyExtParams(1, i, 0, 0, 0));
+}
+
+// k bursts of i bytes in, and of j out.
+VECTOR(Lengths, float) {
+    DataCopyPad(Local<float>(), x, DataCopyExtParams(k, i, 0, 0, 0), {});
+    Drain();
+    DataCopyPad(y, Local<float>(), DataCopyExtParams(k, j, 0, 0, 0));
+}
+
+// The scalar unit reads value i of y before a copy to its first eight, which is atomic with k, and value j after.
+VECTOR(Cached, float) {
+    y.GetValue(i);
+    if (k) SetAtomicAdd<float>();
+    Pass(y, x, 1);
+    DisableDmaAtomic();
+    y.GetValue(j);
+}
+
+VECTOR(ManyBuffers, float) {
+    TPipe pipe;
+    TBuf<> buffer;
+    for (int64_t n = 0; n < i; ++n) pipe.InitBuffer(buffer, 32);
+}
+
 VECTOR(Allocate, int32_t) {
     LocalMemAllocator<> memory;
     const auto first = memory.Alloc<int32_t, 9>();
@@ -258,6 +289,85 @@ MIXED(Products, half) {
     for (const int n : {0, 1}) Mmad(c[256 * n], a[512 * n], b[512 * n], MmadParams(i, 16, 32, 0, j, true));
     Drain();
     Fixpipe(y, c, FixpipeParamsV220(16, i, 16, 16, k, F322F16, 0, 2, 1, 16 * i, 0));
+}
+
+namespace {
+
+// A cube core's memories. L1 starts as x, whose last fractal is for Show.
+struct CubeBench {
+    static constexpr uint32_t kFractal = 256, kElements = kBytes / sizeof(half);
+
+    explicit CubeBench(const GlobalTensor<half>& x) {
+        DataCopy(l1, x, kElements);
+        Drain();
+    }
+
+    // Writes the first four fractals of L0A times that last one. An identity there shows them as they lie.
+    void Show(const GlobalTensor<half>& y) const {
+        LoadData(b, l1, LoadData2DParams{kElements / kFractal - 1, 1});
+        Drain();
+        Mmad(c, a, b, MmadParams(64, 16, 16, 0, false, true));
+        Drain();
+        Fixpipe(y, c, FixpipeParamsV220(16, 64, 64, 16, false, F322F16, 0, 1, 0, 0, 0));
+    }
+
+    const LocalTensor<half> l1{TPosition::A1, 0, kElements};
+    const LocalTensor<half> a{TPosition::A2, 0, kElements};
+    const LocalTensor<half> b{TPosition::B2, 0, kElements};
+    const LocalTensor<float> c{TPosition::CO1, 0, kElements};
+};
+
+}  // namespace
+
+// Two matrices of k x 21 go to L1, with their strips i blocks apart and their rows j.
+MIXED(ToFractals, half) {
+    if (ASCEND_IS_AIV) return;
+    const CubeBench cube(x);
+    DataCopy(cube.l1, x[1024], Nd2NzParams{2, k, 21, 200, 30, i, j, 512});
+    Drain();
+    LoadData(cube.a, cube.l1, LoadData2DParams{0, 4, 1});
+    cube.Show(y);
+}
+
+// Over the first four fractals go two from the fifth on, i apart in L1, with a gap of j in L0A. k transposes them.
+MIXED(Loads, half) {
+    if (ASCEND_IS_AIV) return;
+    const CubeBench cube(x);
+    LoadData(cube.a, cube.l1, LoadData2DParams{0, 4, 1});
+    Drain();
+    LoadData(cube.a, cube.l1, LoadData2DParams{4, 2, i, 0, j, k != 0});
+    cube.Show(y);
+}
+
+// The first six fractals times the next six, as i x j by j x 32. A second product, k deep, adds to it.
+MIXED(Ragged, half) {
+    if (ASCEND_IS_AIV) return;
+    const CubeBench cube(x);
+    LoadData(cube.a, cube.l1, LoadData2DParams{0, 6, 1});
+    LoadData(cube.b, cube.l1, LoadData2DParams{6, 6, 1});
+    for (const bool adds : {false, true}) {
+        Drain();
+        Mmad(cube.c, cube.a, cube.b, MmadParams(i, 32, adds ? k : j, 0, false, !adds));
+    }
+    Drain();
+    Fixpipe(y, cube.c, FixpipeParamsV220(32, i, DivCeil(i, 16) * 16, 32, false, F322F16, 0, 1, 0, 0, 0));
+}
+
+// i rows of the first fractal times the next two leave: as rows j apart, or with k to L1, as strips j rows apart.
+MIXED(Results, half) {
+    if (ASCEND_IS_AIV) return;
+    const CubeBench cube(x);
+    LoadData(cube.a, cube.l1, LoadData2DParams{0, 1});
+    LoadData(cube.b, cube.l1, LoadData2DParams{1, 2, 1});
+    Drain();
+    Mmad(cube.c, cube.a, cube.b, MmadParams(16, 32, 16, 0, false, true));
+    Drain();
+    const FixpipeParamsV220 params(32, i, 16, j, false, F322F16, 0, 1, 0, 0, 0);
+    if (!k) return Fixpipe(y, cube.c, params);
+    Fixpipe<half, float, CFG_NZ>(cube.l1, cube.c, params);
+    Drain();
+    LoadData(cube.a, cube.l1, LoadData2DParams{0, 4, 1});
+    cube.Show(y);
 }
 
 // `memory` holds the four tensors. Returns the fault's message, or an empty one.

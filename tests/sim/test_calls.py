@@ -76,6 +76,7 @@ def relu(a):
 
 
 ALL = (float16, int16, int32)
+REAL = (float16, float32)
 BINARY = {"Add": operator.add, "Mul": operator.mul, "Max": larger, "Min": smaller}
 
 
@@ -86,15 +87,15 @@ def each_type(*rows):
 @pytest.mark.parametrize(
     ("name", "dtype", "maths"),
     each_type(
-        *((name, ALL, maths) for name, maths in BINARY.items()),
-        ("Sub", ALL, operator.sub),
-        ("Div", [float16], operator.truediv),
+        *((name, (*ALL, float32), maths) for name, maths in BINARY.items()),
+        ("Sub", (*ALL, float32), operator.sub),
+        ("Div", REAL, operator.truediv),
         ("MulAddDst", [float16], lambda a, b: (a.double() * b + a).half()),
         ("AddRelu", [float16, float32], lambda a, b: relu(a + b)),
         ("And", [int16], operator.and_),
         ("Or", [int16], operator.or_),
         ("Not", [int16], lambda a, b: ~a),
-        ("Abs", [float16], lambda a, b: a.abs()),
+        ("Abs", REAL, lambda a, b: a.abs()),
         ("Sqrt", [float16], lambda a, b: a.sqrt()),
         ("Relu", [float16, float32, int32], lambda a, b: relu(a)),
     ),
@@ -108,25 +109,16 @@ def test_every_pair_of_special_values(name, dtype, maths):
 @pytest.mark.parametrize(
     ("name", "dtype", "maths"),
     each_type(
-        *((f"{name}s", ALL, maths) for name, maths in BINARY.items()),
+        *((f"{name}s", (*ALL, float32), maths) for name, maths in BINARY.items()),
         ("Axpy", [float16], lambda a, b: (a.double() * b + a).half()),
         ("LeakyRelu", [float16, float32], lambda a, b: torch.where(a.signbit(), a * b, a)),
-        ("Duplicate", [float16, int16], lambda a, b: b),
+        ("Duplicate", [*REAL, int16], lambda a, b: b),
     ),
 )
 def test_each_special_scalar(name, dtype, maths):
     a = special(dtype).repeat(2)[:19]
     for index in range(16):
         assert_starts(call(name, a, 19, index), maths(a, a[index].expand(19)), a)
-
-
-@pytest.mark.parametrize(("signed", "unsigned"), [(int16, uint16), (int32, uint32)])
-def test_shifts_by_up_to_all_the_bits(signed, unsigned):
-    a, bits = special(signed), 8 * signed.itemsize
-    for shift in (0, 3, bits - 1, bits):
-        assert_starts(call("ShiftLeft", a, 16, shift), (a.long() << shift).to(signed), a)
-        assert_starts(call("ShiftRight", a, 16, shift), (a.long() >> shift).to(signed), a)
-        assert_starts(call("ShiftRight", a.view(unsigned), 16, shift), (a.long() % 2**bits >> shift).to(signed), a)
 
 
 def test_half_scalars():

@@ -69,8 +69,11 @@ void ComputeIntegersAs(const VectorInstruction& in) {
             return MapBlocks<Unsigned>(in, [](auto& a, auto& b) { a |= b; });
         case VectorOp::kNot:
             return MapBlocks<Unsigned>(in, [](auto& a, auto&) { a = ~a; });
-        case VectorOp::kShiftLeft:
-            return MapBlocks<Unsigned>(in, [=](auto& a, auto&) { a = a << most << (shift - most); });
+        case VectorOp::kShiftLeft: {
+            const Unsigned kept = IsUnsigned(in.dst.type) ? 0 : Unsigned{1} << (kBits - 1), moved = ~kept;
+            return MapBlocks<Unsigned>(in,
+                                       [=](auto& a, auto&) { a = (a & kept) | (a << most << (shift - most) & moved); });
+        }
         default:
             if (IsUnsigned(in.dst.type))
                 return MapBlocks<Unsigned>(in, [=](auto& a, auto&) { a = a >> most >> (shift - most); });

@@ -96,6 +96,12 @@ inline CopyInstruction CopyOf(Pipe pipe, LocalAddress local, uint8_t* global, co
             site};
 }
 
+template <typename T>
+void RequireWholeElements(const AscendC::DataCopyExtParams& params, Site site) {
+    if (params.blockLen % sizeof(T) != 0)
+        Fault("DataCopyPad: field out of range: the block length is a multiple of the element size", site);
+}
+
 MINDSPEED_SIM_API AscendC::DataCopyExtParams Extended(const AscendC::DataCopyParams& params, Site site);
 MINDSPEED_SIM_API void CopyBlocks(Pipe pipe, LocalAddress local, uint8_t* global, const AscendC::DataCopyParams& params,
                                   Site site);
@@ -118,6 +124,7 @@ template <typename T>
 void DataCopyPad(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const DataCopyExtParams& params,
                  const DataCopyPadExtParams<T>& pad, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
+    RequireWholeElements<T>(params, site);
     if (pad.leftPadding == 0 && pad.rightPadding == 0) return Issue(CopyOf(MINDSPEED_SIM_IN, params, site));
     if constexpr (sizeof(T) <= 4) {
         if (pad.isPad) SetPadValue(pad.paddingValue);
@@ -140,6 +147,7 @@ void DataCopyPad(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Da
 template <typename T>
 void DataCopyPad(const GlobalTensor<T>& dst, const LocalTensor<T>& src, const DataCopyExtParams& params,
                  MINDSPEED_SIM_SITE) {
+    mindspeed_sim::RequireWholeElements<T>(params, site);
     Issue(CopyOf(MINDSPEED_SIM_OUT, params, site));
 }
 

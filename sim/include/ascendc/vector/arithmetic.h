@@ -78,8 +78,8 @@ MINDSPEED_SIM_UNARY(Relu, float, half, int32_t)
 MINDSPEED_SIM_BINARY(And, int16_t, uint16_t)
 MINDSPEED_SIM_BINARY(Or, int16_t, uint16_t)
 MINDSPEED_SIM_UNARY(Not, int16_t, uint16_t)
+// A signed type keeps its sign bit in both. On the way left, it loses the bits below that one.
 MINDSPEED_SIM_WITH_SCALAR(ShiftLeft, int16_t, uint16_t, int32_t, uint32_t)
-// A signed type keeps its sign.
 MINDSPEED_SIM_WITH_SCALAR(ShiftRight, int16_t, uint16_t, int32_t, uint32_t)
 
 // dst += src * scalar.
