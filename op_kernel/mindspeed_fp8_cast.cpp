@@ -2,7 +2,7 @@
 //
 // Each vector core takes a slice of the tasks. A task is one piece, which is read once, unless a scale serves a longer
 // row.
-#include "common/broadcast.h"
+#include "common/fp8_rows.h"
 #include "fp8_cast/encode.h"
 #include "fp8_cast/tiling.h"
 
@@ -125,19 +125,7 @@ private:
 
     __aicore__ __inline__ void ScaleValues(const Tile& piece) {
         if (plan_.sharing == Fp8Sharing::kColumn) return Scale(values_, EachRow(factors_), piece);
-        // Going down one half of the rows, a repeat would write to the banks that the next one reads. So the repeats
-        // go in order, and each row's factor is spread twice.
-        const bool byRow = plan_.sharing == Fp8Sharing::kRow;
-        for (uint32_t copy = 0; copy < (byRow ? 2 : 1); ++copy) {
-            AscendC::Brcb(scratch_[copy * kBlockFloats], factors_, byRow ? (piece.rows + 7) / 8 : 1,
-                          AscendC::BrcbRepeatParams(2, 16));
-        }
-        for (uint32_t row = 0; row < piece.rows; row += kBandRows) {
-            const Floats band = values_[row * kFp8Block];
-            Repeat<Arithmetic::kMul>(band, band, scratch_[byRow * row * 2 * kBlockFloats], kRepeatFloats,
-                                     2 * Least(kBandRows, piece.rows - row),
-                                     AscendC::BinaryRepeatParams(1, 1, 0, 8, 8, byRow));
-        }
+        ScaleFp8Rows(values_, factors_, scratch_, piece.rows, plan_.sharing == Fp8Sharing::kRow);
     }
 
     // A column of scales that is not contiguous leaves in a burst for each, and each burst starts on a block.

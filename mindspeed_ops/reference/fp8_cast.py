@@ -29,9 +29,10 @@ def ceil_to_ue8m0(x: Tensor) -> Tensor:
 
 
 def decode(values: Tensor) -> Tensor:
-    """As in the kernels, the two NaNs count as 480 and -480."""
     codes = values.view(torch.uint8).to(torch.int16)
-    return ((codes & 0x80) << 8 | (codes & 0x7F) << 7).view(torch.float16).float() * 256
+    sizes = codes & 0x7F
+    numbers = ((codes & 0x80) << 8 | sizes << 7).view(torch.float16).float() * 256
+    return numbers.masked_fill(sizes == 0x7F, torch.nan)
 
 
 def _encode(x: Tensor) -> Tensor:

@@ -95,9 +95,18 @@ def test_all_254_numbers_decode_exactly(dtype):
     assert torch.equal(got.view(torch.uint8), NUMBERS[None].view(FP8).to(dtype).view(torch.uint8))
 
 
-def test_the_two_nans_decode_as_480():
-    nans = place(torch.tensor([[0x7F, 0xFF]], dtype=torch.uint8))
-    assert ops.dequantize_fp8(nans, lay_out(torch.ones(1, 1))).cpu().tolist() == [[480, -480]]
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("scale_rows", [1, 3])
+@pytest.mark.parametrize("scale", [0.0, 2.0**-9, -3.0])
+def test_the_two_nans_decode_as_nan_and_no_other_byte_does(dtype, scale_rows, scale):
+    values, scales = torch.arange(256, dtype=torch.uint8).repeat(3, 1), torch.full((scale_rows, 2), scale)
+    expected = (exact(values) * scale).to(dtype)
+    assert expected.isnan().sum() == 6
+    for got in (
+        ops.dequantize_fp8(place(values), lay_out(scales), dtype),
+        OPERATORS["dequantize_fp8"].reference(values, scales, dtype),
+    ):
+        torch.testing.assert_close(got.cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @settings(max_examples=40)

@@ -6,6 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import mindspeed_ops as ops
+from mindspeed_ops._operators import OPERATORS
 
 BF16 = torch.bfloat16
 sizes = st.sampled_from([0, 1, 15, 16, 100, 128, 129, 256, 300])
@@ -75,6 +76,37 @@ def test_all_254_numbers_pass_through_either_factor_exactly():
     a, d = (place(numbers), lay_out(torch.ones(254, 1))), junk(254, 254, dtype=torch.float32)
     ops.fp8_gemm_nt(a, a, d, recipe=(1, 1, 128))
     assert torch.equal(d.cpu().double(), exact(numbers) @ exact(numbers).t())
+
+
+def assert_nans_as_in(got, oracle):
+    nans = oracle.isnan()
+    assert 0 < nans.sum() < nans.numel() / 2 and torch.equal(got.cpu().isnan(), nans)
+    assert_accurate(got.cpu()[~nans], oracle[~nans])
+
+
+# With 270 rows, the factors are decoded in panels.
+@pytest.mark.parametrize("m", [20, 270])
+@pytest.mark.parametrize("kind", ["nt", "tn"])
+def test_a_nan_byte_spoils_its_own_row_or_column(kind, m):
+    (a, a_scales, a_value), (b, b_scales, b_value) = operand(m, 300), operand(260, 300, rows_per_scale=128)
+    for values, value in ((a, a_value), (b, b_value)):
+        values[3, 0], values[-1, -1] = 0x7F, 0xFF
+        value[3, 0] = value[-1, -1] = torch.nan
+    pairs = [pair if kind == "nt" else (pair[0].mT, pair[1].mT) for pair in ((a, a_scales), (b, b_scales))]
+    d, by_reference = junk(m, 260), torch.zeros(m, 260, dtype=BF16)
+    getattr(ops, f"fp8_gemm_{kind}")(*((place(values), lay_out(scales)) for values, scales in pairs), d)
+    OPERATORS[f"fp8_gemm_{kind}"].reference(*pairs, by_reference)
+    for got in (d, by_reference):
+        assert_nans_as_in(got, a_value @ b_value.t())
+
+
+def test_a_nan_byte_stays_in_its_own_group():
+    (a, a_scales, a_value), (b, b_scales, b_value) = operand(3, 20, 200), operand(3, 40, 200, rows_per_scale=128)
+    a[0, 5, 130], b[1, 39, 7] = 0xFF, 0x7F
+    a_value[0, 5, 130] = b_value[1, 39, 7] = torch.nan
+    d, counts = junk(3, 20, 40), lay_out(torch.full([3], 20))
+    ops.m_grouped_fp8_gemm_nt_masked((place(a), lay_out(a_scales)), (place(b), lay_out(b_scales)), d, counts, 20)
+    assert_nans_as_in(d, a_value @ b_value.mT)
 
 
 def test_a_row_has_the_same_bits_alone_as_in_a_panel_and_on_any_number_of_cores():

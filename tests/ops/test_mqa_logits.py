@@ -95,6 +95,26 @@ def test_paged(lengths, queries, shape, width, each_query, layout):
     assert_logits(reference.fp8_paged_mqa_logits(q, cache.view(blocks), weights, context, table, None, width), rows)
 
 
+@pytest.mark.parametrize("byte", [0x7F, 0xFF])
+def test_a_nan_byte_spoils_what_its_query_or_its_key_sees(byte):
+    q, keys, scales, weights = random_bytes(3, 5, 40), random_bytes(128, 40), torch.rand(128) + 0.5, randn(3, 5)
+    q[1, 4, 39] = keys[70, 0] = byte
+    starts, ends = torch.zeros(3, dtype=torch.int32), torch.tensor([70, 100, 128], dtype=torch.int32)
+    expected = torch.stack([oracle_row(q[i], keys, scales, weights[i], 0, int(ends[i]), 128) for i in range(3)])
+    nans = expected.isnan()
+    assert nans.sum(1).tolist() == [0, 100, 1]
+    cache = torch.cat([keys.view(2, -1), scales.view(2, 64).view(torch.uint8)], 1).view(2, 64, 1, 44)
+    pages = q[:, None], cache, weights, ends, torch.tensor([[0, 1]] * 3)
+    for got in (
+        ops.fp8_mqa_logits(place(q), (place(keys), lay_out(scales)), *map(lay_out, (weights, starts, ends))),
+        ops.fp8_paged_mqa_logits(*map(place, pages), None, 128),
+        reference.fp8_mqa_logits(q, (keys, scales), weights, starts, ends),
+        reference.fp8_paged_mqa_logits(*pages, None, 128),
+    ):
+        assert torch.equal(got.cpu().isnan(), nans)
+        assert_logits(got.cpu().masked_fill(nans, 0), list(expected.masked_fill(nans, 0)))
+
+
 def call_paged(lengths, table, function=ops.fp8_paged_mqa_logits, device=DEVICE):
     cache = torch.full((2, 64, 1, 20), 0xFF, dtype=torch.uint8)
     tensors = [random_bytes(2, 1, 4, 16), cache, randn(2, 4), torch.tensor(lengths), torch.tensor(table)]

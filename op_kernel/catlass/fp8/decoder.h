@@ -1,7 +1,7 @@
 // Decodes an FP8 operand piece by piece: value times scale in float, rounded once.
 #pragma once
 
-#include "../../common/broadcast.h"
+#include "../../common/fp8_rows.h"
 #include "scales.h"
 
 namespace mindspeed_ops {
@@ -13,7 +13,7 @@ public:
         : values_(AllocateFloats(pipe, kFp8PieceElements)),
           io_(pipe),
           scales_(AllocateFloats(pipe, kFp8Block)),
-          spread_(AllocateFloats(pipe, kFp8Block * kBlockFloats)) {}
+          spread_(AllocateFloats(pipe, kFp8SpreadFloats)) {}
 
     // The most of the outer dimension that a piece has. Floats take twice the room on their way out.
     __aicore__ __inline__ static int64_t PieceSide(FloatType type) {
@@ -32,12 +32,12 @@ public:
             const Tile piece = Fp8Piece(rows.Size(), cols.Size());
             const Bytes raw =
                 io_.Widen(At(source.address) + group * source.groupStride + rows.begin * source.pitch + cols.begin,
-                          source.pitch, piece);
+                          source.pitch, piece, &values_);
             AscendC::Cast(values_, raw.ReinterpretCast<half>(), AscendC::RoundMode::CAST_NONE, piece.Count());
             if (operand.perRow) {
                 rowScales.Get(scales_, operand, group, outer, block, strip, k);
-                if (!source.transposed) Spread(spread_, scales_, piece);
-                Scale(values_, source.transposed ? EachRow(scales_) : PerRow(spread_), piece);
+                source.transposed ? Scale(values_, EachRow(scales_), piece)
+                                  : ScaleFp8Rows(values_, scales_, spread_, piece.rows);
             } else {
                 const float scale = BlockScale(operand.scales, group, outer.begin / kFp8Block, block);
                 AscendC::Muls(values_, values_, scale * kFp8OverHalf, piece.Count());

@@ -22,12 +22,13 @@ public:
     __aicore__ __inline__ explicit Fp8Io(AscendC::TPipe& pipe) {
         pipe.InitBuffer(out_, 2, kFp8PieceElements * sizeof(half));
         pipe.InitBuffer(in_, 2, kFp8PieceElements);
-        keptBits_ = AllocateFloats(pipe, kBlockFloats).ReinterpretCast<uint16_t>();
+        keptBits_ = AllocateFloats(pipe, kBankSkewFloats + kBlockFloats)[kBankSkewFloats].ReinterpretCast<uint16_t>();
         AscendC::Duplicate(keptBits_, kAllButTopExponentBit, kBlockBytes / sizeof(uint16_t));
     }
 
-    // Gives the values over kFp8OverHalf, in a buffer that Put takes back. The two NaNs count as 480 and -480.
-    __aicore__ __inline__ Bytes Widen(GM_ADDR corner, int64_t pitch, const Tile& piece) {
+    // Gives the values over kFp8OverHalf, in a buffer that Put takes back. `spare` saves time, if there is one: it has
+    // room for a piece of floats, in another 64 KiB than these buffers and a multiple of 512 bytes from them.
+    __aicore__ __inline__ Bytes Widen(GM_ADDR corner, int64_t pitch, const Tile& piece, const Floats* spare = nullptr) {
         Bytes raw = in_.AllocTensor<uint8_t>();
         AscendC::GlobalTensor<uint8_t> source;
         source.SetGlobalBuffer(corner);
@@ -39,16 +40,27 @@ public:
         in_.EnQue(raw);
         raw = in_.DeQue<uint8_t>();
 
-        const Bytes wide = out_.AllocTensor<uint8_t>();
-        const Halves halves = wide.ReinterpretCast<half>();
-        const AscendC::LocalTensor<uint16_t> bits = wide.ReinterpretCast<uint16_t>();
-        AscendC::Cast(halves, raw.ReinterpretCast<int8_t>(), AscendC::RoundMode::CAST_NONE, piece.Count());
+        // In `spare` the rows keep to one half of the bank groups at a time, and the mask has the other half. It also
+        // gives the last copy out of `wide` longer to end.
+        Bytes wide = spare ? Bytes() : out_.AllocTensor<uint8_t>();
+        const Halves near = spare ? spare->ReinterpretCast<half>() : wide.ReinterpretCast<half>();
+        const Halves far = spare ? near[kFp8Block] : near;
+        const uint8_t rowBlocks = spare ? 16 : 8;
+        const uint64_t lanes = kFp8Block;
+        const AscendC::UnaryRepeatParams down(1, 1, rowBlocks, rowBlocks);
+        AscendC::Cast(near, raw.ReinterpretCast<int8_t>(), AscendC::RoundMode::CAST_NONE, lanes, piece.rows,
+                      AscendC::UnaryRepeatParams(1, 1, rowBlocks, 4));
         in_.FreeTensor(raw);
-        // Near 1536 a half counts in ones, so its low nine bits become the byte with its sign twice.
-        AscendC::Adds(halves, halves, half(1536.0f), piece.Count());
-        AscendC::ShiftLeft(bits, bits, uint16_t{7}, piece.Count());
-        AscendC::And(bits, bits, keptBits_, uint64_t{kFp8Block}, piece.rows,
-                     AscendC::BinaryRepeatParams(1, 1, 0, 8, 8, 0));
+        // Near 1536 a half counts in ones, so its low nine bits become the byte with its sign twice, plus one.
+        AscendC::Adds(far, near, half(1537.0f), lanes, piece.rows, down);
+        AscendC::ShiftLeft(near.ReinterpretCast<uint16_t>(), far.ReinterpretCast<uint16_t>(), uint16_t{7}, lanes,
+                           piece.rows, down);
+        if (spare) wide = out_.AllocTensor<uint8_t>();
+        AscendC::And(wide.ReinterpretCast<uint16_t>(), near.ReinterpretCast<uint16_t>(), keptBits_, lanes, piece.rows,
+                     AscendC::BinaryRepeatParams(1, 1, 0, 8, rowBlocks, 0));
+        // Only for 0x7F and 0xFF has the one carried, which leaves no bit set. Taking it back then borrows a NaN.
+        AscendC::Adds(wide.ReinterpretCast<int16_t>(), wide.ReinterpretCast<int16_t>(), int16_t{-(1 << 7)},
+                      piece.Count());
         return wide;
     }
 

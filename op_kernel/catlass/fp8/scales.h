@@ -14,8 +14,8 @@ public:
     __aicore__ __inline__ explicit RowScales(AscendC::TPipe& pipe)
         : patch_(AllocateFloats(pipe, kPatchWords)), offsets_(AllocateFloats(pipe, kFp8Block)) {}
 
-    // dst gets the scales of `outer` for one block of k. The next calls will be for parts of `strip`, which has up to
-    // kGemmWideSide rows, and for later blocks.
+    // dst gets the scales of `outer` for one block of k, times kFp8OverHalf. The next calls will be for parts of
+    // `strip`, which has up to kGemmWideSide rows, and for later blocks.
     __aicore__ __inline__ void Get(const Floats& dst, const Fp8Operand& operand, int64_t group, const Range& outer,
                                    int64_t block, const Range& strip, int64_t k) {
         const GemmOperand& scales = operand.scales;
@@ -24,12 +24,12 @@ public:
         if (stored.data != source_ || outer.begin < outer_.begin || outer.end > outer_.end || word < words_.begin ||
             word >= words_.end) {
             Fetch(stored, scales.transposed, strip, word, (k - 1) / (kFp8Block * perWord) + 1);
+            if (!operand.packed) AscendC::Muls(patch_, patch_, kFp8OverHalf, kPatchWords);
         }
         const int32_t count = outer.Size();
         const uint32_t first = (outer.begin - outer_.begin) * outerStep_ + (word - words_.begin) * wordStep_;
         AscendC::Gather(dst, patch_, offsets_.ReinterpretCast<uint32_t>(), first * sizeof(float), count);
         if (operand.packed) Unpack(dst, block % perWord, count);
-        AscendC::Muls(dst, dst, kFp8OverHalf, count);
     }
 
 private:
@@ -64,6 +64,7 @@ private:
         AscendC::ShiftRight(bits, bits, 24u, count);
         AscendC::ShiftLeft(bits, bits, 23u, count);
         AscendC::Maxs(words.ReinterpretCast<int32_t>(), words.ReinterpretCast<int32_t>(), 1 << 22, count);
+        AscendC::Muls(words, words, kFp8OverHalf, count);
     }
 
     Floats patch_;
