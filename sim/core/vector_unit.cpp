@@ -33,7 +33,7 @@ void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
         case VectorOp::kDiv:
             return MapBinary(in, prefetcher, [](Vec, Vec a, Vec b) { return a / b; });
         case VectorOp::kMulAddDst:
-            return MapBinary(in, prefetcher, [](Vec sum, Vec a, Vec b) { return at::vec::fmadd(a, b, sum); });
+            return MapBinary(in, prefetcher, [](Vec sum, Vec a, Vec b) { return sum + a * b; });
         case VectorOp::kAdds:
             return MapWithFloat(in, prefetcher, [](Vec value, Vec scalar) { return value + scalar; });
         case VectorOp::kMuls:

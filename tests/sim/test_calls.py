@@ -90,7 +90,7 @@ def each_type(*rows):
         *((name, (*ALL, float32), maths) for name, maths in BINARY.items()),
         ("Sub", (*ALL, float32), operator.sub),
         ("Div", REAL, operator.truediv),
-        ("MulAddDst", [float16], lambda a, b: (a.double() * b + a).half()),
+        ("MulAddDst", REAL, lambda a, b: a * b + a),
         ("AddRelu", [float16, float32], lambda a, b: relu(a + b)),
         ("And", [int16], operator.and_),
         ("Or", [int16], operator.or_),
@@ -110,7 +110,7 @@ def test_every_pair_of_special_values(name, dtype, maths):
     ("name", "dtype", "maths"),
     each_type(
         *((f"{name}s", (*ALL, float32), maths) for name, maths in BINARY.items()),
-        ("Axpy", [float16], lambda a, b: (a.double() * b + a).half()),
+        ("Axpy", REAL, lambda a, b: a * b + a),
         ("LeakyRelu", [float16, float32], lambda a, b: torch.where(a.signbit(), a * b, a)),
         ("Duplicate", [*REAL, int16], lambda a, b: b),
     ),

@@ -1,5 +1,6 @@
 """What the manual says that a vector call computes: shifts, roundings, and the ends of each type's range."""
 
+import itertools
 import math
 import operator
 
@@ -109,6 +110,19 @@ def test_functions_of_the_largest_and_of_the_least_subnormal(dtype):
     a = ends(dtype)[[1, 7]]
     for name, maths in (("Exp", torch.exp), ("Ln", torch.log), ("Sqrt", torch.sqrt), ("Abs", torch.abs)):
         torch.testing.assert_close(call(name, a, 2)[:2], maths(a.double()).to(dtype), rtol=3e-7, atol=0)
+
+
+@pytest.mark.parametrize("dtype", REAL)
+@pytest.mark.parametrize("name", ["Axpy", "MulAddDst"])
+def test_a_product_is_rounded_before_it_is_added(name, dtype):
+    most, eps = torch.finfo(dtype).max, torch.finfo(dtype).eps
+    # Fused, these would give eps squared, the largest number, and -inf.
+    assert first(name, dtype, 1 + eps, b=1 + eps, y=-1 - 2 * eps) == 0
+    assert first(name, dtype, most, b=2, y=-most) == INF
+    assert math.isnan(first(name, dtype, most, b=2, y=-INF))
+    a, b = pairs(dtype)
+    for y, index in itertools.product(ends(dtype)[:, None], range(8 if name == "Axpy" else 1)):
+        assert_starts(call(name, a, 64, index, b=b, y=y), a * (b[index] if name == "Axpy" else b) + y, y)
 
 
 def test_a_product_of_halves_is_exact_on_its_way_to_a_float():

@@ -104,10 +104,10 @@ void MapWithFloat(const VectorInstruction& in, Prefetcher& prefetcher, Maths mat
     MapUnary(in, prefetcher, [maths, scalar = Vec(in.immediate.real)](Vec value) { return maths(value, scalar); });
 }
 
+// The chip rounds the product before it adds, here and in MulAddDst, so neither may be fused.
 void Axpy(const VectorInstruction& in, Prefetcher& prefetcher) {
-    MapStrided(in, in.dst, in.src0, prefetcher, [scalar = Vec(in.immediate.real)](Vec sum, Vec, Vec value) {
-        return at::vec::fmadd(value, scalar, sum);
-    });
+    MapStrided(in, in.dst, in.src0, prefetcher,
+               [scalar = Vec(in.immediate.real)](Vec sum, Vec, Vec value) { return sum + value * scalar; });
 }
 
 // On NaN, or on zeros of both signs, the two orders return one operand each. Their union is then NaN, or -0.

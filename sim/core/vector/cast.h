@@ -134,6 +134,12 @@ public:
         for (float* at = values; at < values + count; at += kWidth) CutToOddHalf(Vec::loadu(at)).store(at);
     }
 
+    void MakeHalves(int64_t count, Prefetcher& prefetcher) {
+        c10::Half halves[kLanes];
+        Round(halves, values, count, prefetcher);
+        Widen(values, halves, count, prefetcher);
+    }
+
 private:
     // Leaves int32s in place of the floats. No float equals the largest, whose last seven bits are set apart.
     void Saturate(Element type, int64_t count) {
@@ -207,6 +213,15 @@ C10_NOINLINE void ComputeHalves(VectorInstruction in, Prefetcher& prefetcher, de
         first.Load(in.src0, repeat, lane, count, prefetcher);
         if (IsBinary(in.op)) second.Load(in.src1, repeat, lane, count, prefetcher);
         if (ReadsDestination(in.op)) result.Load(in.dst, repeat, lane, count, prefetcher);
+        if (ReadsDestination(in.op) && in.dst.type == Element::kFloat16) {
+            // The product is a half too.
+            VectorInstruction product = wide;
+            product.op = in.op == VectorOp::kAxpy ? VectorOp::kMuls : VectorOp::kMul;
+            product.dst = first.Operand();
+            compute(product, prefetcher);
+            first.MakeHalves(count, prefetcher);
+            wide.op = VectorOp::kAdd, wide.src1 = result.Operand();
+        }
         compute(wide, prefetcher);
         if (!IsCompare(in.op)) result.Store(in.dst, repeat, lane, count, prefetcher);
     });

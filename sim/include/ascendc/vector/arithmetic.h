@@ -82,7 +82,7 @@ MINDSPEED_SIM_UNARY(Not, int16_t, uint16_t)
 MINDSPEED_SIM_WITH_SCALAR(ShiftLeft, int16_t, uint16_t, int32_t, uint32_t)
 MINDSPEED_SIM_WITH_SCALAR(ShiftRight, int16_t, uint16_t, int32_t, uint32_t)
 
-// dst += src * scalar.
+// dst += src * scalar. As in MulAddDst, the product is first rounded to dst's type, and may overflow there.
 template <typename T, typename U>
 void Axpy(const LocalTensor<T>& dst, const LocalTensor<U>& src, const U& scalar, const int32_t& count,
           MINDSPEED_SIM_SITE) {
