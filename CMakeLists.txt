@@ -41,7 +41,7 @@ install(TARGETS host_extension DESTINATION .)
 # Only the tests build these.
 if(BUILD_TEST_KERNELS)
     add_host_op_package(test_kernels "${PROJECT_SOURCE_DIR}/tests/sim")
-    foreach(name calls cube_bugs programs tiled_product tiled_read)
+    foreach(name calls cube_bugs ping_pong programs tiled_product tiled_read)
         add_host_direct_library(${name} "${PROJECT_SOURCE_DIR}/tests/sim/${name}.cpp")
         add_dependencies(test_kernels ${name})
     endforeach()

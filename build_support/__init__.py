@@ -6,7 +6,6 @@ import os
 import shlex
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,8 @@ VERSION = "0.1.0"
 OLDEST_TORCH = "2.7.1"
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
+# The lines of `make` that show how far a build for a chip has come.
+BUILT_TARGET = "Built target "
 
 
 class BuildError(SystemExit):
@@ -27,22 +28,17 @@ def say(message: str) -> None:
     print(f"mindspeed_ops: {message}", flush=True)
 
 
-def run(*command: str | Path, **options: Any) -> None:
-    words = [str(word) for word in command]
-    status = subprocess.run(words, check=False, **options).returncode
-    if status != 0:
-        raise BuildError(f"this command failed with status {status}: {shlex.join(words)}")
-
-
-def run_quietly(*command: str | Path, **options: Any) -> None:
-    """Shows the output only if the command fails."""
-    with tempfile.TemporaryFile() as output:
-        try:
-            run(*command, stdout=output, stderr=subprocess.STDOUT, **options)
-        except BuildError:
-            output.seek(0)
-            sys.stderr.buffer.write(output.read())
-            raise
+def run_quietly(*command: str | Path, progress: str | None = None, **options: Any) -> None:
+    """Shows the lines that hold `progress` as they come, and the rest only if the command fails."""
+    words, lines = [str(word) for word in command], []
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options) as process:
+        for line in process.stdout or ():
+            lines.append(line)
+            if progress and progress.encode() in line:
+                print(line.decode(errors="replace"), end="", flush=True)
+    if process.returncode != 0:
+        sys.stderr.buffer.writelines(lines)
+        raise BuildError(f"this command failed with status {process.returncode}: {shlex.join(words)}")
 
 
 def switch(name: str, default: bool = False) -> bool:

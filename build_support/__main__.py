@@ -13,7 +13,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from . import BUILD, ROOT, BuildError, environment, max_jobs, run_quietly, say
+from . import BUILD, BUILT_TARGET, ROOT, BuildError, environment, max_jobs, run_quietly, say
 from .cann import find_torch_npu
 from .check_cann import check_cann
 from .files import remove_tree
@@ -91,7 +91,7 @@ def clean() -> None:
 def build_wheel(target: Target) -> Path:
     say(f"building for {target.name}: {target.reason}")
     with tempfile.TemporaryDirectory() as folder:
-        run_quietly(sys.executable, "-c", BUILD_WHEEL, folder, cwd=ROOT)
+        run_quietly(sys.executable, "-c", BUILD_WHEEL, folder, cwd=ROOT, progress=BUILT_TARGET)
         (built,) = Path(folder).glob("*.whl")
         problems = import_problems(built)
         # An image is built where there is no driver, and runs where there is one.

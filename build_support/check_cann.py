@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sim.opbuild.direct import rewrite
-from sim.opbuild.generate import read_operators
 
-from . import ROOT, BuildError, check_device, max_jobs, run, say
+from . import ROOT, BuildError, check_device, max_jobs, say
 from .cann import Cann, find_cann
 from .catlass import find_catlass
 
@@ -42,19 +41,6 @@ KERNEL_MACROS = {
 
 def compiler() -> list[str]:
     return [*shlex.split(os.environ.get("CXX") or "g++"), "-std=c++17"]
-
-
-def type_macros(kernels: list[Path]) -> dict[str, list[dict[str, str]]]:
-    """For the kernels that use DTYPE_* macros, each distinct set of them that their OpDefs allow."""
-    sources = {kernel.stem: kernel.read_text(encoding="utf-8") for kernel in kernels}
-    if not any("DTYPE_" in source for source in sources.values()):
-        return {}
-    with tempfile.TemporaryDirectory() as folder:
-        describe, ops = Path(folder, "describe"), Path(folder, "ops.json")
-        definitions = [*ROOT.glob("sim/opbuild/*.cpp"), *sorted((ROOT / "op_host").glob("*.cpp"))]
-        run(*compiler(), "-I", ROOT / "sim/include", *definitions, "-o", describe)
-        run(describe, ops)
-        return {op.kernel: op.variants(sources.get(op.kernel, "")) for op in read_operators(ops)}
 
 
 def is_direct(source: Path) -> bool:
@@ -141,12 +127,6 @@ def check_cann() -> int:
     sources = sorted((ROOT / "op_kernel").rglob("*.cpp"))
     catlass = find_catlass() if any(map(is_direct, sources)) else None
     flags = [*includes(catlass.include), "-DCATLASS_ARCH=2201"] if catlass else []
-    variants = type_macros(sources)
-    kernels = [
-        Check(source, list(macros.values()), [*flags, *(f"-D{name}={value}" for name, value in macros.items())])
-        for source in sources
-        if catlass or not is_direct(source)
-        for macros in variants.get(source.stem, [{}])
-    ]
+    kernels = [Check(source, [], flags) for source in sources if catlass or not is_direct(source)]
     passed = [check_types(cann, kernels), check_as_device_code(cann, kernels, catlass.include if catlass else None)]
     return 0 if all(passed) else 1

@@ -9,6 +9,7 @@
 #define __aicore__ __attribute__((device))
 #define __host__ __attribute__((host))
 #define __host_aicore__ __attribute__((host, device))
+#define __simd_callee__ __aicore__
 #define __global__ __attribute__((global))
 #define __forceinline__ inline __attribute__((always_inline))
 #define __inline__ __forceinline__

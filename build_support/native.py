@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import fcntl
+import hashlib
+import os
 import re
 import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from . import BUILD, ROOT, BuildError, max_jobs, run_quietly, switch
-from .cann import find_torch_npu
+from . import BUILD, BUILT_TARGET, ROOT, BuildError, max_jobs, run_quietly, switch
+from .cann import Cann, find_torch_npu
 from .catlass import find_catlass
 from .environment import find_tool
 from .files import remove_tree
@@ -18,11 +20,11 @@ from .target import Target
 from .toolchain import Toolchain
 
 
-def cmake(*arguments: str | Path) -> None:
+def cmake(*arguments: str | Path, progress: str | None = None) -> None:
     program = find_tool("cmake")
     if program is None:
         raise BuildError("the build needs CMake 3.21 or later; run `pip install cmake ninja`, or use build.sh")
-    run_quietly(program, *arguments)
+    run_quietly(program, *arguments, progress=progress)
 
 
 def configure(source: Path, folder: Path, generator: str, definitions: Mapping[str, str | Path]) -> None:
@@ -72,27 +74,44 @@ def build_project(
     return folder / "cmake"
 
 
+def build_afresh_if_changed(
+    project: Path, folder: Path, definitions: Mapping[str, str | Path], sources: set[Path], cann: Cann, *goals: str
+) -> None:
+    """CANN's rules miss an edited kernel, so any change starts afresh. With ccache, only what changed is compiled."""
+    digest = hashlib.sha256(repr((cann, definitions)).encode())
+    for path in sorted(filter(Path.is_file, sources)):
+        digest.update(os.fsencode(path) + hashlib.sha256(path.read_bytes()).digest())
+    stamp, installed = folder / "sources.sha256", folder / "installed"
+    if not stamp.exists() or stamp.read_text() != digest.hexdigest():
+        remove_tree(folder)
+        configure(project, folder, "Unix Makefiles", {**definitions, "CMAKE_INSTALL_PREFIX": installed})
+        for goal in (*goals, "install"):
+            cmake("--build", folder, "--parallel", str(max_jobs()), "--target", goal, progress=BUILT_TARGET)
+        stamp.write_text(digest.hexdigest())
+    shutil.copytree(installed, definitions["CMAKE_INSTALL_PREFIX"], symlinks=True, dirs_exist_ok=True)
+
+
 def build_for_chip(target: Target, folder: Path) -> None:
     assert target.cann is not None
     if re.search(r"[^\w@%+=,./-]", str(ROOT)):
         raise BuildError(
             f"CANN's build scripts do not quote paths; move the checkout from {str(ROOT)!r} to a plain one"
         )
-    # CANN's rules miss an edited kernel, so this always starts afresh.
-    remove_tree(vendor := folder / "vendor")
     definitions: dict[str, str | Path] = {
         "ASCEND_COMPUTE_UNIT": target.name,
         "ASCEND_PYTHON_EXECUTABLE": sys.executable,
         "CMAKE_INSTALL_PREFIX": folder / "installed",
         "CMAKE_PREFIX_PATH": target.cann.cmake_modules,
     }
-    configure(ROOT / "cmake/cann", vendor, "Unix Makefiles", definitions)
-    for goal in ("all", "binary", "install"):
-        cmake("--build", vendor, "--parallel", str(max_jobs()), "--target", goal)
+    direct = set((ROOT / "op_kernel/catlass").rglob("*"))
+    sources = {path for name in ("cmake", "op_host", "op_kernel") for path in (ROOT / name).rglob("*")}
+    build_afresh_if_changed(
+        ROOT / "cmake/cann", folder / "vendor", definitions, sources - direct, target.cann, "all", "binary"
+    )
     if find_catlass():
-        remove_tree(direct := folder / "catlass")
-        configure(ROOT / "cmake/catlass", direct, "Unix Makefiles", definitions | catlass_definitions())
-        cmake("--build", direct, "--parallel", str(max_jobs()), "--target", "install")
+        definitions |= catlass_definitions()
+        shared = {path for name in ("cmake", "op_kernel") for path in (ROOT / name).rglob("*")}
+        build_afresh_if_changed(ROOT / "cmake/catlass", folder / "catlass", definitions, shared, target.cann, "all")
 
 
 def build(target: Target, toolchain: Toolchain) -> Path:

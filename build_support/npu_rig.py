@@ -12,7 +12,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from . import native, run
+from . import native, run_quietly
 from .files import remove_tree
 from .stage import stage
 from .target import Target
@@ -24,7 +24,9 @@ TESTED_VERSIONS = {"2.7": "2.7.1", "2.10": "2.10.0", "2.13": "2.13.0"}
 def install_torch_npu(site: Path, version: str) -> None:
     if not any(site.glob(f"torch_npu-{version}.dist-info")):
         remove_tree(site)
-        run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site, f"torch_npu=={version}")
+        run_quietly(
+            sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site, f"torch_npu=={version}"
+        )
 
 
 def prepare() -> dict[str, object]:

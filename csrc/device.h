@@ -17,6 +17,9 @@ struct Cores {
 
 Cores CoresOf(c10::DeviceIndex index);
 
+// Those that the current stream may use. A trainer limits them to leave some for communication.
+Cores CoresOfStream(c10::DeviceIndex index);
+
 // The same values, lying as the strides say. Copies only if it must.
 at::Tensor Plain(const at::Tensor& tensor);
 

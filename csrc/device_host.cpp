@@ -28,6 +28,10 @@ Cores CoresOf(c10::DeviceIndex) {
     return {chip.cubeCores, chip.vectorCores};
 }
 
+Cores CoresOfStream(c10::DeviceIndex index) {
+    return CoresOf(index);
+}
+
 at::Tensor Plain(const at::Tensor& tensor) {
     return tensor;
 }

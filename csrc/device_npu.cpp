@@ -31,6 +31,21 @@ Cores CoresOf(c10::DeviceIndex index) {
     return {Capability(index, ACL_DEVICE_INFO_AI_CORE_NUM), Capability(index, ACL_DEVICE_INFO_VECTOR_CORE_NUM)};
 }
 
+Cores CoresOfStream(c10::DeviceIndex index) {
+    // Not every torch_npu's copy of the ACL headers declares it.
+    static const auto getLimit =
+        reinterpret_cast<int (*)(aclrtStream, int, uint32_t*)>(dlsym(RTLD_DEFAULT, "aclrtGetStreamResLimit"));
+    TORCH_CHECK(getLimit != nullptr, "CANN has no aclrtGetStreamResLimit; mindspeed_ops needs CANN 9.0 or later");
+    const aclrtStream stream = c10_npu::getCurrentNPUStream(index).stream(false);
+    const auto limited = [&](int kind, int64_t all) {
+        uint32_t limit = 0;
+        return getLimit(stream, kind, &limit) == ACL_SUCCESS && limit > 0 ? std::min<int64_t>(limit, all) : all;
+    };
+    constexpr int kCubeCores = 0, kVectorCores = 1;
+    const Cores chip = CoresOf(index);
+    return {limited(kCubeCores, chip.cube), limited(kVectorCores, chip.vector)};
+}
+
 at::Tensor Plain(const at::Tensor& tensor) {
     // In a private format such as FRACTAL_NZ, a tensor claims to be contiguous and is not.
     const bool isPrivate = tensor.is_privateuseone() && !IsPlain(at_npu::native::get_npu_format(tensor));

@@ -18,7 +18,9 @@ public:
 
     // As many blocks as have a task, within the cube cores that we may use.
     int64_t Blocks(int64_t tasks) const {
-        return std::clamp<int64_t>(tasks, 1, std::min<int64_t>(device::CoresOf(device_.index()).cube, cubeCoreCap));
+        const device::Cores cores = device::CoresOfStream(device_.index());
+        // A block takes a cube and two vector cores.
+        return std::max<int64_t>(std::min({tasks, cores.cube, cores.vector / 2, cubeCoreCap.load()}), 1);
     }
 
     // Each gives the address for the plan, or 0 for no tensor, and keeps the tensor until the call ends.
@@ -54,6 +56,15 @@ public:
             if (i >= kept_ && use.written && reinterpret_cast<uint64_t>(use.tensor.const_data_ptr()) != scratch)
                 uses_.push_back({use.name, use.tensor, false});
         }
+        kept_ = uses_.size();
+    }
+
+    // The stream orders whatever takes this memory next after the launches so far.
+    void Release(uint64_t scratch) {
+        const auto isScratch = [&](const device::Use& use) {
+            return reinterpret_cast<uint64_t>(use.tensor.const_data_ptr()) == scratch;
+        };
+        uses_.erase(std::remove_if(uses_.begin(), uses_.end(), isScratch), uses_.end());
         kept_ = uses_.size();
     }
 

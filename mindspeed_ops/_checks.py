@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._dispatch import warn_once
 from ._tensors import FLOAT_TYPES
 
 
@@ -77,8 +76,8 @@ def unsupported(op: str, given: Mapping[str, Any], defaults: Mapping[str, Any]) 
 
 
 def keywords(op: str, given: Mapping[str, Any], refused: Mapping[str, Any], hints: Collection[str]) -> None:
-    """Extra keywords. `hints` change no result, and any that is neither one nor `refused` passes with a warning."""
+    """Extra keywords. `hints` change no result, and any that is neither one nor `refused` is a mistake."""
     unsupported(op, given, refused)
     for name in given:
         if name not in refused and name not in hints:
-            warn_once(f"{op} does not know the keyword {name}, and ignores it", 3)
+            raise TypeError(f"{op} got an unexpected keyword argument {name!r}")

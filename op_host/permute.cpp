@@ -27,7 +27,7 @@ bool Fits(const ChunkLayout& layout) {
 
 namespace sort {
 
-enum Attribute : size_t { kChunks, kExperts };
+enum Attribute : size_t { kChunks, kExperts, kDigit };
 
 template <typename Context>
 ChunkLayout LayoutOf(const Context* context, const gert::Shape& ids) {
@@ -37,6 +37,7 @@ ChunkLayout LayoutOf(const Context* context, const gert::Shape& ids) {
 ge::graphStatus InferShape(gert::InferShapeContext* context) {
     const ChunkLayout layout = LayoutOf(context, *context->GetRequiredInputShape(0));
     *context->GetOutputShape(0) = gert::Shape({layout.chunks, layout.width});
+    *context->GetOutputShape(1) = gert::Shape({layout.chunks});
     return ge::GRAPH_SUCCESS;
 }
 
@@ -45,15 +46,17 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
     if (!Fits(layout)) return ge::GRAPH_FAILED;
     const int64_t experts = IntAttribute(context, kExperts);
     *context->GetTilingData<SlotSortTiling>() = {layout, static_cast<uint32_t>(IdBytes(context, 0)),
-                                                 static_cast<float>(experts < 0 ? kNoExpert : experts)};
+                                                 static_cast<float>(experts < 0 ? kNoExpert : experts),
+                                                 static_cast<int32_t>(IntAttribute(context, kDigit))};
     return SetLaunch(context, std::min(layout.chunks, Platform(context).vectorCores));
 }
 
 struct Def : TypedOpDef<PermuteTypes> {
     explicit Def(const char* name) : TypedOpDef(name, {{ge::DT_FLOAT}, {ge::DT_FLOAT, ge::DT_FLOAT, ge::DT_INT64}}) {
         Required("ids", &PermuteTypes::id);
-        for (const char* attribute : {"chunk_count", "experts"}) Attr(attribute).Int();
-        Result("chunks", &PermuteTypes::keys);
+        Optional("gate", &PermuteTypes::keys);
+        for (const char* attribute : {"chunk_count", "experts", "digit"}) Attr(attribute).Int();
+        for (const char* output : {"chunks", "unbinned"}) Result(output, &PermuteTypes::keys);
         Implement(InferShape, Tiling);
     }
 };
@@ -82,6 +85,8 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
     tiling.layout = LayOutChunks(tokens * tiling.k, InputShape(context, 1).GetDim(0), experts);
     tiling.type = InputType(context, 0);
     tiling.countedExperts = static_cast<uint32_t>(std::max<int64_t>(experts, 0));
+    tiling.isDigitPass = context->GetOptionalInputShape(2) != nullptr;
+    tiling.hasDigitRows = context->GetOptionalInputShape(3) != nullptr;
     if (!Fits(tiling.layout) || tiling.cols > kMaxMatrixCols) return ge::GRAPH_FAILED;
     const uint32_t elements = kTokenTileBytes / (tiling.type == kFloat32 ? 4 : 2);
     const auto strip = static_cast<uint32_t>(StripWidth(tiling.cols, elements));
@@ -93,6 +98,8 @@ struct Def : TypedOpDef<PermuteTypes> {
     explicit Def(const char* name) : TypedOpDef(name, {{ge::DT_BF16}, {ge::DT_FLOAT16}, {ge::DT_FLOAT}}) {
         Required("tokens", &PermuteTypes::x);
         Required("chunks", &PermuteTypes::keys);
+        Optional("gate", &PermuteTypes::keys);
+        Optional("digit_rows", &PermuteTypes::id);
         for (const char* attribute : {"k", "kept_rows", "experts"}) Attr(attribute).Int();
         Result("permuted", &PermuteTypes::x);
         for (const char* output : {"rows", "sources", "counts"}) Result(output, &PermuteTypes::id);

@@ -3,6 +3,7 @@
 //   places[s] = how many of the chunk's slots come before slot s,    below[e] = how many of them have an id below e
 //
 // MindspeedTokenPermute adds these up over the chunks. A slot with no expert has the key kNoExpert, and comes last.
+// A pass of the radix sort takes one digit of that key in its place.
 #include "permute/chunks.h"
 
 namespace mindspeed_ops {
@@ -26,7 +27,8 @@ public:
           hasExpert_(AllocateBits(pipe, room_)),
           io_(pipe) {}
 
-    __aicore__ __inline__ void Process() {
+    __aicore__ __inline__ void Process(GM_ADDR gate, GM_ADDR unbinned) {
+        if (plan_.digit != kWholeKey && !AnyUnbinned(io_, gate, plan_.layout.chunks)) return;
         FillTables();
         const Range own = CoreSlice(plan_.layout.chunks);
         for (int64_t chunk = own.begin; chunk < own.end; ++chunk) {
@@ -36,6 +38,9 @@ public:
             Save(chunk, kSortedKeys, keys_);
             CountBelow(entries_, bounds_, chunks_.Bins(), keys_, pitch_, spare_, spare_[room_]);
             Save(chunk, kKeysBelow, entries_);
+            const uint32_t past = chunks_.Bins() - 3;
+            AscendC::Duplicate(spare_, entries_.GetValue(past + 1) - entries_.GetValue(past), kBlockFloats);
+            io_.Write({unbinned, 0, kFloat32}, spare_, RowPart(0, chunk, 1));
             // The A2 has no scatter, and sorting a permutation also inverts it.
             CopyFloats(keys_, labels_, pitch_);
             SortAscending(keys_);
@@ -68,6 +73,16 @@ private:
         KeepOr(keys_, hasExpert_, static_cast<float>(kNoExpert), count);
         Where(hasExpert_, keys_, AscendC::CMPMODE::LT, plan_.idEnd, count);
         KeepOr(keys_, hasExpert_, static_cast<float>(kNoExpert), count);
+        if (plan_.digit != kWholeKey) KeepDigit(count);
+    }
+
+    __aicore__ __inline__ void KeepDigit(int32_t count) {
+        const Integers digits = ToIntegers(spare_, keys_, count), above = entries_.ReinterpretCast<int32_t>();
+        AscendC::ShiftRight(digits, digits, plan_.digit * kDigitBits, count);
+        AscendC::ShiftRight(above, digits, kDigitBits, count);
+        AscendC::Muls(above, above, int32_t{1} << kDigitBits, count);
+        AscendC::Sub(digits, digits, above, count);
+        FromIntegers(keys_, spare_, count);
     }
 
     // In place. labels_ is left holding where each value came from.
@@ -105,12 +120,12 @@ private:
 
 }  // namespace mindspeed_ops
 
-extern "C" __global__ __aicore__ void mindspeed_slot_sort(GM_ADDR ids, GM_ADDR chunks, GM_ADDR workspace,
-                                                          GM_ADDR tiling) {
+extern "C" __global__ __aicore__ void mindspeed_slot_sort(GM_ADDR ids, GM_ADDR gate, GM_ADDR chunks, GM_ADDR unbinned,
+                                                          GM_ADDR workspace, GM_ADDR tiling) {
     KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
     REGISTER_TILING_DEFAULT(mindspeed_ops::SlotSortTiling);
     GET_TILING_DATA(plan, tiling);
     AscendC::TPipe pipe;
     mindspeed_ops::SlotSort kernel(pipe, plan, ids, chunks);
-    kernel.Process();
+    kernel.Process(gate, unbinned);
 }

@@ -4,8 +4,9 @@
 //   permuted[rows[s]] = tokens[s / k], or zeros if s has no expert
 //   sources[s] = rows[s], or -1 - rows[s] if s has no expert
 //
-// A chunk with an id that has no bin of its own searches the other chunks' keys instead, which is slower. A token is
-// read once, and does not pass through the vector unit.
+// A chunk with an id that has no bin of its own searches the other chunks' keys instead. With many chunks that would
+// take quadratic time, so it follows its slots through the rows that three passes of a radix sort have given them.
+// A token is read once, and does not pass through the vector unit.
 #include "common/broadcast.h"
 #include "common/ping_pong.h"
 #include "permute/chunks.h"
@@ -15,8 +16,9 @@ namespace mindspeed_ops {
 // Gives the slots their rows, for consecutive chunks.
 class SlotPlacer {
 public:
-    __aicore__ __inline__ SlotPlacer(AscendC::TPipe& pipe, const Chunks& chunks)
+    __aicore__ __inline__ SlotPlacer(AscendC::TPipe& pipe, const Chunks& chunks, GM_ADDR digitRows)
         : chunks_(chunks),
+          digitRows_(digitRows),
           room_(chunks.FieldFloats()),
           fields_(AllocateFloats(pipe, TileIo::kElements)),
           earlier_(AllocateFloats(pipe, room_)),
@@ -27,6 +29,8 @@ public:
           offsets_(AllocateFloats(pipe, room_)),
           hasExpert_(AllocateBits(pipe, kMaxChunkPitch)),
           io_(pipe) {}
+
+    __aicore__ __inline__ bool IsNeeded(GM_ADDR gate) { return AnyUnbinned(io_, gate, chunks_.layout.chunks); }
 
     __aicore__ __inline__ void StartAt(int64_t chunk) {
         for (int32_t side = 0; side < 2; ++side)
@@ -53,7 +57,7 @@ public:
         const bool binned = fields_.GetValue(bins - 3) == fields_.GetValue(bins - 2);
         if (binned) AddOthersByBin(count);
         AscendC::Add(earlier_, earlier_, fields_, bins);
-        if (!binned) AddOthersBySearch(chunk, count);
+        if (!binned) digitRows_ != nullptr ? FollowDigits(slots) : AddOthersBySearch(chunk, count);
 
         AscendC::Muls(others_, rows_, -1.0f, count);
         AscendC::Adds(others_, others_, -1.0f, count);
@@ -109,7 +113,32 @@ private:
         }
     }
 
+    // Each pass's rows say where the slots went from the places that the pass before left them in.
+    __aicore__ __inline__ void FollowDigits(const Range& slots) {
+        constexpr uint32_t kAtOnce = TileIo::kElements / kBlockFloats;
+        const Integers places = others_.ReinterpretCast<int32_t>(), blocks = offsets_.ReinterpretCast<int32_t>();
+        const Matrix passes{digitRows_, chunks_.layout.slots, kFloat32};
+        const uint32_t count = slots.Size();
+        io_.Read(others_, passes, RowPart(0, slots.begin, count));
+        FillSteps(blocks, kBlockFloats * sizeof(float), kAtOnce);
+        for (int32_t digit = 1; digit < kDigits; ++digit) {
+            for (uint32_t first = 0; first < count; first += kAtOnce) {
+                const uint32_t some = Least(kAtOnce, count - first);
+                Order<AscendC::HardEvent::V_MTE2>();
+                // A copy starts on a block, so each row arrives in one of its own.
+                for (uint32_t i = 0; i < some; ++i) {
+                    const Bytes block = fields_[i * kBlockFloats].ReinterpretCast<uint8_t>();
+                    passes.CopyIn(block, {digit, places.GetValue(first + i), 1, 1, kBlockFloats});
+                }
+                Order<AscendC::HardEvent::MTE2_V>();
+                Pick(others_[first], fields_, blocks, 0, some);
+            }
+        }
+        FromIntegers(rows_, others_, count);
+    }
+
     const Chunks chunks_;
+    GM_ADDR digitRows_;
     const uint32_t room_;
     // What was last read of the chunks' rows; and `below` summed over the chunks before this one, and after it.
     const Floats fields_, earlier_, later_;
@@ -164,16 +193,18 @@ private:
 
 }  // namespace mindspeed_ops
 
-extern "C" __global__ __aicore__ void mindspeed_token_permute(GM_ADDR tokens, GM_ADDR chunkRows, GM_ADDR permuted,
-                                                              GM_ADDR rows, GM_ADDR sources, GM_ADDR counts,
-                                                              GM_ADDR workspace, GM_ADDR tiling) {
+extern "C" __global__ __aicore__ void mindspeed_token_permute(GM_ADDR tokens, GM_ADDR chunkRows, GM_ADDR gate,
+                                                              GM_ADDR digitRows, GM_ADDR permuted, GM_ADDR rows,
+                                                              GM_ADDR sources, GM_ADDR counts, GM_ADDR workspace,
+                                                              GM_ADDR tiling) {
     using namespace mindspeed_ops;
     KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
     REGISTER_TILING_DEFAULT(mindspeed_ops::PermuteTiling);
     GET_TILING_DATA(plan, tiling);
     AscendC::TPipe pipe;
     const Chunks chunks{plan.layout, chunkRows};
-    SlotPlacer placer(pipe, chunks);
+    SlotPlacer placer(pipe, chunks, plan.hasDigitRows ? digitRows : nullptr);
+    if (plan.isDigitPass && !placer.IsNeeded(gate)) return;
     TokenScatter scatter(pipe, plan, tokens, permuted);
 
     const Range own = CoreSlice(plan.layout.chunks);

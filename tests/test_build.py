@@ -247,7 +247,7 @@ def test_the_sdist_holds_every_source(checkout, tmp_path):
 PLANTED_KERNEL = """
 #include "kernel_operator.h"
 extern "C" __global__ __aicore__ void mindspeed_planted(GM_ADDR x, GM_ADDR y, GM_ADDR workspace, GM_ADDR tiling) {
-    AscendC::LocalTensor<DTYPE_X> values;
+    AscendC::LocalTensor<bfloat16_t> values;
     AscendC::Add(values, values, values, 8);
 }
 """
@@ -274,11 +274,33 @@ def test_check_cann_finds_a_new_kernel_and_fails_on_its_bf16_add(checkout, tmp_p
     for source in [*checkout.glob("op_kernel/**/*.cpp"), *checkout.glob("op_host/*.cpp")]:
         source.unlink()
     (checkout / "op_kernel/mindspeed_planted.cpp").write_text(PLANTED_KERNEL)
+    (checkout / "op_kernel/mindspeed_sound.cpp").write_text(PLANTED_KERNEL.replace("bfloat16_t", "float"))
     (checkout / "op_host/planted.cpp").write_text(PLANTED_HOST)
     lines = build(checkout, "--check-cann", status=1, ASCEND_HOME_PATH=home).splitlines()
-    assert [line for line in lines if line.startswith("FAILED")] == [
-        "FAILED op_kernel/mindspeed_planted.cpp bfloat16_t"
-    ]
-    assert {"ok     op_kernel/mindspeed_planted.cpp float", "ok     op_host/planted.cpp"} <= set(lines)
+    assert [line for line in lines if line.startswith("FAILED")] == ["FAILED op_kernel/mindspeed_planted.cpp"]
+    assert {"ok     op_kernel/mindspeed_sound.cpp", "ok     op_host/planted.cpp"} <= set(lines)
     assert any("the A2 vector unit has no bf16 arithmetic" in line for line in lines)
     assert any("only CANN's CPU-debug branches were checked" in line for line in lines)
+
+
+def test_a_build_for_a_chip_shows_its_progress_and_is_repeated_only_after_a_change(tmp_path):
+    """A project of plain CMake stands in for CANN's, and misses an edited source as that does."""
+    (project := tmp_path / "project").mkdir()
+    (project / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.21)\nproject(vendor NONE)\n"
+        "add_custom_command(OUTPUT kernel.o COMMAND cp ${PROJECT_SOURCE_DIR}/kernel.cpp kernel.o)\n"
+        "add_custom_target(binary DEPENDS kernel.o)\ninstall(FILES ${PROJECT_BINARY_DIR}/kernel.o DESTINATION .)\n"
+    )
+    code = f"""
+        from pathlib import Path
+        from build_support import cann, native
+        project, folder = Path({str(project)!r}), Path({str(tmp_path)!r})
+        places = {{"CMAKE_INSTALL_PREFIX": folder / "out"}}
+        toolkit = cann.Cann(folder, "9.1")
+        native.build_afresh_if_changed(project, folder / "b", places, set(project.iterdir()), toolkit, "binary")
+    """
+    for source, is_built in [("first", True), ("first", False), ("second", True)]:
+        (project / "kernel.cpp").write_text(source)
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        assert ("Built target binary" in python(code, cwd=ROOT).stdout) == is_built
+        assert (tmp_path / "out/kernel.o").read_text() == source

@@ -27,6 +27,13 @@ struct Cache {
     int64_t added = 0;
 };
 
+// If there are offsets, only the sequences of these lengths are served, and the others' results are left as they are.
+struct Lengths {
+    OptionalTensor offsets = {};
+    int64_t least = 0;
+    int64_t most = kUnbounded;
+};
+
 // q, k and v are [outer, token, head, channel], or lack the first if they are packed.
 struct Inputs {
     Tensor q;
@@ -37,6 +44,7 @@ struct Inputs {
     OptionalTensor queryOffsets = {};
     OptionalTensor keyOffsets = {};
     Cache cache = {};
+    Lengths only = {};
 };
 
 // How a launch cuts its work. It follows from the shapes alone, so the bits do not depend on the cores.
@@ -106,6 +114,7 @@ private:
     void ForEachRow(Launcher launcher, AttentionStage stage);
 
     Tensor q_;
+    int64_t inputBytes_;
 };
 
 // Appends k and v to the caches, which are in.k and in.v. Returns q as turned, or no elements without tables.

@@ -72,7 +72,10 @@ void Check(const char* op, const Inputs& in) {
                           kMaxQueryHeads, " heads of 1 to ", kMaxHeadDim, " channels, got q of ", in.q.sym_sizes(),
                           " and v of ", in.v.sym_sizes());
     }
-    TORCH_CHECK_VALUE(in.scoring.softcap >= 0, op, ": softcap must be zero or more, got ", in.scoring.softcap);
+    // The kernel divides the scale by it, in floats.
+    const double softcap = in.scoring.softcap, leastCap = 1e-30 * std::max(1.0, std::abs(in.scoring.scale));
+    TORCH_CHECK_VALUE(softcap == 0 || (softcap >= leastCap && softcap <= 1e30), op, ": softcap must be zero, or from ",
+                      leastCap, " to 1e+30, got ", softcap);
     TORCH_CHECK_VALUE(!(cache.pages && cache.rows), op, ": give block_table or cache_batch_idx, and not both");
     TORCH_CHECK_VALUE(in.queryOffsets || cache.pages || cache.rows || in.q.dim() == 3 ||
                           holds(in.k.sym_size(0).sym_ge(in.q.sym_size(0))),

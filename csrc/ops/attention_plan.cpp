@@ -5,6 +5,8 @@ namespace mindspeed_ops::attention {
 
 // Tilings aim at a 910B1 whatever the chip.
 constexpr int64_t kNominalBlocks = 24;
+// No sweep of the backward has larger rings, on any chip.
+constexpr int64_t kMostRingBytes = int64_t{128} << 20;
 
 HeadTensor LayoutOf(uint64_t address, const Tensor& tensor, FloatType type) {
     return {address, tensor.dim() == 4 ? tensor.stride(0) : 0, tensor.stride(-3), tensor.stride(-2), type};
@@ -48,6 +50,7 @@ AttentionShape HeadCall::ShapeOf(const Inputs& in) {
     shape.queries = {ReadsIndices("cu_seqlens_q", in.queryOffsets), in.q.size(-3)};
     shape.keys = {ReadsIndices("cu_seqlens_k", in.keyOffsets),
                   in.cache.pages && in.keyOffsets ? kUnbounded : cache.capacity};
+    shape.filter = {ReadsIndices("the lengths' offsets", in.only.offsets), in.only.least, in.only.most};
     shape.endToken = kUnbounded;
     shape.keyHeads = in.k.size(-2);
     shape.group = in.q.size(-2) / shape.keyHeads;
@@ -71,7 +74,8 @@ Gradients GradientsOf(const Inputs& in) {
     return {OutputLike(in.q), OutputLike(in.k), OutputLike(in.v), GradientOf(in.sinks, in.q)};
 }
 
-Attention::Attention(const char* op, const Inputs& in) : call(op, in.q), q_(in.q) {
+Attention::Attention(const char* op, const Inputs& in)
+    : call(op, in.q), q_(in.q), inputBytes_((in.q.numel() + in.k.numel() + in.v.numel()) * in.q.element_size()) {
     plan.shape = call.ShapeOf(in);
     plan.q = call.ReadsHeads("q", in.q);
     plan.k = call.ReadsHeads("k", in.k);
@@ -147,9 +151,19 @@ void Attention::Sweep(Launcher launcher, AttentionStage stage, const Tiling& til
     // A launch takes longer to fill and drain its pipes with long steps, so only many of them pay.
     plan.hasLongSteps =
         stage == AttentionStage::kForward && tiling.owned == kMaxOwned && tiling.streamed >= 8 * kLongStep;
-    const int64_t streamed = plan.hasLongSteps ? kLongStep : std::clamp<int64_t>(tiling.streamed, 1, kMaxStreamed);
-    const int64_t scores =
-        (ownsKeys ? streamed : tiling.owned) * roundUp(ownsKeys ? tiling.owned : streamed, kRepeatFloats);
+    const auto scoresOf = [&](int64_t step) {
+        const int64_t streamed = std::clamp<int64_t>(tiling.streamed, 1, step);
+        return (ownsKeys ? streamed : tiling.owned) * roundUp(ownsKeys ? tiling.owned : streamed, kRepeatFloats);
+    };
+    // Small inputs take short steps, so that the rings stay in proportion to them.
+    constexpr int64_t kShortestStep = 128, kRingsPerInput = 16, kSmallRingBytes = 4 << 20;
+    const int64_t bytesPerScore = std::min(tiling.tasks * tiling.splits, kNominalBlocks) * operands * 2 * sizeof(float);
+    plan.step = kMaxStreamed;
+    while (plan.step > kShortestStep &&
+           scoresOf(plan.step) * bytesPerScore > std::max(kSmallRingBytes, kRingsPerInput * inputBytes_))
+        plan.step /= 2;
+    plan.hasLongSteps = plan.hasLongSteps && plan.step == kMaxStreamed;
+    const int64_t scores = scoresOf(plan.hasLongSteps ? kLongStep : plan.step);
     const int64_t sums = tiling.owned * roundUp(std::max(plan.shape.keyDim, plan.shape.valueDim), kPitchMultiple);
     plan.stage = stage;
     plan.owned = tiling.owned;
@@ -164,6 +178,7 @@ void Attention::Sweep(Launcher launcher, AttentionStage stage, const Tiling& til
                                    .Allocate(call, q_);
     call.Launch(launcher, plan, blocks);
     call.KeepWritten(workspace);
+    call.Release(workspace);
 }
 
 void Attention::ForEachRow(Launcher launcher, AttentionStage stage) {
@@ -229,8 +244,10 @@ int64_t Attention::PartsOfDq(const Tiling& byKeys) const {
     const int64_t tiles = byKeys.tasks / shape.keyHeads;
     const int64_t packedTogether = shape.keys.offsets.bytes != 0 ? std::max<int64_t>(shape.sequences, 1) : 1;
     const int64_t seen = std::min(MostKeys() / packedTogether, shape.left + shape.right + 1);
-    const int64_t most =
-        std::min({kMostParts, seen / kKeysPerPart, kMostBytes / std::max<int64_t>(q_.numel() * sizeof(float), 1)});
+    const int64_t rowBytes = plan.allQueries * q_.size(-2) * sizeof(float);
+    const int64_t spare = kMostBytes - kMostRingBytes - rowBytes * kStatisticsFloats;
+    const int64_t partBytes = rowBytes * CeilDivide(shape.keyDim, kPitchMultiple) * kPitchMultiple;
+    const int64_t most = std::min({kMostParts, seen / kKeysPerPart, spare / std::max<int64_t>(partBytes, 1)});
     int64_t best = 0, leastRounds = CeilDivide(byKeys.tasks, kNominalBlocks) * 4 / 3 + 1;
     for (int64_t parts = 1; parts <= most; ++parts) {
         const int64_t rounds = CeilDivide(shape.keyHeads * parts, kNominalBlocks) * CeilDivide(tiles, parts);

@@ -26,7 +26,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> Gradients(const Tensor& dy, const Ten
     if (dy.is_meta()) return {dprefixSum, dblocks, dproj, dnorm};
     const Tensor sources = ByToken(blocks);
     const int64_t slices = NormSlices(sources.size(0), (sources.size(1) + 1) * sources.size(2),
-                                      device::CoresOf(dy.device().index()).vector);
+                                      device::CoresOfStream(dy.device().index()).vector);
     const Tensor projPartials = PartialsOf(proj, dy, slices), normPartials = PartialsOf(norm, dy, slices);
     MINDSPEED_LAUNCH(aclnnMindspeedAttnResGrad, Rows(prefixSum), sources, Dense(proj), Dense(norm), Rows(dy), eps,
                      slices, Rows(dprefixSum), ByToken(dblocks), projPartials, normPartials);

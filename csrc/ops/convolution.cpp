@@ -34,7 +34,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> Gradients(const Tensor& dy, const Opt
     const Tensor dinitial = State(x, weight, cuSeqlens, initialState.has_value());
     if (x.is_meta()) return {dx, dweight, dbias, dinitial};
 
-    const int64_t slices = ConvSlices(x.size(0) * x.size(1), x.size(2), device::CoresOf(x.device().index()).vector);
+    const int64_t slices =
+        ConvSlices(x.size(0) * x.size(1), x.size(2), device::CoresOfStream(x.device().index()).vector);
     const Tensor weightPartials = PartialsOf(weight, x, slices);
     const Tensor biasPartials = PartialsOf(bias, x, slices);
     MINDSPEED_LAUNCH(aclnnMindspeedCausalConv1dGrad, Dense(x), Dense(weight), Dense(bias), Dense(initialState),

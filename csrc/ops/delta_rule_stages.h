@@ -47,7 +47,7 @@ inline Intermediates AllocateIntermediates(const Family& family, const Inputs& i
     kept.scores = perToken(kDeltaChunk, type);
     kept.writes = perToken(k.sym_size(3), type);
     if (!forGradients) return kept;
-    kept.inverses = perToken((1 + family.channelGates) * kDeltaChunk, type);
+    kept.inverses = perToken((2 + family.channelGates) * kDeltaChunk, type);
     kept.residuals = perToken(v.sym_size(3), type);
     kept.states = AllocateStates(in, in.initialState.has_value());
     return kept;

@@ -25,7 +25,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> Gradients(const Tensor& dbeta, const 
     if (b.is_meta()) return {db, da, daLog, ddtBias};
 
     const Tensor rows = Rows(b);
-    const int64_t slices = NormSlices(rows.size(0), rows.size(1), device::CoresOf(b.device().index()).vector);
+    const int64_t slices = NormSlices(rows.size(0), rows.size(1), device::CoresOfStream(b.device().index()).vector);
     const Tensor aLogPartials = PartialsOf(aLog, b, slices);
     const Tensor dtBiasPartials = PartialsOf(dtBias, b, slices);
     MINDSPEED_LAUNCH(aclnnMindspeedGdnBetaDecayGrad, rows, Rows(a), Dense(aLog), Dense(dtBias), Rows(g), Rows(dbeta),

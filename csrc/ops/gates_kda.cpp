@@ -18,7 +18,7 @@ int64_t Strips(const Tensor& tokens) {
 
 // The fewest slices of the tokens that, times the strips of all heads, divide evenly among the cores.
 int64_t Slices(const Tensor& tokens) {
-    const int64_t cores = device::CoresOf(tokens.device().index()).vector;
+    const int64_t cores = device::CoresOfStream(tokens.device().index()).vector;
     return NormSlices(tokens.size(0), tokens.size(2), cores / std::gcd(cores, tokens.size(1) * Strips(tokens)));
 }
 

@@ -66,24 +66,45 @@ Outputs Attend(const char* op, const Inputs& in, const Tensor& chosen) {
     return outputs;
 }
 
+// Sequences of fewer than `denseLength` keys attend to all of them, whatever their lists say.
+Inputs Shorter(Inputs in, int64_t denseLength) {
+    in.only = {in.keyOffsets, 0, denseLength - 1};
+    return in;
+}
+
+Inputs NoShorter(Inputs in, int64_t denseLength) {
+    if (denseLength > 0) in.only = {in.keyOffsets, denseLength};
+    return in;
+}
+
 Outputs Packed(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& queryOffsets, const Tensor& keyOffsets,
-               const Tensor& chosen, double scale, int64_t left, int64_t right, double softcap) {
-    return Attend(kPacked, {q, k, v, {}, {scale, left, right, softcap}, queryOffsets, keyOffsets}, chosen);
+               const Tensor& chosen, double scale, int64_t left, int64_t right, double softcap, int64_t denseLength) {
+    const Inputs in{q, k, v, {}, {scale, left, right, softcap}, queryOffsets, keyOffsets};
+    const Outputs outputs = Attend(kPacked, NoShorter(in, denseLength), chosen);
+    if (q.is_meta() || denseLength <= 0) return outputs;
+    Attention dense(kPacked, Shorter(in, denseLength));
+    dense.Forward(outputs, MINDSPEED_CATLASS(attention_forward), dense.DenseTiling(false, true));
+    return outputs;
 }
 
 std::tuple<Tensor, Tensor, Tensor> PackedGradients(const Tensor& dOut, const Tensor& out, const Tensor& lse,
                                                    const Tensor& q, const Tensor& k, const Tensor& v,
                                                    const Tensor& queryOffsets, const Tensor& keyOffsets,
                                                    const Tensor& chosen, double scale, int64_t left, int64_t right,
-                                                   double softcap) {
+                                                   double softcap, int64_t denseLength) {
     const Inputs in{q, k, v, {}, {scale, left, right, softcap}, queryOffsets, keyOffsets};
     Check(kPacked, in);
     const Gradients gradients = GradientsOf(in);
     if (!q.is_meta()) {
-        SparseAttention attention(kPacked, in, chosen);
+        SparseAttention attention(kPacked, NoShorter(in, denseLength), chosen);
         attention.PrepareBackward(dOut, {out, lse}, gradients);
         attention.Sweep(MINDSPEED_CATLASS(infllm_attention), AttentionStage::kQueryGradient, attention.ByToken());
         attention.SweepByBlock();
+    }
+    if (!q.is_meta() && denseLength > 0) {
+        Attention dense(kPacked, Shorter(in, denseLength));
+        dense.PrepareBackward(dOut, {out, lse}, gradients);
+        dense.DenseBackward();
     }
     return {std::get<0>(gradients), std::get<1>(gradients), std::get<2>(gradients)};
 }
@@ -110,15 +131,16 @@ void DifferentiatePacked(Backward& call) {
 }
 
 TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
-    Define<Packed>(library, kPacked,
-                   "infllm_forward(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor "
-                   "topk_idx, float scale, int left, int right, float softcap) -> (Tensor out, Tensor lse)")
+    Define<Packed>(
+        library, kPacked,
+        "infllm_forward(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor "
+        "topk_idx, float scale, int left, int right, float softcap, int dense_len=0) -> (Tensor out, Tensor lse)")
         .Limits(kLimits)
         .Differentiated({RecordPacked, DifferentiatePacked});
     DefineBackward<PackedGradients>(library,
                                     "infllm_backward(Tensor d_out, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor "
                                     "v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor topk_idx, float scale, int "
-                                    "left, int right, float softcap) -> (Tensor, Tensor, Tensor)");
+                                    "left, int right, float softcap, int dense_len=0) -> (Tensor, Tensor, Tensor)");
     Define<Paged>(
         library, kPacked,
         "infllm_paged(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor block_table, "

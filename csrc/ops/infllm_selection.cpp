@@ -18,10 +18,10 @@ void CheckWithin(const char* op, const char* name, const c10::SymInt& value, int
                       ": the kernel takes ", name, " from ", least, " to ", most, ", got ", value);
 }
 
-void CheckLongest(const char* op, const char* name, const Tensor& given, int64_t most) {
+void CheckLongest(const char* op, const char* bound, const char* name, const Tensor& given, int64_t most) {
     const std::vector<int64_t> offsets = EntriesOf(given);
     for (size_t i = 1; i < offsets.size(); ++i) {
-        TORCH_CHECK_VALUE(offsets[i] - offsets[i - 1] <= most, op, ": max_seqlen_k must cover each sequence of ", name,
+        TORCH_CHECK_VALUE(offsets[i] - offsets[i - 1] <= most, op, ": ", bound, " must cover each sequence of ", name,
                           ", got ", most, " for one of ", offsets[i] - offsets[i - 1]);
     }
 }
@@ -60,6 +60,7 @@ Outputs Compress(const Tensor& k, const Tensor& offsets, int64_t size, int64_t s
 class WindowScores {
 public:
     // Each has its compressed keys for both k and v. With a stride of zero, every query sees every window.
+    // Inputs that are served by their keys' lengths also see the windows as in a prefill of all those keys.
     WindowScores(const char* op, const Inputs& fine, const Inputs& coarse, int64_t stride)
         : op_(op), fine_(fine), coarse_(coarse), stride_(stride) {
         CheckWithin(op, "kernel_stride", stride, 0, kSparseBlock);
@@ -73,7 +74,7 @@ public:
         lse_ = attention.Scratch({fine_.q.size(0), fine_.q.size(1), 1}, at::kFloat);
         attention.plan.lse = attention.call.WritesHeads("lse", lse_);
         attention.plan.windows = {kCoarseness * stride_, attention.call.ReadsIndices("cu_seqlens_k", fine_.keyOffsets),
-                                  stride_, kUnbounded};
+                                  stride_, attention.plan.shape.filter.offsets, kUnbounded};
         attention.Sweep(MINDSPEED_CATLASS(infllm_scores), AttentionStage::kForward,
                         TilingOf(attention, fine_.q.size(0)));
     }
@@ -85,7 +86,7 @@ public:
         plan.shape.endToken = firstToken + scores.size(1);
         plan.lse = attention.call.ReadsHeads("lse", lse_);
         plan.out = RowsOf(attention.call.Writes("the scores", scores), scores, plan.q.type, firstToken);
-        plan.windows = {stride_, {}, 0, scores.size(2)};
+        plan.windows = {stride_, {}, 0, plan.shape.filter.offsets, scores.size(2)};
         attention.Sweep(MINDSPEED_CATLASS(infllm_scores), AttentionStage::kGroupScores,
                         attention.Split(TilingOf(attention, scores.size(1))));
     }
@@ -125,6 +126,7 @@ struct Selection {
     int64_t blocks;
     int64_t blockSize;
     std::optional<Pooling> pooling;
+    int64_t leastKeys = 0;
 
     void Check() const {
         CheckWithin(op, "block_size", blockSize, 1, kUnbounded);
@@ -139,6 +141,20 @@ struct Selection {
         if (windowOffsets) CheckOffsets(op, "cu_seqlens_k", *windowOffsets, std::nullopt);
         for (const int64_t length : cacheLengths ? EntriesOf(*cacheLengths) : std::vector<int64_t>())
             TORCH_CHECK_VALUE(length >= 0, op, ": cache_lens must be zero or more, got ", length);
+    }
+
+    // On the CPU, that no token's own block or window lies past the last column.
+    void CheckWidths(const char* name, int64_t windows) const {
+        if (windowOffsets) CheckLongest(op, "the width of input", "cu_seqlens_k", *windowOffsets, windows);
+        if (!queryOffsets) return;
+        const std::vector<int64_t> offsets = EntriesOf(*queryOffsets);
+        const std::vector<int64_t> cached = cacheLengths ? EntriesOf(*cacheLengths) : std::vector<int64_t>();
+        for (size_t i = 0; i < cached.size(); ++i) {
+            const int64_t queries = offsets[i + 1] - offsets[i];
+            TORCH_CHECK_VALUE(queries == 0 || cached[i] + queries <= blocks * blockSize, op, ": ", name,
+                              " must cover each sequence with its cache, got ", blocks, " blocks for ",
+                              cached[i] + queries, " tokens");
+        }
     }
 
     void Run(const Tensor& result, const Tensor& scores, int64_t firstToken = 0) const {
@@ -163,6 +179,7 @@ struct Selection {
         plan.cacheLengths = call.ReadsIndices("cache_lens", cacheLengths);
         plan.keyOffsets = call.ReadsIndices("the keys' offsets", keyOffsets);
         plan.cacheLength = cacheLength;
+        plan.leastKeys = leastKeys;
         plan.blockSize = blockSize;
         plan.topk = selects ? result.size(2) : 0;
         if (pooling) {
@@ -180,7 +197,7 @@ Tensor Stage1(const Tensor& q, const Tensor& k1, const Tensor& k2, const Tensor&
                          {q, k2, k2, {}, {scale}, queryOffsets, offsets2}, stride);
     const Tensor scores = Output(q, {k1.sym_size(1), q.sym_size(0), width}, q.scalar_type());
     if (q.is_meta()) return scores;
-    CheckLongest(kStage1, "cu_seqlens_k", offsets1, scores.size(2));
+    CheckLongest(kStage1, "max_seqlen_k", "cu_seqlens_k", offsets1, scores.size(2));
     windows.FindDenominators();
     windows.Score(scores, 0);
     return scores;
@@ -197,6 +214,7 @@ Tensor Pool(const Tensor& scores, const OptionalTensor& queryOffsets, const Opti
         kPooling, scores.size(1),           queryOffsets,   windowOffsets, cacheLengths,
         {},       cacheLength.expect_int(), pooled.size(2), blockSize,     Pooling{localBlocks, initBlocks, stride}};
     selection.Check();
+    selection.CheckWidths("max_seqlen_q or max_context_len", scores.size(2));
     selection.Run(pooled, scores);
     return pooled;
 }
@@ -214,20 +232,23 @@ Tensor Select(const Tensor& scores, const Tensor& queryOffsets, const Tensor& ca
     const Selection selection{kSelect, scores.size(1), queryOffsets, {}, cacheLengths, {},
                               0,       scores.size(2), blockSize,    {}};
     selection.Check();
+    selection.CheckWidths("block_score", 0);
     selection.Run(chosen, scores);
     return chosen;
 }
 
-// Stage 1, pooling and selection, for so few tokens at a time that their scores stay in the L2 cache.
+// Stage 1, pooling and selection, for so few tokens at a time that their scores stay in the L2 cache. Only that count
+// rests on `longest`, which no NPU could check without a wait: a row has capacity for the windows of all the keys.
 Tensor Choose(const Tensor& q, const Tensor& k1, const Tensor& k2, const Tensor& queryOffsets, const Tensor& keyOffsets,
               const Tensor& offsets1, const Tensor& offsets2, c10::SymInt longest, c10::SymInt topk, double scale,
-              bool causal, int64_t localBlocks, int64_t initBlocks, int64_t stride) {
+              int64_t denseLength, int64_t localBlocks, int64_t initBlocks, int64_t stride) {
     constexpr int64_t kScoresAtOnce = 16 << 20, kMostTokens = 1536;
-    WindowScores windows(kLayer, {q, k1, k1, {}, {scale}, queryOffsets, offsets1},
-                         {q, k2, k2, {}, {scale}, queryOffsets, offsets2}, causal ? stride : 0);
+    const Lengths sparse{keyOffsets, denseLength};
+    WindowScores windows(kLayer, {q, k1, k1, {}, {scale}, queryOffsets, offsets1, {}, sparse},
+                         {q, k2, k2, {}, {scale}, queryOffsets, offsets2, {}, sparse}, stride);
     const Tensor chosen = ChosenFor(kLayer, q, k1.sym_size(1), q.sym_size(0), topk);
     if (q.is_meta()) return chosen;
-    const int64_t keys = longest.expect_int(), heads = k1.size(1), tokens = q.size(0);
+    const int64_t heads = k1.size(1), tokens = q.size(0);
     const Selection selection{kLayer,
                               tokens,
                               queryOffsets,
@@ -235,17 +256,19 @@ Tensor Choose(const Tensor& q, const Tensor& k1, const Tensor& k2, const Tensor&
                               {},
                               keyOffsets,
                               0,
-                              CeilDivide(keys, kSparseBlock),
+                              CeilDivide((k1.size(0) + 1) * stride, kSparseBlock),
                               kSparseBlock,
-                              Pooling{localBlocks, initBlocks, stride}};
+                              Pooling{localBlocks, initBlocks, stride},
+                              denseLength};
     selection.Check();
-    CheckLongest(kLayer, "cu_seqlens_k", keyOffsets, keys);
     windows.FindDenominators();
     // Rows start on whole sectors of the cache.
-    const int64_t width = (std::min(keys / stride, k1.size(0)) / kRepeatFloats + 1) * kRepeatFloats;
-    const int64_t atOnce = std::clamp<int64_t>(kScoresAtOnce / (heads * width), 1, kMostTokens);
+    const auto widthOf = [](int64_t count) { return (count / kRepeatFloats + 1) * kRepeatFloats; };
+    const int64_t used = widthOf(std::clamp<int64_t>(longest.expect_int() / stride, 0, k1.size(0)));
+    const int64_t atOnce = std::clamp<int64_t>(kScoresAtOnce / (heads * used), 1, kMostTokens);
     for (int64_t first = 0; first < tokens; first += atOnce) {
-        const Tensor scores = Output(q, {heads, std::min(atOnce, tokens - first), width}, q.scalar_type());
+        const Tensor scores =
+            Output(q, {heads, std::min(atOnce, tokens - first), widthOf(k1.size(0))}, q.scalar_type());
         windows.Score(scores, first);
         selection.Run(chosen, scores, first);
     }
@@ -269,7 +292,7 @@ TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
                    "block_size) -> Tensor");
     Define<Choose>(library, kLayer,
                    "infllm_choose(Tensor q, Tensor k1, Tensor k2, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor "
-                   "cu_seqlens_k1, Tensor cu_seqlens_k2, SymInt max_seqlen_k, SymInt topk, float scale, bool causal, "
+                   "cu_seqlens_k1, Tensor cu_seqlens_k2, SymInt max_seqlen_k, SymInt topk, float scale, int dense_len, "
                    "int local_blocks, int init_blocks, int stride) -> Tensor");
 }
 

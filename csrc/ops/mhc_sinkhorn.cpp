@@ -14,7 +14,7 @@ int64_t Slices(const Tensor& rows, int64_t streams, int64_t iterations) {
                       ": hc_mult must be from 1 to ", kMaxStreams, " and fit the ", rows.size(1), " mixes, got ",
                       streams);
     return std::clamp<int64_t>((rows.size(0) + kTokenLanes - 1) / kTokenLanes, 1,
-                               device::CoresOf(rows.device().index()).vector);
+                               device::CoresOfStream(rows.device().index()).vector);
 }
 
 std::tuple<Tensor, Tensor, Tensor> Forward(const Tensor& mixes, const Tensor& alpha, const Tensor& bias,

@@ -39,12 +39,22 @@ void Launch(DirectCall& call, MqaLogitsPlan& plan, const Tensor& q, const Tensor
     call.Launch(MINDSPEED_CATLASS(mqa_logits), plan, blocks);
 }
 
+void CheckRowsFit(const Tensor& starts, const Tensor& ends, int64_t keys, int64_t width) {
+    const std::vector<int64_t> first = EntriesOf(starts), last = EntriesOf(ends);
+    for (size_t i = 0; i < first.size(); ++i) {
+        const int64_t seen = std::clamp<int64_t>(last[i], 0, keys) - std::clamp<int64_t>(first[i], 0, keys);
+        TORCH_CHECK_VALUE(seen <= width, kContiguous, ": max_seqlen_k must cover the keys that each query sees, got ",
+                          width, " for ", seen);
+    }
+}
+
 Tensor Contiguous(const Tensor& q, const Tensor& kv, const Tensor& kvScales, const Tensor& weights,
                   const Tensor& starts, const Tensor& ends, c10::SymInt maxSeqlenK) {
     CheckHeads(kContiguous, q, maxSeqlenK);
     const bool compressed = maxSeqlenK > 0;
     const Tensor logits = Output(q, {q.sym_size(0), compressed ? maxSeqlenK : kv.sym_size(0)}, at::kFloat);
     if (q.is_meta() || logits.numel() == 0) return logits;
+    if (compressed) CheckRowsFit(starts, ends, kv.size(0), logits.size(1));
     DirectCall call(kContiguous, q);
     MqaLogitsPlan plan{};
     plan.keys = call.Reads("kv", Dense(kv));
@@ -59,14 +69,15 @@ Tensor Contiguous(const Tensor& q, const Tensor& kv, const Tensor& kvScales, con
     return logits;
 }
 
-// Only the pages of keys that have logits must exist.
 void CheckPages(const Tensor& lengths, const Tensor& table, int64_t pages, int64_t width) {
     const std::vector<int64_t> ends = EntriesOf(lengths), ids = EntriesOf(table);
     const int64_t room = table.size(1) * kMqaPageKeys;
     for (size_t i = 0; i < ends.size(); ++i) {
         TORCH_CHECK_VALUE(ends[i] >= 0 && ends[i] <= room, kPaged, ": context_lens must be 0 to the ", room,
                           " keys that block_table has room for, got ", ends[i]);
-        for (int64_t key = 0; key < std::min(ends[i], width); key += kMqaPageKeys) {
+        TORCH_CHECK_VALUE(ends[i] <= width, kPaged, ": max_context_len must cover each of context_lens, got ", width,
+                          " for ", ends[i]);
+        for (int64_t key = 0; key < ends[i]; key += kMqaPageKeys) {
             const int64_t id = ids[i / lengths.size(1) * table.size(1) + key / kMqaPageKeys];
             TORCH_CHECK_VALUE(id >= 0 && id < pages, kPaged, ": block_table must name blocks below ", pages, ", got ",
                               id);

@@ -36,7 +36,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> Gradients(const Tensor& dy, c
     const Tensor dbias = GradientOf(bias, x);
     if (x.is_meta()) return {dx, dresidual, dgate, dweight, dbias};
 
-    const int64_t slices = NormSlices(rstd.numel(), x.size(-1), device::CoresOf(x.device().index()).vector);
+    const int64_t slices = NormSlices(rstd.numel(), x.size(-1), device::CoresOfStream(x.device().index()).vector);
     const Tensor weightPartials = PartialsOf(weight, x, slices);
     const Tensor biasPartials = PartialsOf(bias, x, slices);
     MINDSPEED_LAUNCH(aclnnMindspeedNormGrad, Rows(dy), Rows(x), Flat(rstd), Rows(residual), Rows(gate), Dense(weight),

@@ -10,6 +10,25 @@ namespace mindspeed_ops::permute {
 constexpr const char* kPermute = "npu_moe_token_permute";
 constexpr const char* kUnpermute = "npu_moe_token_unpermute";
 
+// The rows of each pass of a radix sort, which permutes the ids themselves. Its launches end at once, and write
+// nothing, unless some chunk has `unbinned` ids.
+Tensor SortByDigits(const Tensor& given, const Tensor& chunksLike, const Tensor& unbinned) {
+    const int64_t slots = given.numel(), anyExperts = -1;
+    const Tensor rows = Output(given, {kDigits, slots, 1}, at::kInt), sources = Output(given, {slots, 1}, at::kInt);
+    const Tensor chunks = OutputLike(chunksLike), unused = OutputLike(unbinned);
+    const Tensor noCounts = Output(given, {}, at::kInt, false);
+    const OptionalTensor gate = unbinned, none;
+    Tensor ids = given.view({slots, 1});
+    for (int64_t digit = 0; digit < kDigits; ++digit) {
+        const Tensor sorted = OutputLike(ids);
+        MINDSPEED_LAUNCH(aclnnMindspeedSlotSort, ids, gate, chunks.size(0), anyExperts, digit, chunks, unused);
+        MINDSPEED_LAUNCH(aclnnMindspeedTokenPermute, ids.view(at::kFloat), chunks, gate, none, int64_t{1}, slots,
+                         anyExperts, sorted.view(at::kFloat), rows[digit], sources, noCounts);
+        ids = sorted;
+    }
+    return rows;
+}
+
 // With `givenExperts`, an id from that on has no expert, and the others are counted.
 std::tuple<Tensor, Tensor, Tensor, Tensor> Permute(const Tensor& tokens, const Tensor& indices, c10::SymInt keptRows,
                                                    std::optional<c10::SymInt> givenExperts) {
@@ -27,13 +46,19 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> Permute(const Tensor& tokens, const T
             TORCH_CHECK_VALUE(id < kNoExpert, kPermute, ": indices must be below ", kNoExpert, ", got ", id);
     }
     const int64_t experts = givenExperts ? counts.size(0) : -1;
-    const int64_t chunkCount =
-        CountChunks(rows.numel(), tokens.size(1), device::CoresOf(tokens.device().index()).vector);
+    const int64_t cores = device::CoresOfStream(tokens.device().index()).vector;
+    const int64_t chunkCount = CountChunks(rows.numel(), tokens.size(1), cores);
     const Tensor chunks =
         Output(tokens, {chunkCount, LayOutChunks(rows.numel(), chunkCount, experts).width}, at::kFloat);
-    MINDSPEED_LAUNCH(aclnnMindspeedSlotSort, Dense(indices), chunkCount, experts, chunks);
-    MINDSPEED_LAUNCH(aclnnMindspeedTokenPermute, Dense(tokens), chunks, indices.size(1), permuted.size(0), experts,
-                     permuted, rows, sources, counts);
+    const Tensor ids = Dense(indices), unbinned = Output(tokens, {chunkCount}, at::kFloat);
+    const OptionalTensor none;
+    MINDSPEED_LAUNCH(aclnnMindspeedSlotSort, ids, none, chunkCount, experts, int64_t{kWholeKey}, chunks, unbinned);
+    // Up to here a search of all the other chunks costs less than the passes, whose launches every call would pay for.
+    constexpr int64_t kMostSearchedPerCore = 3;
+    const bool isRadix = !givenExperts && chunkCount > kMostSearchedPerCore * cores;
+    MINDSPEED_LAUNCH(aclnnMindspeedTokenPermute, Dense(tokens), chunks, none,
+                     isRadix ? OptionalTensor(SortByDigits(ids, chunks, unbinned)) : none, indices.size(1),
+                     permuted.size(0), experts, permuted, rows, sources, counts);
     return {permuted, rows, sources, counts};
 }
 

@@ -74,7 +74,11 @@ def scoring_of(call: Call, q: Tensor, scale: Any, causal: bool, window: Any, sof
     if left < -1 or right < -1:
         raise ValueError(f"{op}: each side of window_size must be -1 or more, got {window}")
     scale = check.optional_number(op, "softmax_scale", scale)
-    return Scoring.of(q, scale, causal, (left, right), check.not_negative(op, "softcap", softcap))
+    # The scale is divided by it, in float32.
+    cap, least = check.not_negative(op, "softcap", softcap), 1e-30 * max(1.0, abs(scale or 1.0))
+    if cap != 0 and not least <= cap <= 1e30:
+        raise ValueError(f"{op}: softcap must be zero, or from {least:g} to 1e+30, got {softcap}")
+    return Scoring.of(q, scale, causal, (left, right), cap)
 
 
 def dropout_of(op: str, dropout_p: Any) -> float:

@@ -17,8 +17,10 @@ def at_least_zero(op: str, name: str, value: Any) -> int:
     return converted
 
 
-def choice_limit(topk: int) -> str | None:
-    return f"the kernels take up to {MAX_CHOSEN} blocks for a token" if topk > MAX_CHOSEN else None
+def choice_limit(topk: int, lists: int = 0) -> str | None:
+    if topk > MAX_CHOSEN:
+        return f"the kernels take up to {MAX_CHOSEN} blocks for a token"
+    return "the kernels take fewer than 2^31 chosen blocks in all" if topk * lists >= 2**31 else None
 
 
 def group_limit(call: Call) -> str | None:

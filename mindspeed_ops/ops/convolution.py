@@ -50,8 +50,10 @@ HINTS = ("backend", "cu_seqlens_cpu", "chunk_indices")
 
 def _labels_within(seq_idx: Tensor, cu_seqlens: Tensor) -> Tensor:
     """Labels that change wherever those of seq_idx do, and also at each of cu_seqlens."""
-    position = torch.arange(seq_idx.shape[1], dtype=cu_seqlens.dtype, device=seq_idx.device)
-    sequence = torch.searchsorted(cu_seqlens.contiguous(), position, right=True)
+    # A search, or a running sum of int64, would run on the chip's AI CPU.
+    tokens, ones = seq_idx.shape[1], torch.ones_like(cu_seqlens, dtype=torch.int32)
+    starts = ones.new_zeros(tokens + 1).index_add(0, cu_seqlens.clamp(0, tokens), ones)
+    sequence = starts[:tokens].cumsum(0, dtype=torch.int32)
     return torch.where(seq_idx < 0, -1, seq_idx.long() * (cu_seqlens.shape[0] + 1) + sequence)
 
 

@@ -16,7 +16,7 @@ from ..reference import decode as reference
 from ._widen import beside, of_one_type, widen
 from .decode import recurrent_sample
 from .delta_rule import rule_tensors
-from .gates import check_beta_flags, gate_parameters
+from .gates import check_beta_flags, check_gate_flag, gate_parameters
 
 _RULES = Tensors(rule_tensors(floats)).rules | {
     "g": floats("B,T,G*Hk,K"),
@@ -68,7 +68,8 @@ def fused_recurrent_kda(
     op = "fused_recurrent_kda"
     check.keywords(op, kwargs, _REFUSED, ("transpose_state_layout", "safe_gate", "cu_seqlens_cpu"))
     v_first = bool(state_v_first or kwargs.get("transpose_state_layout"))
-    A_log, dt_bias = gate_parameters(op, g, A_log, dt_bias) if use_gate_in_kernel else (None, None)
+    check_gate_flag(op, use_gate_in_kernel, A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound)
+    A_log, dt_bias = gate_parameters(op, g, A_log, dt_bias)
     call = Call(
         op,
         VALUES_FIRST if v_first else KEYS_FIRST,

@@ -44,7 +44,7 @@ def kept_tensors(gates: str, inverses: int) -> dict[str, Rule]:
 
 
 RULE = Tensors(
-    rule_tensors(factors, kernel_like="q") | kept_tensors("2", 64),
+    rule_tensors(factors, kernel_like="q") | kept_tensors("2", 128),
     kernels=("delta_rule_chunks", "delta_rule_chunks_backward", "delta_rule_forward", "delta_rule_backward"),
 )
 PRODUCTS = Tensors(

@@ -99,6 +99,12 @@ def beta_sigmoid(beta: Tensor, allow_neg_eigval: bool = False) -> Tensor:
     return fused_kda_gate(beta.unsqueeze(-2), lower_bound=2.0 if allow_neg_eigval else 1.0).squeeze(-2)
 
 
+def check_gate_flag(op: str, use_gate_in_kernel: bool, **parameters: object) -> None:
+    given = [name for name, value in parameters.items() if value is not None]
+    if given and not use_gate_in_kernel:
+        raise ValueError(f"{op}: {given[0]} belongs to the gate, so it needs use_gate_in_kernel=True")
+
+
 def check_beta_flags(op: str, use_beta_sigmoid_in_kernel: bool, allow_neg_eigval: bool) -> None:
     if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
         raise ValueError(f"{op}: allow_neg_eigval doubles the sigmoid, so it needs use_beta_sigmoid_in_kernel=True")

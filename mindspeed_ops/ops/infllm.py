@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -36,6 +37,10 @@ CHOOSE = Tensors(
     },
     kernels=["infllm_choose"],
 )
+
+
+def _lists_limit(topk_idx: Tensor | None) -> str | None:
+    return None if topk_idx is None else choice_limit(topk_idx.shape[-1], math.prod(topk_idx.shape[:-1]))
 
 
 def _packed_sample(s: Samples) -> dict[str, Any]:
@@ -101,7 +106,7 @@ def infllmv2_attn_varlen_func(
     scoring = shared.scoring_of(call, q, softmax_scale, causal, window_size, softcap)
     dropout_p = shared.dropout_of(op, dropout_p)
     tensors, kernels = (q, k, v, cu_seqlens_q, cu_seqlens_k), torch.ops.mindspeed_ops
-    limit = shared.limit_of(call, q, scoring, alibi_slopes, dropout_p) or choice_limit(call.sizes.get("K", 0))
+    limit = shared.limit_of(call, q, scoring, alibi_slopes, dropout_p) or _lists_limit(topk_idx)
     if not call.has_kernel(limit):
         options = (scoring, None, alibi_slopes, dropout_p, topk_idx)
         out, lse = dense_reference.attend_packed(op, *tensors, block_table, *options)
@@ -166,7 +171,7 @@ def infllmv2_attn_with_kvcache(
     scoring = shared.scoring_of(call, q, softmax_scale, causal, window_size, softcap)
     caches, new, tables = (k_cache, v_cache), (k, v), (rotary_cos, rotary_sin)
     places, kernels = (lengths, cache_batch_idx, cache_leftpad, block_table), torch.ops.mindspeed_ops
-    if call.has_kernel(shared.limit_of(call, q, scoring, alibi_slopes) or choice_limit(call.sizes.get("K", 0))):
+    if call.has_kernel(shared.limit_of(call, q, scoring, alibi_slopes) or _lists_limit(topk_idx)):
         q, added = shared.append(
             kernels.infllm_cache_append, q, caches, new, tables, places, scoring, rotary_interleaved
         )
@@ -208,8 +213,8 @@ def infllmv2_attention(
 ) -> Tensor:
     """A whole layer of causal InfLLM-V2 attention on packed sequences. Pass the model's `**sparse_config`.
 
-    Each token attends to `topk + window_size // 64` blocks, or to all if `max_seqlen_k` is short of `dense_len`. The
-    choice has no gradient, and holds the scores of only a few tokens at once.
+    Each token attends to `topk + window_size // 64` blocks, or to all if its sequence has fewer than `dense_len` keys.
+    The choice has no gradient, and holds the scores of only a few tokens at once. The maximal lengths change no result.
     """
     op, offsets = "infllmv2_attention", (cu_seqlens_q, cu_seqlens_k)
     call = Call(op, PACKED, q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
@@ -227,9 +232,13 @@ def infllmv2_attention(
         )
     window, init_blocks = at_least_zero(op, "window_size", window_size), at_least_zero(op, "init_blocks", init_blocks)
     topk, dense_len = check.count(op, "topk", topk), check.integer(op, "dense_len", dense_len)
-    local_blocks, is_sparse = window // SPARSE_BLOCK, keys >= dense_len
-    width = min(topk + local_blocks, (keys + SPARSE_BLOCK - 1) // SPARSE_BLOCK)
-    if not call.has_kernel((group_limit(call) or choice_limit(width)) if is_sparse else None):
+    if topk <= init_blocks:
+        raise ValueError(
+            f"{op}: topk must exceed init_blocks, or a token would lose its own block, got {topk} and {init_blocks}"
+        )
+    local_blocks, is_sparse = window // SPARSE_BLOCK, k.shape[0] >= dense_len
+    width = min(topk + local_blocks, (k.shape[0] + SPARSE_BLOCK - 1) // SPARSE_BLOCK)
+    if not call.has_kernel((group_limit(call) or choice_limit(width, k.shape[1] * q.shape[0])) if is_sparse else None):
         config: dict[str, Any] = {"kernel_size": size, "kernel_stride": stride, "init_blocks": init_blocks}
         config |= {"window_size": window, "topk": topk, "dense_len": dense_len}
         return reference.infllmv2_attention(q, k, v, *offsets, queries, keys, scoring.scale, **config)
@@ -240,7 +249,7 @@ def infllmv2_attention(
     k1, offsets1 = kernels.compress_k.kernel(k.detach(), cu_seqlens_k, size, stride)
     coarse = reference.COARSENESS * stride
     k2, offsets2 = kernels.compress_k.kernel(k.detach(), cu_seqlens_k, 2 * coarse, coarse)
-    options = (keys, width, scoring.scale, queries != 1, local_blocks, init_blocks, stride)
+    options = (keys, width, scoring.scale, dense_len, local_blocks, init_blocks, stride)
     chosen = kernels.infllm_choose(q.detach(), k1, k2, *offsets, offsets1, offsets2, *options)
-    out: Tensor = kernels.infllm_forward(q, k, v, *offsets, chosen, *scoring)[0]
+    out: Tensor = kernels.infllm_forward(q, k, v, *offsets, chosen, *scoring, dense_len)[0]
     return out

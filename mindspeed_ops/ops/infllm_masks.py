@@ -10,7 +10,12 @@ from .. import _checks as check
 from .._tensors import INDEX_TYPES, type_names
 from ._infllm import at_least_zero
 
-WORD = 64
+WORD, BYTE = 64, 8
+
+
+def _bit_values(device: torch.device) -> Tensor:
+    """A word is taken byte by byte, since an NPU shifts integers on its slow AI CPU, and by no broadcast tensor."""
+    return torch.tensor([1 << bit for bit in range(BYTE)], dtype=torch.uint8, device=device)
 
 
 def _expect(op: str, name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> None:
@@ -25,8 +30,10 @@ def blockmask_to_uint64(blockmask: Tensor) -> tuple[Tensor, int]:
     """Packs the last dimension of a bool tensor, and also returns its size."""
     _expect("blockmask_to_uint64", "blockmask", blockmask, (torch.bool,))
     size = blockmask.shape[-1]
-    bits = F.pad(blockmask, (0, -size % WORD)).unflatten(-1, ((size + WORD - 1) // WORD, WORD))
-    return (bits.long() << torch.arange(WORD, device=bits.device)).sum(-1), size
+    words = (size + WORD - 1) // WORD
+    bits = F.pad(blockmask.half(), (0, -size % WORD)).unflatten(-1, (words * WORD // BYTE, BYTE))
+    packed = (bits * _bit_values(bits.device)).sum(-1).to(torch.uint8)
+    return packed.flatten().view(torch.int64).view(*blockmask.shape[:-1], words), size
 
 
 def uint64_to_bool(uint64_array: Tensor, last_dim_size: int) -> Tensor:
@@ -34,8 +41,8 @@ def uint64_to_bool(uint64_array: Tensor, last_dim_size: int) -> Tensor:
     _expect(op, "uint64_array", uint64_array, (torch.int64,))
     if at_least_zero(op, "last_dim_size", last_dim_size) > (bits := WORD * uint64_array.shape[-1]):
         raise ValueError(f"{op}: last_dim_size must be at most the {bits} bits of a row, got {last_dim_size}")
-    shifted = uint64_array[..., None] >> torch.arange(WORD, device=uint64_array.device)
-    return (shifted.flatten(-2)[..., :last_dim_size] & 1).bool()
+    packed = uint64_array.contiguous().flatten().view(torch.uint8).view(*uint64_array.shape[:-1], bits // BYTE, 1)
+    return (packed & _bit_values(packed.device)).flatten(-2)[..., :last_dim_size] != 0
 
 
 def topk_to_uint64(

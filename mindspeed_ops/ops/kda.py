@@ -18,7 +18,7 @@ from . import gates
 from ._widen import widen
 from .delta_rule import kept_tensors, rule_sample, rule_tensors
 
-_RULES = Tensors(rule_tensors(factors, kernel_like="q") | kept_tensors("K+1", 128)).rules | {
+_RULES = Tensors(rule_tensors(factors, kernel_like="q") | kept_tensors("K+1", 192)).rules | {
     "g": floats("B,T,G*Hk,K"),
     "A_log": floats("G*Hk"),
     "dt_bias": floats("G*Hk,K"),
@@ -84,6 +84,7 @@ def chunk_kda(
     op = "chunk_kda"
     check.keywords(op, kwargs | {"cp_context": cp_context}, {"cp_context": None, "head_first": False}, ())
     v_first = state_v_first or transpose_state_layout
+    gates.check_gate_flag(op, use_gate_in_kernel, A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound)
     A_log, dt_bias = gates.gate_parameters(op, g, A_log, dt_bias)
     tensors = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "cu_seqlens": cu_seqlens, "initial_state": initial_state}
     call = Call(op, VALUES_FIRST if v_first else KEYS_FIRST, **tensors, A_log=A_log, dt_bias=dt_bias)

@@ -52,7 +52,7 @@ def _contiguous_sample(s: Samples) -> dict[str, Any]:
         "weights": s.floats(3, 5, grad=False),
         "cu_seq_len_k_start": s.indices(0, 3, 100),
         "cu_seq_len_k_end": s.indices(200, 300, 290),
-        "max_seqlen_k": 190,
+        "max_seqlen_k": 298,
     }
 
 
@@ -95,7 +95,7 @@ def _paged_sample(s: Samples) -> dict[str, Any]:
         "context_lens": s.indices(151, 192),
         "block_table": s.indices([4, 0, 2], [1, 4, 3]),
         "schedule_meta": None,
-        "max_context_len": 150,
+        "max_context_len": 200,
     }
 
 

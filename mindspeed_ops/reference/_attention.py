@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ._ids import blocks_at, entries, refuse
 from ._opaque import opaque
@@ -38,6 +40,13 @@ def _empty_results(q: Tensor, v: Tensor, **_: object) -> tuple[Tensor, Tensor]:
     return q.new_empty(*q.shape[:2], v.shape[-1]), wide(q.new_empty(q.shape[1], q.shape[0]))
 
 
+def _recomputed(function: Any) -> Any:
+    """The backward then keeps no scores. torch.func has no such means."""
+    if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        return function
+    return functools.partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
+
+
 @opaque(_empty_results)
 def _attention(
     q: Tensor,
@@ -51,6 +60,7 @@ def _attention(
     chosen: Tensor | None,
     seed: Tensor | None,
     dropout_p: float,
+    dense_len: int,
     scale: float,
     left: int,
     right: int,
@@ -58,11 +68,11 @@ def _attention(
 ) -> tuple[Tensor, Tensor]:
     heads, group = q.shape[1], q.shape[1] // k.shape[2]
     sink = wide(q.new_full((heads,), -torch.inf)) if sinks is None else sinks.to(wide(q[:0]).dtype)
-    # The backward runs this again, and must drop the same weights.
-    generator = None if seed is None else torch.Generator(q.device).manual_seed(int(seed))
-    outs, lses, offsets = [], [], entries(query_offsets)
+    bands, offsets = [], entries(query_offsets)
 
-    def attend_to(first: int, queries: Tensor, keys: Tensor, values: Tensor, lag: int, slope: Tensor | None) -> None:
+    def attend_to(
+        first: int, queries: Tensor, keys: Tensor, values: Tensor, lag: int, slope: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         scores = scale * torch.einsum("ingd,jnd->ngij", wide(queries).unflatten(1, (-1, group)), keys).flatten(0, 1)
         if softcap > 0:
             scores = softcap * torch.tanh(scores / softcap)
@@ -71,7 +81,7 @@ def _attention(
         if slope is not None:
             scores = scores - slope[:, None, None] * ahead.abs()
         seen = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
-        if chosen is not None:
+        if chosen is not None and keys.shape[0] >= dense_len:
             blocks = torch.arange(-(-keys.shape[0] // SPARSE_BLOCK), device=q.device)
             listed = (chosen[:, first : first + queries.shape[0], :, None] == blocks).any(2)
             seen = seen & listed[..., key_at // SPARSE_BLOCK].repeat_interleave(group, 0)
@@ -79,11 +89,13 @@ def _attention(
         is_empty = (logits == -torch.inf).all(2, keepdim=True)
         logits = logits.masked_fill(is_empty, 0)
         weights = logits.softmax(2).masked_fill(is_empty, 0)[..., :-1]
-        if generator is not None:
+        if seed is not None:
+            # The backward runs this again, and must drop the same weights.
+            generator = torch.Generator(q.device).manual_seed(int(seed) + first)
             kept = torch.rand(weights.shape, generator=generator, device=q.device) >= dropout_p
             weights = weights * kept / (1 - dropout_p)
-        outs.append(torch.einsum("ngij,jnd->ingd", weights.unflatten(0, (-1, group)), values).flatten(1, 2))
-        lses.append(logits.detach().logsumexp(2).masked_fill(is_empty[..., 0], torch.inf))
+        out = torch.einsum("ngij,jnd->ingd", weights.unflatten(0, (-1, group)), values).flatten(1, 2)
+        return out, logits.detach().logsumexp(2).masked_fill(is_empty[..., 0], torch.inf)
 
     for index, (begin, end) in enumerate(map(entries, key_ranges)):
         page = max(k.shape[1], 1)
@@ -95,11 +107,14 @@ def _attention(
         start, stop = offsets[index : index + 2]
         for first in range(start, stop, QUERIES_AT_ONCE):
             queries = q[first : min(first + QUERIES_AT_ONCE, stop)]
-            attend_to(
-                first, queries, keys, values, keys.shape[0] - stop + first, None if slopes is None else slopes[index]
-            )
+            run = _recomputed(attend_to) if keys.shape[0] > QUERIES_AT_ONCE else attend_to
+            slope = None if slopes is None else slopes[index]
+            bands.append(run(first, queries, keys, values, keys.shape[0] - stop + first, slope))
     # The tokens past the last offset see nothing.
-    attend_to(offsets[-1], q[offsets[-1] :], wide(k[:0].flatten(0, 1)), wide(v[:0].flatten(0, 1)), 0, None)
+    bands.append(
+        attend_to(offsets[-1], q[offsets[-1] :], wide(k[:0].flatten(0, 1)), wide(v[:0].flatten(0, 1)), 0, None)
+    )
+    outs, lses = zip(*bands, strict=True)
     return torch.cat(outs).to(q.dtype), torch.cat(lses, 1)
 
 
@@ -115,12 +130,16 @@ def attend(
     slopes: Tensor | None = None,
     dropout_p: float = 0.0,
     chosen: Tensor | None = None,
+    dense_len: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Returns out, and lse as `[Hq, T]`, for q of `[T, Hq, D]`.
 
     k and v are `[pages, tokens, Hk, D]`. Sequence n has the keys `key_ranges[n]` of the pages `pages[n]`, end to end.
+    One of `dense_len` keys or more sees only its `chosen` blocks.
     """
     seed = torch.randint(2**62, ()) if dropout_p > 0 else None
     slopes = None if slopes is None else slopes.expand(key_ranges.shape[0], -1)
-    out, lse = _attention(q, k, v, query_offsets, key_ranges, pages, sinks, slopes, chosen, seed, dropout_p, *scoring)
+    out, lse = _attention(
+        q, k, v, query_offsets, key_ranges, pages, sinks, slopes, chosen, seed, dropout_p, dense_len, *scoring
+    )
     return out, lse.detach()

@@ -73,6 +73,7 @@ def attend_packed(
     slopes: Tensor | None,
     dropout_p: float,
     chosen: Tensor | None = None,
+    dense_len: int = 0,
 ) -> tuple[Tensor, Tensor]:
     check_offsets(op, "cu_seqlens_q", cu_seqlens_q, q.shape[0])
     check_offsets(op, "cu_seqlens_k", cu_seqlens_k, k.shape[0] if pages is None else None)
@@ -82,7 +83,7 @@ def attend_packed(
     else:
         ranges = ranges - ranges[:, :1]
         _check_pages(op, pages, ranges[:, 1], k, "cu_seqlens_k")
-    return attend(q, k, v, cu_seqlens_q, ranges, pages, scoring, sinks, slopes, dropout_p, chosen)
+    return attend(q, k, v, cu_seqlens_q, ranges, pages, scoring, sinks, slopes, dropout_p, chosen, dense_len)
 
 
 def flash_attn_varlen_func(

@@ -20,8 +20,13 @@ def _spans(offsets: Tensor) -> list[slice]:
     return [slice(*pair) for pair in itertools.pairwise(entries(offsets))]
 
 
-def _check_longest(op: str, offsets: Tensor, most: int) -> None:
-    refuse(offsets.diff() > most, offsets.diff(), f"{op}: max_seqlen_k must cover each sequence of cu_seqlens_k")
+def _check_longest(op: str, bound: str, offsets: Tensor, most: int) -> None:
+    refuse(offsets.diff() > most, offsets.diff(), f"{op}: {bound} must cover each sequence of cu_seqlens_k")
+
+
+def _check_blocks(op: str, bound: str, offsets: Tensor, cache_lens: Tensor, tokens: int) -> None:
+    ends = offsets.diff() + cache_lens
+    refuse((offsets.diff() > 0) & (ends > tokens), ends, f"{op}: {bound} must cover each sequence with its cache")
 
 
 def _check_queries(op: str, offsets: Tensor, tokens: int, cache_lens: Tensor) -> None:
@@ -44,21 +49,24 @@ def compress_k(k: Tensor, cu_seqlens: Tensor, kernel_size: int = 32, kernel_stri
     return _compressed(k, cu_seqlens, kernel_size, kernel_stride)
 
 
-def _logits(q: Tensor, keys: Tensor, tokens: slice, scale: float, stride: int) -> Tensor:
+def _logits(q: Tensor, keys: Tensor, tokens: slice, scale: float, stride: int, cached: int) -> Tensor:
     """`[Hk, G, tokens, windows]`, for some of a sequence's queries. With a stride of zero, nothing is masked."""
     logits = scale * torch.einsum("ingd,jnd->ngij", wide(q[tokens]).unflatten(1, (keys.shape[1], -1)), wide(keys))
     if stride == 0:
         return logits
-    count, index = keys.shape[0], torch.arange(q.shape[0], device=q.device)[tokens, None]
-    seen = (index + 1) // stride - 1 + count - max(q.shape[0] - stride + 1, 0) // stride
+    count, index = keys.shape[0], cached + torch.arange(q.shape[0], device=q.device)[tokens, None]
+    seen = (index + 1) // stride - 1 + count - max(cached + q.shape[0] - stride + 1, 0) // stride
     return logits.masked_fill(torch.arange(count, device=q.device) >= seen, -torch.inf)
 
 
-def _group_scores(q: Tensor, fine: Tensor, coarse: Tensor, tokens: slice, scale: float, stride: int) -> Tensor:
+def _group_scores(
+    q: Tensor, fine: Tensor, coarse: Tensor, tokens: slice, scale: float, stride: int, cached: int = 0
+) -> Tensor:
+    """The queries see what they would in a prefill with `cached` more in front."""
     coarse_stride = stride if fine.shape[0] == coarse.shape[0] else COARSENESS * stride
-    lse = _logits(q, coarse, tokens, scale, coarse_stride).logsumexp(3, keepdim=True)
-    weights = (_logits(q, fine, tokens, scale, stride) - lse.masked_fill(lse == -torch.inf, torch.inf)).exp()
-    return weights.sum(1).to(q.dtype)
+    lse = _logits(q, coarse, tokens, scale, coarse_stride, cached).logsumexp(3, keepdim=True)
+    weights = (_logits(q, fine, tokens, scale, stride, cached) - lse.masked_fill(lse == -torch.inf, torch.inf)).exp()
+    return weights.sum(1).clamp(max=torch.finfo(q.dtype).max).to(q.dtype)
 
 
 def _bands(tokens: int) -> list[slice]:
@@ -107,7 +115,7 @@ def infllmv2_attn_stage1(
     op, offsets = "infllmv2_attn_stage1", (cu_seqlens_q, cu_seqlens_k, cu_seqlens_v)
     for name, tensor, ends in zip("qkv", (q, k, v), offsets, strict=True):
         check_offsets(op, f"cu_seqlens_{name}", ends, tensor.shape[0])
-    _check_longest(op, cu_seqlens_k, max_seqlen_k)
+    _check_longest(op, "max_seqlen_k", cu_seqlens_k, max_seqlen_k)
     scale = q.shape[2] ** -0.5 if softmax_scale is None else softmax_scale
     return _window_scores(q, k, v, *offsets, max_seqlen_k, scale, STRIDE if causal else 0)
 
@@ -165,6 +173,8 @@ def max_pooling_1d_varlen(
     op, blocks = "max_pooling_1d_varlen", pooled_width(cache_lens, max_seqlen_q, max_context_len, block_size)
     _check_queries(op, cu_seqlens_q, input.shape[1], cache_lens)
     check_offsets(op, "cu_seqlens_k", cu_seqlens_k, None)
+    _check_longest(op, "the width of input", cu_seqlens_k, input.shape[2])
+    _check_blocks(op, "max_seqlen_q or max_context_len", cu_seqlens_q, cache_lens, blocks * block_size)
     return _pooled(input, cu_seqlens_q, cu_seqlens_k, cache_lens, blocks, local_blocks, init_blocks, block_size, stride)
 
 
@@ -195,7 +205,9 @@ def _selected(scores: Tensor, offsets: Tensor, cache_lens: Tensor, topk: int, bl
 def infllmv2_select_blocks(
     block_score: Tensor, cu_seqlens_q: Tensor, cache_lens: Tensor, topk: int, block_size: int = 64
 ) -> Tensor:
-    _check_queries("infllmv2_select_blocks", cu_seqlens_q, block_score.shape[1], cache_lens)
+    op = "infllmv2_select_blocks"
+    _check_queries(op, cu_seqlens_q, block_score.shape[1], cache_lens)
+    _check_blocks(op, "block_score", cu_seqlens_q, cache_lens, block_score.shape[2] * block_size)
     return _selected(block_score.detach(), cu_seqlens_q, cache_lens, min(topk, block_score.shape[2]), block_size)
 
 
@@ -277,10 +289,9 @@ def _chosen(
     k: Tensor,
     offsets: Tensor,
     key_offsets: Tensor,
-    blocks: int,
     topk: int,
     scale: float,
-    causal: bool,
+    dense_len: int,
     local_blocks: int,
     init_blocks: int,
     stride: int,
@@ -288,10 +299,10 @@ def _chosen(
     (k1, offsets1), (k2, offsets2) = (_compressed(k, key_offsets, 2 * s, s) for s in (stride, COARSENESS * stride))
     chosen = q.new_full([k.shape[1], q.shape[0], topk], -1, dtype=torch.int32)
     for rows, keys, fine, coarse in zip(*map(_spans, (offsets, key_offsets, offsets1, offsets2)), strict=True):
-        tokens = rows.stop - rows.start
-        for band in _bands(tokens):
-            scores = _group_scores(q[rows], k1[fine], k2[coarse], band, scale, stride if causal else 0)
-            own = _own_blocks(band, keys.stop - keys.start - tokens, SPARSE_BLOCK, q)
+        tokens, length = rows.stop - rows.start, keys.stop - keys.start
+        for band in _bands(tokens if length >= dense_len else 0):
+            scores = _group_scores(q[rows], k1[fine], k2[coarse], band, scale, stride, length - tokens)
+            own, blocks = _own_blocks(band, length - tokens, SPARSE_BLOCK, q), max(-(-length // SPARSE_BLOCK), topk)
             pooled = _pool(scores, own, blocks, local_blocks, init_blocks, SPARSE_BLOCK // stride)
             chosen[:, rows][:, band] = _best(pooled, own, topk)
     return chosen
@@ -320,11 +331,10 @@ def infllmv2_attention(
     chosen = None
     check_offsets(op, "cu_seqlens_q", cu_seqlens_q, q.shape[0])
     check_offsets(op, "cu_seqlens_k", cu_seqlens_k, k.shape[0])
-    if max_seqlen_k >= dense_len:
-        _check_longest(op, cu_seqlens_k, max_seqlen_k)
-        blocks, local_blocks = (max_seqlen_k + block_size - 1) // block_size, window_size // block_size
-        options = (scoring.scale, max_seqlen_q != 1, local_blocks, init_blocks, kernel_stride)
-        chosen = _chosen(
-            q.detach(), k.detach(), cu_seqlens_q, cu_seqlens_k, blocks, min(topk + local_blocks, blocks), *options
-        )
-    return attend_packed(op, q, k, v, cu_seqlens_q, cu_seqlens_k, None, scoring, None, None, 0.0, chosen)[0]
+    if topk <= init_blocks:
+        raise ValueError(f"{op}: topk must exceed init_blocks, got {topk} and {init_blocks}")
+    if k.shape[0] >= dense_len:
+        blocks, local_blocks = (k.shape[0] + block_size - 1) // block_size, window_size // block_size
+        options = (min(topk + local_blocks, blocks), scoring.scale, dense_len, local_blocks, init_blocks, kernel_stride)
+        chosen = _chosen(q.detach(), k.detach(), cu_seqlens_q, cu_seqlens_k, *options)
+    return attend_packed(op, q, k, v, cu_seqlens_q, cu_seqlens_k, None, scoring, None, None, 0.0, chosen, dense_len)[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ._ids import readable
+from ._ids import readable, refuse
 from ._precision import no_autocast, wide
 from .fp8_cast import decode, extend
 
@@ -35,6 +35,8 @@ def fp8_mqa_logits(
     starts, ends = cu_seq_len_k_start[:, None].clamp(0, count), cu_seq_len_k_end[:, None].clamp(0, count)
     keys = torch.arange(max_seqlen_k or count, device=q.device)
     if max_seqlen_k:
+        expectation = f"fp8_mqa_logits: max_seqlen_k must cover the keys that each query sees, and is {max_seqlen_k}"
+        refuse(ends - starts > max_seqlen_k, ends - starts, expectation)
         keys = keys + starts
         logits = extend(logits, 1, max_seqlen_k).gather(1, keys)
     return logits.masked_fill((keys < starts) | (keys >= ends), -torch.inf)
@@ -48,7 +50,9 @@ def _check_pages(lengths: Tensor, block_table: Tensor, pages: int, width: int) -
                 raise ValueError(
                     f"{op}: context_lens must be 0 to the {room} keys that block_table has room for, got {end}"
                 )
-            if wrong := [page for page in ids[: -(-min(end, width) // PAGE)] if not 0 <= page < pages]:
+            if end > width:
+                raise ValueError(f"{op}: max_context_len must cover each of context_lens, got {width} for {end}")
+            if wrong := [page for page in ids[: -(-end // PAGE)] if not 0 <= page < pages]:
                 raise ValueError(f"{op}: block_table must name blocks below {pages}, got {wrong[0]}")
 
 

@@ -33,6 +33,7 @@ def _gates(
     allow_neg_eigval: bool,
 ) -> tuple[Tensor, Tensor]:
     gates.check_beta_flags(op, use_sigmoid, allow_neg_eigval)
+    gates.check_gate_flag(op, use_gate, A_log=A_log, dt_bias=dt_bias)
     if use_gate:
         if A_log is None:
             raise ValueError(f"{op}: use_gate_in_kernel needs A_log, got None")

@@ -69,6 +69,8 @@ class ShortConvolution(nn.Conv1d):
         **kwargs: Any,
     ) -> Results:
         """With one token for each sequence and gradients off, cache `[N, D, W]` changes in place."""
+        # transformers' OLMo sends this, and its cache says the same.
+        kwargs.pop("use_precomputed", None)
         check.rank("ShortConvolution", "x", x, ["B,T,D"])
         if mask is not None and cu_seqlens is not None:
             raise ValueError("ShortConvolution: mask marks padding, which packed sequences lack; got cu_seqlens too")

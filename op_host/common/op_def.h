@@ -31,6 +31,8 @@ private:
         std::vector<ge::DataType> types;
         for (const Types& combination : combinations_) types.push_back(combination.*role);
         tensor.ParamType(option).DataType(types).Format(std::vector<ge::Format>(types.size(), ge::FORMAT_ND));
+        // The types come with the tiling data, so the first combination's binary serves them all.
+        tensor.DataTypeForBinQuery(std::vector<ge::DataType>(types.size(), types.front()));
     }
 
     std::vector<Types> combinations_;

@@ -10,6 +10,7 @@ namespace mindspeed_ops {
 // A task owns whole tokens. Its scores are cut into bands of whole tokens too, which the two cores take in turn.
 class GroupScores {
     static constexpr uint32_t kBandFloats = 8192;
+    static constexpr float kLargestHalf = 65504.0f, kLargestBFloat16 = 3.3895313892515355e38f;
 
 public:
     static constexpr bool kOnCube = false;
@@ -51,7 +52,10 @@ public:
     // Clears the columns that none of the task's tokens sees.
     __aicore__ __inline__ void Collect(const Step& step) {
         if (!step.last || step.split != 0) return;
-        const int64_t group = plan_.shape.group, width = plan_.windows.width, seen = source_.Stream(step).end;
+        const int64_t group = plan_.shape.group, seen = source_.Stream(step).end;
+        // The layer's pooling reads no further than a sequence's own windows.
+        const int64_t width =
+            Least(plan_.windows.width, plan_.windows.keyOffsets.bytes != 0 ? step.sequence.keys.Size() : kUnbounded);
         const Range tokens = HalfOf({step.owned.begin / group, step.owned.end / group});
         for (int64_t token = tokens.begin; token < tokens.end; ++token) {
             for (int64_t col = seen; col < width; col += RowIo::kOutFloats)
@@ -79,6 +83,8 @@ private:
             const Floats heads = scores[first * band.pitch];
             for (uint32_t left = group; left > 1; left -= left / 2)
                 AscendC::Add(heads, heads, heads[(left - left / 2) * band.pitch], left / 2 * band.pitch);
+            // The blocks that a token must have get +inf later on, and no score may tie with that.
+            AscendC::Mins(heads, heads, plan_.out.type == kFloat16 ? kLargestHalf : kLargestBFloat16, band.cols);
             Write(step, (row + first) / group, window, heads, band.cols);
         }
         io_.in.FreeTensor(scores);

@@ -39,13 +39,14 @@ private:
     // The token's block, or -1 if it comes before every key.
     __aicore__ __inline__ int64_t OwnBlock(const Sequence& sequence, int64_t token) const {
         if (sequence.isPadding) return -1;
-        const IdList lengths = ListOf(plan_.cacheLengths), offsets = ListOf(plan_.keyOffsets);
+        const IdList lengths = ListOf(plan_.cacheLengths);
         int64_t cached = plan_.cacheLength;
         if (lengths.Present()) {
             cached = Clamp(lengths.At(sequence.index), 0, kUnbounded);
-        } else if (offsets.Present()) {
-            cached = Clamp(offsets.At(sequence.index + 1), 0, kUnbounded) -
-                     Clamp(offsets.At(sequence.index), 0, kUnbounded) - sequence.queries.Size();
+        } else if (plan_.keyOffsets.bytes != 0) {
+            const int64_t keys = LengthOf(plan_.keyOffsets, sequence);
+            if (keys < plan_.leastKeys) return -1;
+            cached = keys - sequence.queries.Size();
         }
         return cached + token < 0 ? -1 : (cached + token) / plan_.blockSize;
     }

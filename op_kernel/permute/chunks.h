@@ -33,6 +33,18 @@ struct Chunks {
     }
 };
 
+// `unbinned` has a float for each chunk: how many of its ids lie past the bins. Without any, no digit is sorted.
+__aicore__ __inline__ bool AnyUnbinned(TileIo& io, GM_ADDR unbinned, int64_t chunks) {
+    bool any = false;
+    for (int64_t first = 0; first < chunks && !any; first += TileIo::kElements) {
+        const uint32_t count = Least<int64_t>(chunks - first, TileIo::kElements);
+        const Floats counts = io.Borrow({unbinned, 0, kFloat32}, RowPart(0, first, count));
+        for (uint32_t chunk = 0; chunk < count && !any; ++chunk) any = counts.GetValue(chunk) != 0;
+        io.Return();
+    }
+    return any;
+}
+
 // counts[i] = how many of the sorted keys lie below bounds[i], by a binary search in every lane. All are whole
 // numbers, and the last key lies below no bound.
 __aicore__ __inline__ void CountBelow(const Floats& counts, const Floats& bounds, int32_t count, const Floats& sorted,

@@ -15,6 +15,10 @@ constexpr int64_t kDefaultBinnedExperts = 1024;
 constexpr int64_t kMaxCountedExperts = 2048;
 // After the experts' bins come one for the ids past them, one for kNoExpert, and the end of that.
 constexpr uint32_t kExtraBins = 3;
+// With many chunks, ids past the bins are sorted by these digits, the lowest first.
+constexpr int32_t kDigitBits = 10;
+constexpr int32_t kDigits = 3;
+constexpr int32_t kWholeKey = -1;
 // Tokens pass through two buffers of this size.
 constexpr uint32_t kTokenTileBytes = 16 * 1024;
 
@@ -44,6 +48,7 @@ struct SlotSortTiling {
     uint32_t idBytes;
     // An id from this on has no expert.
     float idEnd;
+    int32_t digit;
 };
 
 struct PermuteTiling {
@@ -54,6 +59,8 @@ struct PermuteTiling {
     TileShape tile;
     FloatType type;
     uint32_t countedExperts;
+    bool isDigitPass;
+    bool hasDigitRows;
 };
 
 struct UnpermuteTiling {

@@ -57,7 +57,7 @@ ACL_API const char* aclrtGetSocName() {
 
 // Cube cores, vector cores, or bytes of L2.
 ACL_API Status aclGetDeviceCapability(uint32_t, int32_t what, int64_t* value) {
-    *value = what == 0 ? 24 : what == 1 ? 48 : int64_t{192} << 20;
+    *value = what == 0 ? kCubeCores : what == 1 ? 2 * kCubeCores : int64_t{192} << 20;
     return kOk;
 }
 

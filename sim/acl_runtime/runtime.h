@@ -18,6 +18,7 @@ constexpr Status kOutOfMemory = 207001;
 constexpr Status kDeviceFault = 507015;
 
 constexpr int32_t kDevices = 2;
+constexpr uint32_t kCubeCores = 24;
 
 // Below zero until the thread sets one.
 inline thread_local int32_t currentDevice = -1;

@@ -50,6 +50,8 @@ void Publish(Change change) {
 class Stream final : public mindspeed_sim::Stream {
 public:
     const int32_t device = currentDevice;
+    // The cube and vector cores that it may use.
+    std::atomic<uint32_t> limits[2] = {kCubeCores, 2 * kCubeCores};
 
     // CANN too refuses a launch from a thread whose device is not the stream's.
     void Enqueue(std::function<void()> work) override {
@@ -125,6 +127,21 @@ ACL_API Status aclrtCreateStream(Stream** stream) {
 
 ACL_API Status aclrtCreateStreamWithConfig(Stream** stream, uint32_t, uint32_t) {
     return aclrtCreateStream(stream);
+}
+
+ACL_API Status aclrtSetStreamResLimit(Stream* stream, int32_t kind, uint32_t cores) {
+    stream->limits[kind] = cores;
+    return kOk;
+}
+
+ACL_API Status aclrtGetStreamResLimit(Stream* stream, int32_t kind, uint32_t* cores) {
+    *cores = stream->limits[kind];
+    return kOk;
+}
+
+// Tiling here always sees the whole chip.
+ACL_API Status aclrtUseStreamResInCurrentThread(Stream*) {
+    return kOk;
 }
 
 ACL_API Status aclrtSynchronizeStream(Stream* stream) {

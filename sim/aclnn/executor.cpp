@@ -64,9 +64,9 @@ KernelEntry SelectKernel(const Operator& op, const OpCall& call) {
     for (size_t i = 0; i < call.outputs.size(); ++i) {
         given.emplace_back(&op.spec.outputs[i], call.outputs[i].desc.GetDataType());
     }
-    for (size_t row = 0; row < op.kernels.size(); ++row) {
+    for (size_t row = 0; row < op.spec.outputs.front().types.size(); ++row) {
         const auto matches = [row](const auto& tensor) { return tensor.first->types[row] == tensor.second; };
-        if (std::all_of(given.begin(), given.end(), matches)) return op.kernels[row];
+        if (std::all_of(given.begin(), given.end(), matches)) return op.kernel;
     }
     std::string message = std::string(op.type) + ": no kernel takes these types:";
     for (const auto& [spec, type] : given) message += " " + spec->name + "=" + TypeName(type);

@@ -23,7 +23,8 @@ constexpr double kCubeCacheBytesPerCycle = 110;
 constexpr double kFractalCopyCost = 1.22;
 // fitted, to the copy sample: the same for what comes from HBM.
 constexpr double kFractalMissCost = 1.07;
-// assumed: how long a flag takes to reach another core.
-constexpr double kCrossCoreNs = 500;
+// fitted, to the ping-pong of pto-kernels: how long a flag takes to reach another core. Its two directions give 290
+// and 330.
+constexpr double kCrossCoreNs = 310;
 
 }  // namespace mindspeed_sim::estimate

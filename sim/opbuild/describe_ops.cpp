@@ -29,7 +29,8 @@ std::string JsonList(const Items& items) {
 
 std::string Json(const TensorSpec& tensor) {
     return R"({"name": )" + Json(tensor.name) + R"(, "optional": )" + (tensor.optional ? "true" : "false") +
-           R"(, "types": )" + JsonList(tensor.types) + R"(, "formats": )" + JsonList(tensor.formats) + "}";
+           R"(, "types": )" + JsonList(tensor.types) + R"(, "formats": )" + JsonList(tensor.formats) +
+           R"(, "binary_types": )" + JsonList(tensor.binaryTypes.empty() ? tensor.types : tensor.binaryTypes) + "}";
 }
 
 std::string Json(const AttributeSpec& attribute) {

@@ -11,7 +11,6 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-KERNEL_TYPES = {0: "float", 1: "half", 3: "int32_t", 4: "uint8_t", 9: "int64_t", 27: "bfloat16_t"}
 ATTRIBUTE_TYPES = {"bool": "bool", "int": "int64_t", "float": "double"}
 NOTICE = "// Generated from the OpDef by sim/opbuild/generate.py."
 
@@ -22,6 +21,7 @@ class Tensor:
     optional: bool
     types: list[int]
     formats: list[int]
+    binary_types: list[int]
 
 
 @dataclass(frozen=True)
@@ -43,18 +43,6 @@ class Operator:
     def in_place(self, tensor: Tensor) -> bool:
         return all(tensor.name in {other.name for other in side} for side in (self.inputs, self.outputs))
 
-    def type_macros(self, source: str) -> list[dict[str, str]]:
-        """The DTYPE_* macros that the kernel's source mentions, for each type combination."""
-        required = [tensor for tensor in self.inputs + self.outputs if not tensor.optional]
-        macros = {f"DTYPE_{tensor.name.upper()}": tensor.types for tensor in required}
-        used = {name: types for name, types in macros.items() if re.search(rf"\b{name}\b", source)}
-        rows = range(len(self.outputs[0].types))
-        return [{name: KERNEL_TYPES[types[row]] for name, types in used.items()} for row in rows]
-
-    def variants(self, source: str) -> list[dict[str, str]]:
-        rows = self.type_macros(source)
-        return [macros for row, macros in enumerate(rows) if macros not in rows[:row]]
-
 
 def camel_case(name: str) -> str:
     return re.sub(r"_(.)", lambda match: match[1].upper(), name)
@@ -75,6 +63,8 @@ def read_operators(path: Path) -> list[Operator]:
             sys.exit(f"{op.type}: an op type starts with Mindspeed, so that it cannot share a name with CANN's")
         if len({len(column) for tensor in op.inputs + op.outputs for column in (tensor.types, tensor.formats)}) != 1:
             sys.exit(f"{op.type}: every tensor needs one type and one format for each combination")
+        if any(len(set(tensor.binary_types)) != 1 for tensor in op.inputs + op.outputs):
+            sys.exit(f"{op.type}: one binary serves every combination, so map them to one with DataTypeForBinQuery")
         if any(tensor.optional for tensor in op.outputs):
             sys.exit(f"{op.type}: outputs are required; pass an empty tensor for one that is not wanted")
     return operators
@@ -97,42 +87,23 @@ def header(op: Operator) -> str:
     return "\n".join([NOTICE, "#pragma once", '#include "aclnn/acl_meta.h"', *declarations, ""])
 
 
-def kernel_variant(op: Operator, index: int, macros: dict[str, str], source: str) -> list[str]:
-    """The first variant compiles the whole file. The others repeat only its kernel function, which comes last."""
-    macros = {**macros, op.kernel: f"{op.kernel}_{index}"}
+def entry_points(op: Operator) -> str:
     arguments = ", ".join(f"arguments[{i}]" for i in range(len(op.inputs) + len(op.outputs) + 2))
-    before, marker, function = source.partition('extern "C"')
-    if "DTYPE_" in re.sub(r"//.*", "", before):
-        sys.exit(
-            f"{op.kernel}.cpp: use DTYPE_* macros in the kernel function only, and pass them on as template arguments"
-        )
-    line = before.count("\n") + 1
-    repeated = [f'#line {line} "{op.kernel}.cpp"', marker + function]
-    return [
-        *(f"#define {name} {value}" for name, value in macros.items()),
-        *(repeated if index else [f'#include "{op.kernel}.cpp"']),
-        f"static void Entry{index}(uint8_t* const* arguments) {{ {op.kernel}({arguments}); }}",
-        *(f"#undef {name}" for name in macros),
-    ]
-
-
-def entry_points(op: Operator, source: str) -> str:
-    rows = op.type_macros(source)
-    variants = op.variants(source)
-    kernels = ", ".join(f"Entry{variants.index(macros)}" for macros in rows)
     inputs, outputs = (", ".join(map(op.parameter, side)) for side in (op.inputs, op.outputs))
     attributes = ", ".join(
         f"static_cast<float>({camel_case(name)})" if kind == "float" else camel_case(name)
         for name, kind in op.attributes.items()
     )
     prepare, execute = signatures(op)
-    lines = [NOTICE, f'#include "aclnn_{op.kernel}.h"', '#include "sim/executor.h"']
-    for index, macros in enumerate(variants):
-        lines += kernel_variant(op, index, macros, source)
-    lines += [
+    lines = [
+        NOTICE,
+        f'#include "aclnn_{op.kernel}.h"',
+        '#include "sim/executor.h"',
+        f'#include "{op.kernel}.cpp"',
+        f"static void Entry(uint8_t* const* arguments) {{ {op.kernel}({arguments}); }}",
         f"{prepare} {{",
         "    using namespace mindspeed_sim;",
-        f'    static const Operator op{{"{op.type}", OpRegistry().at("{op.type}"), {{{kernels}}}}};',
+        f'    static const Operator op{{"{op.type}", OpRegistry().at("{op.type}"), Entry}};',
         f"    return Prepare(op, {{{inputs}}}, {{{attributes}}}, {{{outputs}}}, workspaceSize, executor);",
         "}",
         f"{execute} {{ return mindspeed_sim::Execute(workspace, workspaceSize, executor, stream); }}",
@@ -154,9 +125,8 @@ def main(ops_file: Path, kernel_dir: Path, output_dir: Path) -> None:
             f"each OpDef needs a kernel file named after it in snake case; unpaired: {', '.join(sorted(unpaired))}"
         )
     for op in operators:
-        source = (kernel_dir / f"{op.kernel}.cpp").read_text(encoding="utf-8")
         write_if_changed(output_dir / f"aclnn_{op.kernel}.h", header(op))
-        write_if_changed(output_dir / f"aclnn_{op.kernel}.cpp", entry_points(op, source))
+        write_if_changed(output_dir / f"aclnn_{op.kernel}.cpp", entry_points(op))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ COUNTERS = ["init_calls", "device_to_host_copies", "host_waits", "tasks_on_0", "
 BORROWED = ["add.Tensor", "add_.Tensor", "cat", "fill_.Scalar", "mul_.Scalar", "sum", "sum.dim_IntList", "zero_"]
 # And these serve the binding, for odd head sizes and for pools with strided slots.
 BORROWED += ["constant_pad_nd", "arange", "arange.start", "arange.start_step", "argmax", "ge.Scalar", "lt.Scalar"]
-BORROWED += ["logical_and", "where.self", "index.Tensor", "index_put_"]
+BORROWED += ["logical_and", "where.self", "index_select", "index_put_", "mul.Tensor", "mul.Scalar"]
 
 
 def counters():

@@ -101,6 +101,30 @@ def test_temporaries_may_be_reused_while_the_kernels_wait(operator):
     assert_agree(results + again, 2 * expected(operator), operator.tolerance)
 
 
+@pytest.mark.parametrize(("cubes", "vectors", "blocks"), [(6, 48, 6), (24, 9, 4)])
+def test_a_direct_launch_keeps_to_the_cores_of_its_stream(cubes, vectors, blocks):
+    """Each block has its own rings, so the workspace counts them."""
+    q = torch.randn(48, 256, 1, 64).bfloat16().npu()
+
+    def attend():
+        torch.npu.synchronize()
+        before = torch.npu.memory_stats()["requested_bytes.all.allocated"]
+        out = mindspeed_ops.flash_attn_func(q, q, q)
+        results = out.nbytes + 4 * out[..., 0].numel()
+        return out.cpu(), torch.npu.memory_stats()["requested_bytes.all.allocated"] - before - results
+
+    expected, whole = attend()
+    stream = torch.npu.Stream()
+    torch.npu.set_stream_limit(stream, cubes, vectors)
+    try:
+        with torch.npu.stream(stream):
+            got, limited = attend()
+    finally:
+        torch.npu.set_stream_limit(stream, 24, 48)
+    assert torch.equal(got, expected)
+    assert round(24 * limited / whole) == blocks
+
+
 def test_tensors_on_two_devices():
     x, weight = torch.ones(2, 8).to("npu:0"), torch.ones(8).to("npu:1")
     with pytest.raises(ValueError, match="weight must be on npu:0 like x, got npu:1"):

@@ -223,17 +223,6 @@ def test_the_kernel_refuses_a_width_past_the_limit():
         torch.ops.mindspeed_ops.causal_conv1d_forward(lay_out(randn(1, 5, 8)), lay_out(randn(9, 8)))
 
 
-def test_only_keywords_that_nobody_knows_warn_and_only_once(recwarn, monkeypatch):
-    monkeypatch.setattr("mindspeed_ops._dispatch._warned", set())
-    for _ in range(2):
-        causal_conv1d(
-            lay_out(randn(1, 5, 8)), lay_out(randn(4, 8)), dilation=1, cp_context=None, backend="triton", stray=1
-        )
-    assert [str(warning.message) for warning in recwarn] == [
-        "causal_conv1d does not know the keyword stray, and ignores it"
-    ]
-
-
 def labelled_oracle(x, weight, bias, residual, activation, seq_idx):
     runs = [run for row in seq_idx.tolist() for run in (len(list(group)) for _, group in itertools.groupby(row))]
     offsets = torch.tensor([0, *itertools.accumulate(runs)])

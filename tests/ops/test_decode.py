@@ -71,6 +71,8 @@ POOLS = {
     "a layer of a larger pool": lambda pool: torch.stack([pool, pool], 1).to(DEVICE)[:, 1],
     "transposed slots": lambda pool: pool.mT.contiguous().to(DEVICE).mT,
     "the slots innermost": lambda pool: lay_out(pool, "transposed"),
+    "gaps within a slot": lambda pool: lay_out(pool, "padded"),
+    "transposed slots of a larger pool": lambda pool: torch.stack([pool.mT] * 2, 1).to(DEVICE)[:, 1].mT,
 }
 
 
@@ -86,8 +88,11 @@ def test_a_step_on_a_strided_pool_touches_only_its_own_slots(name, layout, indic
         else packed_call(len(indices), 4096, 1, 2, 8, 8, indices)
     )
     dense, strided = on_device(call), on_device(call) | {pool: POOLS[layout](call[pool])}
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    with torch.autograd.profiler.profile(profile_memory=True, record_shapes=True) as profile:
         got = getattr(ops, name)(**strided)
+    # torch_npu would first copy the whole of a tensor that it indexes, unless that is dense.
+    indexed = [event for event in profile.function_events if event.name.startswith("aten::index")]
+    assert all(len(event.input_shapes[0]) <= 2 or event.input_shapes[0][0] < 4096 for event in indexed)
     assert max(event.cpu_memory_usage for event in profile.function_events) < call[pool].nbytes / 100
     assert_same([got, strided[pool]], [getattr(ops, name)(**dense), dense[pool]])
 

@@ -73,7 +73,7 @@ def calls(draw):
         "use_qk_l2norm_in_kernel": draw(st.booleans()),
         "use_beta_sigmoid_in_kernel": sigmoid,
         "allow_neg_eigval": sigmoid and draw(st.booleans()),
-        "lower_bound": draw(st.sampled_from([None, -5])),
+        "lower_bound": draw(st.sampled_from([None, -5])) if "use_gate_in_kernel" in arguments else None,
         "state_v_first": v_first,
     }
     return arguments | dict.fromkeys(draw(st.sets(st.sampled_from(["A_log", "dt_bias", "initial_state"]))))
@@ -131,7 +131,10 @@ def test_a_sequence_in_parts_equals_it_whole_under_the_old_name_of_the_layout_to
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"g": randn(1, 5, 4), "use_gate_in_kernel": False}, r"g must have shape \[1, 5, 4, 8\], got \[1, 5, 4\]"),
+        (
+            {"g": randn(1, 5, 4), "use_gate_in_kernel": False, "A_log": None, "dt_bias": None},
+            r"g must have shape \[1, 5, 4, 8\], got \[1, 5, 4\]",
+        ),
         ({"A_log": randn(2)}, "A_log must have 4 elements"),
         ({"state_v_first": True}, r"initial_state must have shape \[1, 4, 6, 8\], got \[1, 4, 8, 6\]"),
         ({"allow_neg_eigval": True}, "allow_neg_eigval doubles the sigmoid"),

@@ -146,7 +146,7 @@ def stage_by_stage(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen
     ("queries", "keys", "heads"),
     [
         pytest.param([1, 1, 1], [900, 5, 2000], (32, 2), id="decoding"),
-        pytest.param([40, 0, 100], [1000, 10, 100], (6, 2), id="a chunk"),
+        pytest.param([104, 0, 100], [1000, 10, 100], (6, 2), id="a chunk"),
         pytest.param([1100, 500], [1100, 500], (1, 1), id="more tokens than go at once"),
     ],
 )
@@ -169,11 +169,59 @@ def test_the_layer_has_stage_2s_gradients_and_is_dense_when_short():
         assert_same(*([out.detach(), *torch.autograd.grad(out, leaves, out.detach())] for out in outs))
 
 
-@pytest.mark.parametrize(
+each_layer = pytest.mark.parametrize(
     "function",
     [infllmv2_attention, pytest.param(reference.infllmv2_attention, marks=pytest.mark.builtins)],
     ids=["kernel", "reference"],
 )
+
+
+def layer_with_gradients(function, arguments, upstream, **config):
+    given = on_device(arguments)
+    leaves = [given[name].requires_grad_() for name in "qkv"]
+    out = function(**given, **CONFIG | config)
+    return [x.detach().cpu() for x in (out, *torch.autograd.grad(out, leaves, lay_out(upstream)))]
+
+
+@each_layer
+@pytest.mark.parametrize("hint", [900, 100, 0], ids=["true", "too short", "zero"])
+def test_each_sequence_is_dense_or_sparse_by_its_own_length(function, hint):
+    lengths, arguments = [499, 900, 500], packed_inputs([499, 900, 500], [499, 900, 500], (2, 1), (16, 16), spare=2)
+    upstream = randn(*arguments["q"].shape, dtype=BF16)
+    got = layer_with_gradients(function, arguments | {"max_seqlen_q": 1, "max_seqlen_k": hint}, upstream, dense_len=500)
+    for begin, length in zip([0, 499, 1399], lengths, strict=True):
+        own, offsets = slice(begin, begin + length), offsets_of([length])
+        alone = {name: arguments[name][own] for name in "qkv"} | {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
+        alone |= {"max_seqlen_q": length, "max_seqlen_k": length}
+        expected = layer_with_gradients(function, alone, upstream[own], dense_len=500)
+        for first, second in zip(got, expected, strict=True):
+            assert_near(first[own], second.double())
+        is_dense = torch.allclose(got[0][own].double(), oracle.packed(**alone, causal=True)[0], atol=0.03)
+        assert is_dense == (length < 500)
+    assert not any(result[1899:].any() for result in got)
+
+
+@each_layer
+@pytest.mark.parametrize(("queries", "keys"), [(250, 512), (1, 511), (77, 1000)])
+def test_the_last_queries_get_what_a_whole_prefill_gives_them(function, queries, keys):
+    whole, config = packed_inputs([keys], [keys], (2, 1), (16, 16)), CONFIG | {"window_size": 0, "topk": 3}
+    whole["q"] *= 4
+    last = whole | {"q": whole["q"][-queries:], "cu_seqlens_q": offsets_of([queries]), "max_seqlen_q": queries}
+    expected = function(**on_device(whole), **config)[-queries:].cpu()
+    torch.testing.assert_close(function(**on_device(last), **config).cpu(), expected, rtol=0, atol=0.02)
+
+
+@each_layer
+def test_scores_that_overflow_float16_leave_a_token_its_own_block(function):
+    """The coarse windows cancel, so a fine one's weight is far past 65504."""
+    arguments = packed_inputs([1], [8192], (1, 1), (16, 16), torch.float16)
+    arguments["q"][:], arguments["k"][:] = 1, 16 - 32 * (torch.arange(8192) // 32 % 2)[:, None, None]
+    arguments["v"][:] = (torch.arange(8192) >= 8192 - 64)[:, None, None]
+    # Five blocks share the weight, and only the last holds ones.
+    assert_near(function(**on_device(arguments), **CONFIG), torch.full((1, 1, 16), 0.2).double())
+
+
+@each_layer
 def test_the_layer_finds_one_key_far_back(function):
     """With the models' own settings, which choose 96 of these 1100 blocks."""
     arguments, needle = packed_inputs([2], [70400], (4, 1), (16, 16)), 4321
@@ -205,7 +253,7 @@ def test_the_layers_memory_grows_with_the_tokens():
         ({"use_nope": True}, "use_nope is not supported"),
         ({"topk": 0}, "topk must be above zero"),
         ({"window_size": -1}, "window_size must be zero or more"),
-        *[({"max_seqlen_k": 99}, "max_seqlen_k must cover each sequence of cu_seqlens_k")] * (DEVICE == "cpu"),
+        ({"topk": 2, "init_blocks": 2}, "topk must exceed init_blocks"),
     ],
 )
 def test_bad_settings(change, message):
@@ -220,5 +268,9 @@ def test_bad_lists():
     too_long = lay_out(torch.zeros(2, 2, 2049).int())
     with pytest.raises(RuntimeError, match="the kernels take up to 2048 blocks for a token"):
         infllmv2_attn_varlen_func(**arguments, topk_idx=too_long)
+    tokens, offsets = torch.empty(2**20, 1, 16, dtype=BF16, device="meta"), torch.empty(2, device="meta").int()
+    too_many = torch.empty(1, 2**20, 2048, dtype=torch.int32, device="meta")
+    with pytest.raises(RuntimeError, match=r"fewer than 2\^31 chosen blocks in all"):
+        infllmv2_attn_varlen_func(tokens, tokens, tokens, offsets, offsets, 1, 1, topk_idx=too_many)
     with pytest.raises(ValueError, match="up to 2048 blocks a token"):
         torch.ops.mindspeed_ops.infllm_forward(*list(arguments.values())[:5], too_long, 1.0, -1, -1, 0.0)

@@ -113,14 +113,16 @@ def test_pooling(module, seed):
     ("blocks", "topk"), [(5, 96), (70, 1), (160, 96), (1024, 64), (2500, 97), (3100, 2048), (0, 4)]
 )
 def test_selection_with_ties_infinities_and_nan(module, blocks, topk):
-    queries, cached = [3, 0, 4, 1], [62, 0, 64 * blocks // 2, 64 * blocks + 200]
+    queries, cached = [3, 0, 4, 1], [62, 0, 64 * blocks // 2, 64 * blocks - 1]
+    if blocks == 0:
+        queries, cached = [0], [0]
     values = torch.tensor([-torch.inf, torch.inf, torch.nan, 0.0, -0.0, *torch.randn(30)])
     scores, offsets = values[torch.randint(35, (2, 9, blocks))].to(DTYPES[topk % 3]), offsets_of(queries)
     expected = [
         oracle.selected(scores[:, rows], before, topk) for rows, before in zip(spans(offsets), cached, strict=True)
     ]
     chosen = module.infllmv2_select_blocks(*map(lay_out, (scores, offsets, torch.tensor(cached))), topk)
-    assert_same([chosen], [torch.cat([*expected, torch.full_like(expected[-1], -1)], 1)])
+    assert_same([chosen], [torch.cat([*expected, torch.full((2, 9 - sum(queries), min(topk, blocks)), -1).int()], 1)])
 
 
 @pytest.mark.builtins
@@ -188,6 +190,7 @@ def test_bad_contents_raise_on_the_cpu_and_stay_in_bounds_on_a_device(module):
     x, good, bad, lengths = map(
         lay_out, (randn(40, 40, 8), *map(torch.tensor, ([0, 3, 9], [0, 2**40, 9], [-5, 2**62])))
     )
+    far, far_apart = lay_out(torch.tensor([0, 507])), lay_out(torch.tensor([0, 3, 12]))
     stage1 = on_device(stage1_inputs([2, 3], [30, 4], [7, 1]))
     for call, message in [
         (lambda: module.compress_k(x, bad)[0], "cu_seqlens must not decrease"),
@@ -195,6 +198,12 @@ def test_bad_contents_raise_on_the_cpu_and_stay_in_bounds_on_a_device(module):
         (lambda: module.infllmv2_attn_stage1(**stage1 | {"max_seqlen_k": 29}), "max_seqlen_k must cover each sequence"),
         (lambda: module.max_pooling_1d_varlen(x, good, bad, good[:2], 6, 8, 1, 1), "cu_seqlens_k must not decrease"),
         (lambda: module.infllmv2_select_blocks(x, good, lengths, 2), "cache_lens must be zero or more"),
+        (lambda: module.infllmv2_select_blocks(x, good, far, 2), "block_score must cover each sequence"),
+        (lambda: module.max_pooling_1d_varlen(x, good, far_apart, good[:2], 6, 8, 1, 1), "width of input must cover"),
+        (
+            lambda: module.max_pooling_1d_varlen(x, good, good, far, 6, 8, 1, 1, max_context_len=512),
+            "max_context_len must cover each sequence",
+        ),
     ]:
         if DEVICE != "cpu":
             assert call().cpu().any()

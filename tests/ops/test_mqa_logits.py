@@ -46,6 +46,7 @@ def test_each_query_sees_its_own_run_of_keys(queries, count, shape, width, index
     starts = torch.randint(-5, count // 2 + 1, [queries])
     ends = torch.randint(count // 3, count + 9, [queries])
     starts[0], ends[0] = 0, count
+    ends = ends.minimum(starts.clamp(min=0) + width) if width else ends
     bounds = [lay_out(bound.to(index_type), layout) for bound in (starts, ends)]
     pair = (as_given(place(keys, layout), True), lay_out(scales, layout))
     got = ops.fp8_mqa_logits(as_given(place(q, layout), True), pair, lay_out(weights, layout), *bounds, False, width)
@@ -81,6 +82,7 @@ def paged(lengths, queries, shape, room):
 @example([2300, 700], 2, (5, 40), 4200, False, "padded")
 @example([320, 200], 1, (64, 128), 333, False, "contiguous")
 def test_paged(lengths, queries, shape, width, each_query, layout):
+    width = max(width, *lengths)
     q, cache, weights, table, keys, scales = paged(lengths, queries, shape, max(lengths) // 64 + 1)
     ends = torch.tensor(lengths)[:, None] - torch.arange(queries).flip(0)
     ends = (ends // torch.arange(1, queries + 1)).clamp(min=0) if each_query else ends
@@ -119,6 +121,19 @@ def call_paged(lengths, table, function=ops.fp8_paged_mqa_logits, device=DEVICE)
     cache = torch.full((2, 64, 1, 20), 0xFF, dtype=torch.uint8)
     tensors = [random_bytes(2, 1, 4, 16), cache, randn(2, 4), torch.tensor(lengths), torch.tensor(table)]
     return function(*(tensor.to(device) for tensor in tensors), None, 150, False).cpu()
+
+
+@pytest.mark.parametrize("module", [ops, reference], ids=["kernel", "reference"])
+def test_a_width_that_would_cut_a_row_off_raises_on_the_cpu(module):
+    q, kv, weights = random_bytes(2, 4, 16), (random_bytes(90, 16), torch.ones(90)), randn(2, 4)
+    starts, ends = torch.tensor([0, 20]), torch.tensor([10, 71])
+    if DEVICE != "cpu":
+        pytest.skip("only CPU tensors have their contents checked")
+    assert module.fp8_mqa_logits(q, kv, weights, starts, ends, True, 51)[1].isfinite().all()
+    with pytest.raises(ValueError, match="max_seqlen_k must cover the keys that each query sees"):
+        module.fp8_mqa_logits(q, kv, weights, starts, ends, True, 50)
+    with pytest.raises(ValueError, match="max_context_len must cover each of context_lens, got 150 for 151"):
+        call_paged([3, 151], [[0, 1, 0]] * 2, module.fp8_paged_mqa_logits)
 
 
 def test_with_every_length_zero_no_page_is_read():

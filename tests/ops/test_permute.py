@@ -6,7 +6,7 @@ from harness import DEVICE, DTYPES, assert_same, check, dtypes, lay_out, layouts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_ops import moe_permute, npu_moe_token_permute, npu_moe_token_unpermute
+from mindspeed_ops import moe_permute, npu_moe_token_permute, npu_moe_token_unpermute, sim
 from mindspeed_ops.reference import permute as reference
 
 index_types = st.sampled_from([torch.int32, torch.int64])
@@ -205,3 +205,25 @@ def test_a_row_taken_twice_has_a_result_and_no_gradient():
 def test_the_kernel_stays_inside_the_matrix_whatever_the_rows_are():
     rows = lay_out(torch.tensor([[1, 2**40], [-(2**40), 2]]))
     assert torch.ops.mindspeed_ops.moe_permute_backward(lay_out(torch.eye(2)), rows).cpu().tolist() == [[0, 1], [0, 0]]
+
+
+@pytest.mark.parametrize(("end", "index_type"), [(1024, torch.int32), (3000, torch.int64), (2**24 - 1, torch.int32)])
+def test_more_chunks_than_a_search_would_serve(end, index_type):
+    indices = torch.randint(-1, end, (50_000, 4), dtype=index_type)
+    # These chunks have no large id, and go by their bins.
+    indices[:2000] %= 1000
+    tokens = randn(50_000, 2, dtype=torch.bfloat16)
+    permuted, rows = npu_moe_token_permute(lay_out(tokens), lay_out(indices))
+    keys, order = indices.flatten().masked_fill(indices.flatten() < 0, 2**24).sort(stable=True)
+    assert_same([rows, permuted], [order.argsort().int(), tokens[order // 4] * (keys < 2**24)[:, None]])
+
+
+@on_cpu
+@pytest.mark.parametrize("end", [2048, 2**24 - 1])
+def test_the_estimate_is_linear_in_the_tokens_with_large_ids(end):
+    def estimate(tokens):
+        with sim.checked(False), sim.profile() as profile:
+            npu_moe_token_permute(torch.ones(tokens, 16).bfloat16(), torch.randint(end, (tokens, 8)))
+        return profile.estimated_us
+
+    assert estimate(60_000) < 12 * estimate(6000)

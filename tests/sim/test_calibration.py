@@ -133,6 +133,28 @@ def test_products_on_20_cubes(shape, tile, transposed, measured):
     assert profile.estimated_us == pytest.approx(measured, rel=0.3)
 
 
+@pytest.mark.parametrize(
+    ("from_cube", "rounds", "measured"),
+    [
+        (1, 32, 53.75),
+        (1, 64, 95.55),
+        (1, 256, 355.84),
+        (1, 1024, 1395.43),
+        (0, 32, 53.56),
+        (0, 64, 94.63),
+        (0, 128, 182.56),
+    ],
+)
+def test_a_tile_goes_back_and_forth_between_the_cores(from_cube, rounds, measured):
+    """The ping-pong of pto-kernels on a 910B2. The flag's time is fitted to these."""
+    addends, workspace = torch.empty(2, rounds, 24, 128, 128).half(), torch.zeros(24, 128, 128).half()
+    plan = (ctypes.c_int64 * 4)(addends.data_ptr(), workspace.data_ptr(), rounds, from_cube)
+    with sim.checked(False), sim.profile(soc="ascend910b2") as profile:
+        ctypes.CDLL(f"{kernel_library.folder()}/libping_pong.so").mindspeed_sim_ping_pong(plan)
+    print(f"\n{rounds} rounds, from the cube {from_cube}: {profile.estimated_us:.1f} us against {measured}")
+    assert profile.estimated_us == pytest.approx(measured, rel=0.1)
+
+
 def test_a_second_buffer_hides_latency_on_one_core(aclnn):
     single, double = (streaming_add(aclnn, 1, 1024, count, dtype=torch.float32, cols=128) for count in (1, 2))
     assert double.estimated_us < 0.7 * single.estimated_us

@@ -10,10 +10,10 @@ KERNEL = 'extern "C" void mindspeed_scale_rows() {}\n'
 
 
 def tensor(name, optional=False, types=(0,)):
-    return {"name": name, "optional": optional, "types": types, "formats": [2] * len(types)}
+    return {"name": name, "optional": optional, "types": types, "formats": [2] * len(types), "binary_types": types}
 
 
-def generate(folder, source=KERNEL, status=0, **changes):
+def generate(folder, status=0, **changes):
     operator = {
         "type": "MindspeedScaleRows",
         "inputs": [tensor("row_data"), tensor("row_bias", optional=True)],
@@ -21,7 +21,7 @@ def generate(folder, source=KERNEL, status=0, **changes):
         "outputs": [tensor("row_data"), tensor("total")],
     }
     (folder / "ops.json").write_text(json.dumps([{**operator, **changes}]))
-    (folder / "mindspeed_scale_rows.cpp").write_text(source)
+    (folder / "mindspeed_scale_rows.cpp").write_text(KERNEL)
     return run(
         sys.executable, ROOT / "sim/opbuild/generate.py", folder / "ops.json", folder, folder, status=status
     ).stderr
@@ -42,7 +42,7 @@ def test_the_header_has_canns_form(tmp_path):
         ({"type": "MindspeedOther"}, "unpaired: mindspeed_other, mindspeed_scale_rows"),
         ({"outputs": [tensor("y", types=(0, 1))]}, "one type and one format for each combination"),
         ({"outputs": [tensor("y", optional=True)]}, "outputs are required"),
-        ({"source": "using T = DTYPE_TOTAL;\n" + KERNEL}, "use DTYPE_* macros in the kernel function only"),
+        ({"inputs": [], "outputs": [tensor("y", types=(0, 1))]}, "one binary serves every combination"),
     ],
 )
 def test_what_it_refuses(tmp_path, changes, message):

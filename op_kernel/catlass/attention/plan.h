@@ -62,11 +62,19 @@ struct CacheLayout {
     int64_t capacity;
 };
 
+// A launch that serves only some sequences: those whose length, by these offsets, lies in this range.
+struct LengthFilter {
+    IndexTensor offsets;
+    int64_t least;
+    int64_t most;
+};
+
 struct AttentionShape {
     int64_t sequences;
     TokenLayout queries;
     TokenLayout keys;
     CacheLayout cache;
+    LengthFilter filter;
     // Only the queries from the first of these tokens up to the second are worked on.
     int64_t firstToken;
     int64_t endToken;
@@ -103,6 +111,8 @@ struct WindowLayout {
     // If present, a sequence that has as many windows here takes the finer stride.
     IndexTensor fineOffsets;
     int64_t fineStride;
+    // If present, the sequences' keys. The queries then see what they would in a prefill of all those.
+    IndexTensor keyOffsets;
     // The columns of the scores.
     int64_t width;
 };
@@ -161,6 +171,8 @@ struct AttentionPlan {
     // So many tasks come first, and are not split.
     uint32_t wholeTasks;
     uint32_t stepsInFlight;
+    // What a step streams, unless it is a long one.
+    uint32_t step;
     bool hasLongSteps;
     AttentionStage stage;
 };

@@ -187,7 +187,7 @@ private:
     // once, and then all leave it idle.
     __aicore__ __inline__ int64_t StepLength() const {
         constexpr int64_t kPhases = 4;
-        if (!plan_.hasLongSteps) return kMaxStreamed;
+        if (!plan_.hasLongSteps) return plan_.step;
         const int64_t phase = (next_.tile + next_.keyHead) * (kLongStep / kPhases);
         const int64_t length = kLongStep - (rest_.begin + phase) % kLongStep;
         const bool isLong = length == kLongStep && rest_.Size() >= length &&

@@ -41,6 +41,19 @@ struct Sequence {
     bool isPadding;
 };
 
+// By other offsets than its own. It is never negative.
+__aicore__ __inline__ int64_t LengthOf(const IndexTensor& offsets, const Sequence& sequence) {
+    if (sequence.isPadding) return 0;
+    const int64_t begin = Clamp(ListOf(offsets).At(sequence.index), 0, kUnbounded);
+    return Clamp(ListOf(offsets).At(sequence.index + 1), begin, kUnbounded) - begin;
+}
+
+__aicore__ __inline__ bool Passes(const LengthFilter& filter, const Sequence& sequence) {
+    if (filter.offsets.bytes == 0) return true;
+    const int64_t length = LengthOf(filter.offsets, sequence);
+    return length >= filter.least && length <= filter.most;
+}
+
 class AttentionSequences {
 public:
     __aicore__ __inline__ explicit AttentionSequences(const AttentionShape& shape) : shape_(shape) {}
@@ -49,6 +62,18 @@ public:
 
     // False once there is none left.
     __aicore__ __inline__ bool Next() {
+        while (Advance()) {
+            if (Passes(shape_.filter, current_)) return true;
+        }
+        return false;
+    }
+
+    __aicore__ __inline__ static int64_t CachedBefore(const CacheLayout& cache, int64_t sequence) {
+        return Clamp(ListOf(cache.lengths).At(sequence), 0, cache.capacity);
+    }
+
+private:
+    __aicore__ __inline__ bool Advance() {
         const int64_t index = ++current_.index;
         const bool packed = shape_.queries.offsets.bytes != 0;
         if (index >= shape_.sequences + packed) return false;
@@ -71,11 +96,6 @@ public:
         return true;
     }
 
-    __aicore__ __inline__ static int64_t CachedBefore(const CacheLayout& cache, int64_t sequence) {
-        return Clamp(ListOf(cache.lengths).At(sequence), 0, cache.capacity);
-    }
-
-private:
     // The first offset is taken as 0, and each other is clamped between the one before it and the token count.
     __aicore__ __inline__ Range After(const TokenLayout& layout, const Range& before) const {
         if (layout.offsets.bytes == 0) return {0, layout.tokens};

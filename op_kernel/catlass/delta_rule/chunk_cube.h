@@ -52,7 +52,7 @@ public:
         summing_ = !last;
     }
 
-    // a b, rounded, as an operand for the rest of the batch.
+    // The same sum, rounded, as an operand for the rest of the batch.
     __aicore__ inline L1Matrix Product(const L1Matrix& a, const L1Matrix& b) {
         const L1Matrix product = Allocate(a.rows, b.cols);
         Add(a, b, true);

@@ -25,8 +25,10 @@ protected:
 
     __aicore__ __inline__ static TokenOperands LoadTokenOperands(ChunkCube& cube, const Task& task) {
         const uint32_t n = task.Rows(), valueDim = task.plan->valueDim;
-        const L1Matrix inverse = cube.Load(task.Inverse(), n, n), residuals = cube.Load(task.Residuals(), n, valueDim);
-        const L1Matrix u = cube.Product(inverse.Transposed(), residuals);
+        const Parts<L1Matrix> inverse = cube.Load(task.KeptInverse(), n, n);
+        const L1Matrix residuals = cube.Load(task.Residuals(), n, valueDim);
+        cube.Add(inverse.high.Transposed(), residuals);
+        const L1Matrix u = cube.Product(inverse.low.Transposed(), residuals);
         return {u, cube.Load(task.DO(), n, valueDim), cube.Load(task.DResiduals(), n, valueDim)};
     }
 

@@ -47,10 +47,8 @@ protected:
     Floats keyPairs_, queryPairs_, inverse_, scratch_;
 
 private:
-    // The gradients use the high part.
     __aicore__ __inline__ static Parts<Matrix> InverseParts(const Task& task) {
-        const Parts<Matrix> parts = task.InParts(task.plan->prepare.inverse, kDeltaChunk);
-        return {task.Inverse().Present() ? task.Inverse() : parts.high, parts.low};
+        return task.Inverse().Present() ? task.KeptInverse() : task.InParts(task.plan->prepare.inverse, kDeltaChunk);
     }
 
     __aicore__ __inline__ void WriteZeros(const Task& task) {

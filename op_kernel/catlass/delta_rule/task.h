@@ -58,8 +58,9 @@ struct Task {
 
     // T^T. For KDA, (K K^T) D lies beside it.
     __aicore__ __inline__ Matrix Inverse() const {
-        return ByHead(plan->kept.inverses, (plan->gateChannels == 1 ? 1 : 2) * kDeltaChunk);
+        return ByHead(plan->kept.inverses, (plan->gateChannels == 1 ? 2 : 3) * kDeltaChunk);
     }
+    __aicore__ __inline__ Parts<Matrix> KeptInverse() const { return {Inverse(), Inverse().From(0, kDeltaChunk)}; }
     // P = scale ((Q K^T) D) T: how each token's residual reaches the chunk's outputs.
     __aicore__ __inline__ Matrix Scores() const { return ByHead(plan->kept.scores, kDeltaChunk); }
     // W = (delta T)^T K: how each token's residual reaches S'.

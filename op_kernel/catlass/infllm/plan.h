@@ -41,6 +41,8 @@ struct SelectionPlan {
     IndexTensor cacheLengths;
     IndexTensor keyOffsets;
     int64_t cacheLength;
+    // By keyOffsets, a shorter sequence chooses no block.
+    int64_t leastKeys;
     int64_t blockSize;
     int64_t localBlocks;
     int64_t initBlocks;

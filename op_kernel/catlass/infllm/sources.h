@@ -91,8 +91,10 @@ struct VisibleWindows {
         const bool isFine =
             fine.Present() && Clamp(fine.At(sequence.index), 0, kUnbounded) + count == fine.At(sequence.index + 1);
         const int64_t stride = isFine ? windows.fineStride : windows.stride;
-        const int64_t lead = count - 1 - (sequence.queries.Size() - stride + 1) / stride;
-        return {stride * group, (stride * (1 - lead) - 1) * group, kUnbounded * group};
+        const int64_t queries = sequence.queries.Size();
+        const int64_t prefill = windows.keyOffsets.bytes != 0 ? LengthOf(windows.keyOffsets, sequence) : queries;
+        const int64_t lead = count - 1 - (prefill - stride + 1) / stride;
+        return {stride * group, (stride * (1 - lead) - 1 - (prefill - queries)) * group, kUnbounded * group};
     }
 
     __aicore__ __inline__ Range Stream(const Task& task) const {

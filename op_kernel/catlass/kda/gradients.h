@@ -97,7 +97,7 @@ private:
         AscendC::Muls(n, io_.Borrow(task.Exact(plan.gradient.residualPairs, kDeltaChunk), square), -1.0f,
                       square.Count());
         io_.Return();
-        io_.Read(keyPairs, task.Inverse().From(0, kDeltaChunk), square);
+        io_.Read(keyPairs, task.Inverse().From(0, 2 * kDeltaChunk), square);
         io_.DotRows(Carried(task, kDBeta), n, keyPairs, picked, square);
         betas_.Set(Carried(task, kBeta));
         Scale(n, betas_.Of(square), square);

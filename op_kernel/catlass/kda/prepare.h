@@ -60,7 +60,7 @@ public:
             MergeLevel(queryPairs_, task, plan.prepare.queryPairs, level);
             MergeLevel(keyPairs_, task, plan.prepare.keyPairs, level);
         }
-        if (task.Inverse().Present()) io_.Write(task.Inverse().From(0, kDeltaChunk), keyPairs_, square);
+        if (task.Inverse().Present()) io_.Write(task.Inverse().From(0, 2 * kDeltaChunk), keyPairs_, square);
         Invert(task, triangle_, beta_);
 
         const Floats &decayed = keyPairs_, &k = queryPairs_;

@@ -18,6 +18,8 @@ struct TensorSpec {
     bool optional = false;
     std::vector<ge::DataType> types;
     std::vector<ge::Format> formats;
+    // The types that each combination's binary is compiled for, if they are not its own.
+    std::vector<ge::DataType> binaryTypes;
 };
 
 struct AttributeSpec {
@@ -57,6 +59,11 @@ public:
 
     OpParamDef& DataType(std::vector<ge::DataType> types) {
         spec_.types = std::move(types);
+        return *this;
+    }
+
+    OpParamDef& DataTypeForBinQuery(std::vector<ge::DataType> types) {
+        spec_.binaryTypes = std::move(types);
         return *this;
     }
 

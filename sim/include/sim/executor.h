@@ -13,8 +13,8 @@ namespace mindspeed_sim {
 struct Operator {
     const char* type;
     const OpSpec& spec;
-    // The kernel for each of the OpDef's type combinations.
-    std::vector<KernelEntry> kernels;
+    // It serves all of the OpDef's type combinations.
+    KernelEntry kernel;
 };
 
 // Checks the call against the OpDef and its shape inference, and runs tiling.

@@ -38,7 +38,7 @@ struct MindspeedStreamingAdd : TypedOpDef<Types> {
         Implement(LikeFirstInput, [](gert::TilingContext* context) {
             const auto attribute = [context](size_t index) { return *context->GetAttrs()->GetInt(index); };
             *context->GetTilingData<AddTiling>() = {InputShape(context, 0).GetShapeSize(), attribute(1), attribute(2),
-                                                    attribute(3)};
+                                                    attribute(3), InputType(context, 0) == kFloat16};
             return SetLaunch(context, attribute(0));
         });
     }

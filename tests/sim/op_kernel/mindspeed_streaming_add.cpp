@@ -46,5 +46,5 @@ extern "C" __global__ __aicore__ void mindspeed_streaming_add(GM_ADDR x, GM_ADDR
                                                               GM_ADDR tiling) {
     REGISTER_TILING_DEFAULT(AddTiling);
     GET_TILING_DATA(plan, tiling);
-    StreamingAdd<DTYPE_X>(x, y, z, plan);
+    plan.isHalf ? StreamingAdd<half>(x, y, z, plan) : StreamingAdd<float>(x, y, z, plan);
 }

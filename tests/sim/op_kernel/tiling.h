@@ -11,4 +11,5 @@ struct AddTiling {
     int64_t copyElements;
     int64_t buffers;
     int64_t skewBytes;
+    bool isHalf;
 };
