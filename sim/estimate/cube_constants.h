@@ -23,8 +23,7 @@ constexpr double kCubeCacheBytesPerCycle = 110;
 constexpr double kFractalCopyCost = 1.22;
 // fitted, to the copy sample: the same for what comes from HBM.
 constexpr double kFractalMissCost = 1.07;
-// fitted, to the ping-pong of pto-kernels: how long a flag takes to reach another core. Its two directions give 290
-// and 330.
-constexpr double kCrossCoreNs = 310;
+// fitted, to the ping-pong of pto-kernels from the cube to the vector cores: how long a flag takes to reach another.
+constexpr double kCrossCoreNs = 290;
 
 }  // namespace mindspeed_sim::estimate
