@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import os
+import re
 import statistics
 import tempfile
 import time
@@ -54,8 +55,9 @@ class Meter(transformers.TrainerCallback):  # type: ignore[misc]
             return self.seconds.append(time.perf_counter() - self._start)
         self._profile.__exit__(None, None, None)
         events = sorted(self._profile.kineto_results.events(), key=lambda event: event.start_ns())
-        names = (event.name().partition("::") for event in events)
-        self.kernels.update(name for library, _, name in names if library == "mindspeed_ops")
+        # An autograd node's name has a third part, and `dependence` is bookkeeping. Neither launches anything.
+        names = (re.fullmatch(r"mindspeed_ops::(?!dependence)(\w+)", event.name()) for event in events)
+        self.kernels.update(name[1] for name in names if name)
         if DEVICE == "cpu":
             changes = (event.nbytes() for event in events if event.name() == "[memory]")
             self.peak_bytes = max(itertools.accumulate(changes, initial=0))

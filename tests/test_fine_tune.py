@@ -55,6 +55,7 @@ def check(output, folder):
         assert counts[f"{name}_forward"] == counts[f"{name}_backward"] == count
     assert counts["linear_cross_entropy_forward"] == 1
     assert f"calls {sum(counts.values())} kernels" in output
+    assert "::Backward" not in output and "dependence" not in output
     ids = transformers.AutoTokenizer.from_pretrained(folder)(" ".join(WORDS * 2), return_tensors="pt").input_ids
     assert transformers.AutoModelForCausalLM.from_pretrained(folder)(ids, labels=ids).loss < ours[1] + 0.05
 
