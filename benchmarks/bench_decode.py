@@ -7,7 +7,7 @@ from case import Case, Estimate, Work, floats, ones
 from torch import Tensor
 from torch.nn import functional
 
-from mindspeed_ops.ops import decode
+from mindspeed_ops.ops.linear_attention import decode
 
 KEY_HEADS, HEADS, DIM, CHANNELS, TAPS = 16, 32, 128, 8192, 4
 STATE_BYTES = 4 * HEADS * DIM * DIM

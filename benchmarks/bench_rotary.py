@@ -7,7 +7,7 @@ from case import Case, Estimate, Work, floats, ones
 from torch import Tensor
 
 from mindspeed_ops import inplace_rope
-from mindspeed_ops.ops.rotary import apply_rotary
+from mindspeed_ops.ops.rotary.rotary import apply_rotary
 
 # DeepSeek-V4.
 HEADS, CHANNELS, HALF = 64, 512, 32

@@ -4,7 +4,7 @@ import torch
 from case import Case, Estimate, Work, floats, ones
 from torch import Tensor
 
-import mindspeed_ops.ops.swiglu as ops
+import mindspeed_ops.ops.activation.swiglu as ops
 
 
 def eager_swiglu(gate_up: Tensor) -> tuple[Tensor, ...]:

@@ -13,7 +13,7 @@ from . import ROOT, VERSION, BuildError
 from .cann import Cann, cann_is_present, find_cann
 
 # Importing the package would load torch and the libraries that are yet to be built.
-compute_unit = runpy.run_path(str(ROOT / "mindspeed_ops/_chips.py"))["compute_unit"]
+compute_unit = runpy.run_path(str(ROOT / "mindspeed_ops/_core/chips.py"))["compute_unit"]
 CHOICES = "an Atlas A2 chip such as ascend910b1, an A3 chip such as ascend910_9382, host or none"
 
 

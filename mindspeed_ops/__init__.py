@@ -1,30 +1,32 @@
 """Fused operators for training large models on Huawei Ascend NPUs."""
 
 # _bootstrap loads the libraries, and must come before anything that imports torch.
-from . import _bootstrap, _sharding, sim
-from ._dispatch import InPlaceError
-from ._status import preload_kernels, status
+from . import _bootstrap, sim
+from ._cli.status import preload_kernels, status
+from ._core import sharding as _sharding
+from ._core.cube import get_num_cores, set_num_cores
+from ._core.dispatch import InPlaceError
+from .compat.stand_ins import provide
 from .integrations.transformers import patch_transformers
 from .integrations.transformers._interface import register as register_transformers_attention
-from .ops._cube import get_num_cores, set_num_cores
-from .ops.attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, fused_paged_prefill
-from .ops.attn_res import attn_res
-from .ops.convolution import causal_conv1d
-from .ops.cross_entropy import FusedCrossEntropyLossFunction, fused_cross_entropy, fused_cross_entropy_loss
-from .ops.cumsum import chunk_local_cumsum
-from .ops.decode import causal_conv1d_update, fused_recurrent_gated_delta_rule, gdn_packed_decode, gdn_qk_map
-from .ops.decode_kda import fused_recurrent_kda
-from .ops.delta_rule import chunk_gated_delta_rule, chunk_scaled_dot_kkt_fwd, solve_tril
-from .ops.einsum import einsum
-from .ops.experts import moe_exact_reduce, moe_w2_reduce, moe_w13, moe_weight_gather
-from .ops.fp8_cast import (
+from .ops.activation.situ import situ_glu
+from .ops.activation.swiglu import clipped_swiglu
+from .ops.attention.attention import (
+    flash_attn_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+    fused_paged_prefill,
+)
+from .ops.attention.paged import kv_block_transfer, paged_kv_gather
+from .ops.gemm.einsum import einsum
+from .ops.gemm.fp8_cast import (
     dequantize_fp8,
     per_block_cast_to_fp8,
     per_channel_cast_to_fp8,
     per_custom_dims_cast_to_fp8,
     per_token_cast_to_fp8,
 )
-from .ops.fp8_gemm import (
+from .ops.gemm.fp8_gemm import (
     fp8_gemm_nn,
     fp8_gemm_nt,
     fp8_gemm_nt_skip_head_mid,
@@ -36,8 +38,7 @@ from .ops.fp8_gemm import (
     m_grouped_fp8_gemm_nt_contiguous,
     m_grouped_fp8_gemm_nt_masked,
 )
-from .ops.gates import fused_kda_gate, gdn_beta_decay
-from .ops.gemm import (
+from .ops.gemm.gemm import (
     bf16_gemm_nn,
     bf16_gemm_nt,
     bf16_gemm_tn,
@@ -48,28 +49,38 @@ from .ops.gemm import (
     npu_matmul_add_fp16,
     npu_matmul_add_fp32,
 )
-from .ops.gmm import npu_gmm, npu_gmm_v2, npu_groupmatmul_add_fp32
-from .ops.infllm import infllmv2_attention, infllmv2_attn_varlen_func, infllmv2_attn_with_kvcache
-from .ops.infllm_masks import blockmask_to_uint64, topk_to_uint64, uint64_to_bool
-from .ops.infllm_selection import (
+from .ops.gemm.gmm import npu_gmm, npu_gmm_v2, npu_groupmatmul_add_fp32
+from .ops.linear_attention.convolution import causal_conv1d
+from .ops.linear_attention.cumsum import chunk_local_cumsum
+from .ops.linear_attention.decode import (
+    causal_conv1d_update,
+    fused_recurrent_gated_delta_rule,
+    gdn_packed_decode,
+    gdn_qk_map,
+)
+from .ops.linear_attention.decode_kda import fused_recurrent_kda
+from .ops.linear_attention.delta_rule import chunk_gated_delta_rule, chunk_scaled_dot_kkt_fwd, solve_tril
+from .ops.linear_attention.gates import fused_kda_gate, gdn_beta_decay
+from .ops.linear_attention.kda import chunk_kda
+from .ops.loss.cross_entropy import FusedCrossEntropyLossFunction, fused_cross_entropy, fused_cross_entropy_loss
+from .ops.loss.lm_head import linear_cross_entropy
+from .ops.mhc.attn_res import attn_res
+from .ops.mhc.mhc import hc_split_sinkhorn, mhc_head, mhc_post, mhc_pre_sinkhorn
+from .ops.moe.experts import moe_exact_reduce, moe_w2_reduce, moe_w13, moe_weight_gather
+from .ops.moe.permute import moe_permute, npu_moe_token_permute, npu_moe_token_unpermute
+from .ops.moe.topk import moe_biased_topk, moe_topk_softmax, topk_softmax
+from .ops.norm.norms import l2norm, l2norm_bwd, l2norm_fwd, npu_add_rms_norm_bias, rms_norm, rms_norm_gated
+from .ops.rotary.rotary import apply_rotary, inplace_rope
+from .ops.sparse_attention.infllm import infllmv2_attention, infllmv2_attn_varlen_func, infllmv2_attn_with_kvcache
+from .ops.sparse_attention.infllm_masks import blockmask_to_uint64, topk_to_uint64, uint64_to_bool
+from .ops.sparse_attention.infllm_selection import (
     compress_k,
     infllmv2_attn_stage1,
     infllmv2_select_blocks,
     max_pooling_1d,
     max_pooling_1d_varlen,
 )
-from .ops.kda import chunk_kda
-from .ops.lm_head import linear_cross_entropy
-from .ops.mhc import hc_split_sinkhorn, mhc_head, mhc_post, mhc_pre_sinkhorn
-from .ops.mqa_logits import fp8_mqa_logits, fp8_paged_mqa_logits
-from .ops.norms import l2norm, l2norm_bwd, l2norm_fwd, npu_add_rms_norm_bias, rms_norm, rms_norm_gated
-from .ops.paged import kv_block_transfer, paged_kv_gather
-from .ops.permute import moe_permute, npu_moe_token_permute, npu_moe_token_unpermute
-from .ops.rotary import apply_rotary, inplace_rope
-from .ops.situ import situ_glu
-from .ops.swiglu import clipped_swiglu
-from .ops.topk import moe_biased_topk, moe_topk_softmax, topk_softmax
-from .stand_ins import provide
+from .ops.sparse_attention.mqa_logits import fp8_mqa_logits, fp8_paged_mqa_logits
 from .utils import (
     autocast_custom_bwd,
     autocast_custom_fwd,

@@ -9,10 +9,10 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from . import _checks as check
 from ._bootstrap import runtime
-from ._chips import compute_unit
-from ._tensors import Tensors, indices
+from ._core import checks as check
+from ._core.chips import compute_unit
+from ._core.tensors import Tensors, indices
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

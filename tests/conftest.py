@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mindspeed_ops
-from mindspeed_ops._operators import OPERATORS
+from mindspeed_ops._core.operators import OPERATORS
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -5,8 +5,8 @@ import torch
 from harness import DEVICE, KernelCalls, as_tuple
 
 from mindspeed_ops._bootstrap.problem import Problem
-from mindspeed_ops._operators import OPERATORS
-from mindspeed_ops._samples import InPlace, Samples, run_sample
+from mindspeed_ops._core.operators import OPERATORS
+from mindspeed_ops._core.samples import InPlace, Samples, run_sample
 
 NO_KERNELS = Problem("this test has taken the kernels away", "")
 

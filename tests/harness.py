@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mindspeed_ops
-from mindspeed_ops._samples import disagreement
+from mindspeed_ops._core.samples import disagreement
 
 DEVICE = "cpu" if mindspeed_ops.status().target in ("host", "none") else "npu"
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]

@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import mindspeed_ops
-from mindspeed_ops._tensors import TABLES
+from mindspeed_ops._core.tensors import TABLES
 
 distributed.init_process_group("gloo")
 mesh = init_device_mesh("cpu", (2,))

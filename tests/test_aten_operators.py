@@ -6,8 +6,8 @@ from every_operator import sample
 from harness import DEVICE, lay_out, randn
 
 import mindspeed_ops as ops
-from mindspeed_ops._operators import OPERATORS
-from mindspeed_ops._samples import run_sample
+from mindspeed_ops._core.operators import OPERATORS
+from mindspeed_ops._core.samples import run_sample
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="torch_npu's operators call further ones of their own")
 

@@ -420,8 +420,8 @@ def test_the_first_calls_may_come_from_several_threads_at_once():
     code = """
         import threading, torch
         from concurrent.futures import ThreadPoolExecutor
-        from mindspeed_ops._operators import OPERATORS
-        from mindspeed_ops._samples import Samples, run_sample
+        from mindspeed_ops._core.operators import OPERATORS
+        from mindspeed_ops._core.samples import Samples, run_sample
 
         def results(seed):
             return [

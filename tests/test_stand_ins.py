@@ -5,7 +5,7 @@ import os
 import pytest
 from processes import ROOT, python
 
-START = "import sys, importlib.util, warnings, mindspeed_ops\nfrom mindspeed_ops.stand_ins import fla as ours"
+START = "import sys, importlib.util, warnings, mindspeed_ops\nfrom mindspeed_ops.compat.stand_ins import fla as ours"
 MM_RULE = "mindspeed_mm.fsdp.ops.gdn.chunk_gated_delta_rule"
 MM_KDA = "triton_ascend_kernels.attention.fla.kda.chunk"
 
@@ -25,7 +25,7 @@ def plant(folder, files):
 def test_nothing_is_provided_unasked_and_undo_takes_it_all_back():
     code = """
         import pytest
-        from mindspeed_ops.stand_ins import GROUPS
+        from mindspeed_ops.compat.stand_ins import GROUPS
         finders = list(sys.meta_path)
         with pytest.raises(ValueError, match="must be one of 'fla', 'causal_conv1d', 'mindspeed', got 'flash'"):
             mindspeed_ops.provide("fla", "flash")
@@ -112,7 +112,7 @@ def test_mindspeeds_own_modules_are_replaced_without_running_and_their_parents_s
         mindspeed_ops.provide("mindspeed")
         from {MM_RULE} import chunk_gated_delta_rule
         import mindspeed_mm.fsdp.ops.gdn.other
-        assert chunk_gated_delta_rule is mindspeed_ops.stand_ins.mindspeed.mm_chunk_gated_delta_rule
+        assert chunk_gated_delta_rule is mindspeed_ops.compat.stand_ins.mindspeed.mm_chunk_gated_delta_rule
         assert mindspeed_mm.REAL and mindspeed_mm.fsdp.ops.gdn.other.REAL
         assert importlib.util.find_spec("mindspeed_llm") is None
     """
@@ -130,7 +130,7 @@ def test_kimi_k3s_triton_package_need_not_be_installed(tmp_path, installed):
     code = f"""
         with mindspeed_ops.provide("mindspeed"):
             from {MM_KDA} import chunk_kda
-            assert chunk_kda is mindspeed_ops.stand_ins.kda.mm_chunk_kda
+            assert chunk_kda is mindspeed_ops.compat.stand_ins.kda.mm_chunk_kda
             assert hasattr(sys.modules["triton_ascend_kernels"], "REAL") == {installed}
         assert "{MM_KDA}" not in sys.modules and bool(importlib.util.find_spec("triton_ascend_kernels")) == {installed}
     """

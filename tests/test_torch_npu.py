@@ -16,8 +16,8 @@ pytestmark = [
 # One launch through aclnn and one direct. scenarios.py has every operator.
 BOTH_LAUNCHES = """
 import torch
-from mindspeed_ops._operators import OPERATORS
-from mindspeed_ops._samples import Samples, disagreement, run_sample
+from mindspeed_ops._core.operators import OPERATORS
+from mindspeed_ops._core.samples import Samples, disagreement, run_sample
 
 for operator in (OPERATORS["causal_conv1d"], OPERATORS["grouped_matmul"]):
     got = run_sample(operator.function, operator.sample(Samples("npu", torch.bfloat16)))

@@ -26,7 +26,8 @@ from qwen import (
 )
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from mindspeed_ops import _dispatch, patch_transformers
+from mindspeed_ops import patch_transformers
+from mindspeed_ops._core import dispatch as _dispatch
 
 
 @pytest.mark.parametrize("family", FAMILIES)

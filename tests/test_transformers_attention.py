@@ -104,7 +104,7 @@ def test_a_mask_of_four_dimensions_is_obeyed_without_a_kernel(models, monkeypatc
     mask = torch.where((torch.rand(2, 1, 9, 9) < 0.5) | torch.eye(9).bool(), 0.0, -6e4)
     with pytest.raises(RuntimeError, match="the kernels take no 4-D mask"):
         ours(ids, attention_mask=mask)
-    monkeypatch.setattr(mindspeed_ops._dispatch, "warn_once", lambda *_, **__: True)
+    monkeypatch.setattr(mindspeed_ops._core.dispatch, "warn_once", lambda *_, **__: True)
     monkeypatch.delenv("MINDSPEED_OPS_STRICT")
     assert_close(ours(ids, attention_mask=mask).logits, eager(ids, attention_mask=mask).logits)
 

@@ -24,7 +24,7 @@ from qwen import (
 )
 
 from mindspeed_ops import patch_transformers
-from mindspeed_ops._operators import OPERATORS
+from mindspeed_ops._core.operators import OPERATORS
 from mindspeed_ops.integrations.transformers import _table
 
 

@@ -118,7 +118,7 @@ def test_a_model_is_right_or_refused(model_type, monkeypatch, record_property):
 
     # In float32 the operator's reference runs, so that a wrong mask stands far above the rounding.
     calls = []
-    monkeypatch.setattr(mindspeed_ops._dispatch, "warn_once", lambda message, **_: calls.append(message))
+    monkeypatch.setattr(mindspeed_ops._core.dispatch, "warn_once", lambda message, **_: calls.append(message))
     for name, ids, call, real, expected in cases(eager):
         try:
             got = run(ours, ids, **call)

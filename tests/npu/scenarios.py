@@ -6,8 +6,8 @@ from harness import assert_agree
 from host_acl import counters, streams_held
 
 import mindspeed_ops
-from mindspeed_ops._operators import OPERATORS
-from mindspeed_ops._samples import InPlace, Samples, run_sample
+from mindspeed_ops._core.operators import OPERATORS
+from mindspeed_ops._core.samples import InPlace, Samples, run_sample
 
 every_operator = pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)
 

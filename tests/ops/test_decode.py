@@ -353,7 +353,7 @@ def test_a_pool_that_overlaps_itself_or_an_input():
     ],
 )
 def test_past_a_limit_the_reference_runs_and_says_why(name, arguments, limit, monkeypatch):
-    monkeypatch.setattr(ops._dispatch, "_warned", set())
+    monkeypatch.setattr(ops._core.dispatch, "_warned", set())
     monkeypatch.setenv("MINDSPEED_OPS_STRICT", "0")
     with pytest.warns(RuntimeWarning, match=f"{name} runs its PyTorch reference: the kernels take {limit}"):
         check_pooled(name, arguments)

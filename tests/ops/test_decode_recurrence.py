@@ -19,9 +19,9 @@ from decoding import (
 from harness import DEVICE, assert_accurate, assert_same, dtypes, layouts, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mindspeed_ops.reference.decode import fused_recurrent_gated_delta_rule as reference
 
 from mindspeed_ops import fused_recurrent_gated_delta_rule as recurrent
-from mindspeed_ops.reference.decode import fused_recurrent_gated_delta_rule as reference
 
 OP = "fused_recurrent_gated_delta_rule"
 

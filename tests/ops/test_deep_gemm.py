@@ -10,7 +10,7 @@ from fp8_oracle import operand, place
 from harness import DEVICE, KernelCalls, assert_same, lay_out
 
 import mindspeed_ops
-from mindspeed_ops._operators import OPERATORS
+from mindspeed_ops._core.operators import OPERATORS
 from mindspeed_ops.api import deep_gemm
 
 TAIL = "recipe=None, compiled_dims='nk', disable_ue8m0_cast=False"

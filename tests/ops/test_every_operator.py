@@ -11,8 +11,8 @@ from harness import DEVICE, assert_agree, assert_same
 from torch.utils.checkpoint import checkpoint
 
 import mindspeed_ops
-from mindspeed_ops._operators import OPERATORS
-from mindspeed_ops._samples import InPlace, run_sample
+from mindspeed_ops._core.operators import OPERATORS
+from mindspeed_ops._core.samples import InPlace, run_sample
 
 pytestmark = every_operator
 
@@ -124,7 +124,7 @@ def test_autocast_changes_nothing_in_the_reference_either(name):
 @pytest.mark.compiler
 @pytest.mark.builtins
 def test_a_call_that_runs_its_reference_compiles_to_one_graph(name, monkeypatch):
-    monkeypatch.setattr(mindspeed_ops._dispatch, "_kernel_problem", lambda *_: NO_KERNELS)
+    monkeypatch.setattr(mindspeed_ops._core.dispatch, "_kernel_problem", lambda *_: NO_KERNELS)
     monkeypatch.delenv("MINDSPEED_OPS_STRICT")
     torch.compiler.reset()
     compiled = torch.compile(OPERATORS[name].function, fullgraph=True, backend="aot_eager")

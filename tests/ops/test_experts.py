@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import mindspeed_ops
 from mindspeed_ops import moe_exact_reduce, moe_w2_reduce, moe_w13, moe_weight_gather
-from mindspeed_ops._operators import OPERATORS
-from mindspeed_ops._samples import Samples
+from mindspeed_ops._core.operators import OPERATORS
+from mindspeed_ops._core.samples import Samples
 from mindspeed_ops.reference import experts as reference
 
 BF16, FP16, FP32 = DTYPES

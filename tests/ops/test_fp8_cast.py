@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import mindspeed_ops as ops
-from mindspeed_ops._operators import OPERATORS
+from mindspeed_ops._core.operators import OPERATORS
 
 TILES = {"token": (1, 128), "block": (128, 128), "channel": (128, 1)}
 sizes = st.sampled_from([0, 1, 7, 64, 65, 128, 129, 256, 300])

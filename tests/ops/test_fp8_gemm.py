@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import mindspeed_ops as ops
-from mindspeed_ops._operators import OPERATORS
+from mindspeed_ops._core.operators import OPERATORS
 
 BF16 = torch.bfloat16
 sizes = st.sampled_from([0, 1, 15, 16, 100, 128, 129, 256, 300])

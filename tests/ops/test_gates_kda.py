@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mindspeed_ops import fused_kda_gate
-from mindspeed_ops.ops.gates import beta_sigmoid
+from mindspeed_ops.ops.linear_attention.gates import beta_sigmoid
 from mindspeed_ops.reference import gates as reference
 
 bounds = pytest.mark.parametrize("bound", [None, -5.0])

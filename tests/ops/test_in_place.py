@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mindspeed_ops
-from mindspeed_ops._operators import OPERATORS
+from mindspeed_ops._core.operators import OPERATORS
 
 
 def untracked(name):

@@ -8,8 +8,8 @@ from every_operator import plain, sample
 from harness import lay_out, randn
 
 import mindspeed_ops as ops
-from mindspeed_ops._operators import OPERATORS
-from mindspeed_ops.stand_ins import fla, kda
+from mindspeed_ops._core.operators import OPERATORS
+from mindspeed_ops.compat.stand_ins import fla, kda
 
 OPEN_ENDED = [name for name, op in OPERATORS.items() if inspect.getfullargspec(op.function).varkw]
 RULES = [fla.chunk_gated_delta_rule, fla.fused_recurrent_gated_delta_rule]

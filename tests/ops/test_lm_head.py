@@ -224,7 +224,7 @@ def test_a_label_that_is_no_class():
 def test_float32_runs_the_reference(monkeypatch):
     hidden, weight, labels = inputs((9,), 8, 20, FP32)
     monkeypatch.delenv("MINDSPEED_OPS_STRICT")
-    monkeypatch.setattr("mindspeed_ops._dispatch._warned", set())
+    monkeypatch.setattr("mindspeed_ops._core.dispatch._warned", set())
     with pytest.warns(RuntimeWarning, match="linear_cross_entropy runs its PyTorch reference: .* float32"):
         loss = linear_cross_entropy(*map(lay_out, (hidden, weight, labels)))
     assert_accurate(loss, oracle(hidden.double(), weight.double(), labels))

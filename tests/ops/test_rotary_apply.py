@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mindspeed_ops import sim
-from mindspeed_ops.ops.rotary import apply_rotary
+from mindspeed_ops.ops.rotary.rotary import apply_rotary
 
 BF16, FP16, FP32 = DTYPES
 both_pairings = pytest.mark.parametrize("interleaved", [False, True])

@@ -8,8 +8,8 @@ from decoding import BF16, FP32, check_values, delta_rule, gates, kda_gate, on_d
 from harness import DEVICE, assert_accurate, assert_same, check, lay_out, randn, rms
 
 import mindspeed_ops
-from mindspeed_ops.stand_ins import GROUPS, fla, kda, mindspeed, short_convolution
-from mindspeed_ops.stand_ins.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
+from mindspeed_ops.compat.stand_ins import GROUPS, fla, kda, mindspeed, short_convolution
+from mindspeed_ops.compat.stand_ins.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
 
 pytestmark = pytest.mark.builtins
 RULE = "q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel"

@@ -156,7 +156,7 @@ def test_past_the_limits_the_reference_runs(experts, k, monkeypatch):
     with pytest.raises(RuntimeError, match=r"E from 1 to 1024|K from 1 to 32"):
         moe_topk_softmax(lay_out(logits), k)
     monkeypatch.delenv("MINDSPEED_OPS_STRICT")
-    monkeypatch.setattr("mindspeed_ops._dispatch._warned", set())
+    monkeypatch.setattr("mindspeed_ops._core.dispatch._warned", set())
     with pytest.warns(RuntimeWarning, match="runs its PyTorch reference"):
         check(logits, k)
 

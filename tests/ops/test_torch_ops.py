@@ -9,8 +9,8 @@ from every_operator import NO_KERNELS, every_operator, run, sample, through_torc
 from harness import assert_same, lay_out, randn
 
 import mindspeed_ops
-from mindspeed_ops._operators import OPERATORS
-from mindspeed_ops._samples import run_sample
+from mindspeed_ops._core.operators import OPERATORS
+from mindspeed_ops._core.samples import run_sample
 
 ops = torch.ops.mindspeed_ops
 
@@ -29,7 +29,7 @@ def test_it_is_there_under_its_own_name_and_signature(name):
 
 @pytest.mark.parametrize("name", [name for name, operator in OPERATORS.items() if operator.overload == "default"])
 def test_the_bare_name_reaches_the_public_form(name, monkeypatch):
-    monkeypatch.setattr(mindspeed_ops._dispatch, "_kernel_problem", lambda *_: NO_KERNELS)
+    monkeypatch.setattr(mindspeed_ops._core.dispatch, "_kernel_problem", lambda *_: NO_KERNELS)
     with pytest.raises(RuntimeError, match=f"{name} has no kernel for this call"):
         run(name, getattr(ops, name))
 

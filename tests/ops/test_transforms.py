@@ -21,7 +21,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import mindspeed_ops
-from mindspeed_ops._operators import OPERATORS
+from mindspeed_ops._core.operators import OPERATORS
 
 pytestmark = pytest.mark.builtins
 

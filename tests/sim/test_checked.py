@@ -10,8 +10,8 @@ from harness import assert_same
 from processes import ROOT, python, run, slowly, spread_over
 
 from mindspeed_ops import sim
-from mindspeed_ops._operators import OPERATORS
-from mindspeed_ops._samples import Samples, run_sample
+from mindspeed_ops._core.operators import OPERATORS
+from mindspeed_ops._core.samples import Samples, run_sample
 
 
 def bugs_of(file):

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._deep_gemm.layouts import get_paged_mqa_logits_metadata, transform_sf_into_required_layout
-from ..._deep_gemm.settings import (
+from ..._cli.status import preload_kernels
+from ...compat.deep_gemm.layouts import get_paged_mqa_logits_metadata, transform_sf_into_required_layout
+from ...compat.deep_gemm.settings import (
     get_compile_mode,
     get_num_sms,
     get_tc_util,
@@ -17,11 +18,9 @@ from ..._deep_gemm.settings import (
     set_num_sms,
     set_tc_util,
 )
-from ..._status import preload_kernels
-from ...ops import mqa_logits as _mqa_logits
-from ...ops.einsum import einsum
-from ...ops.fp8_cast import dequantize_fp8
-from ...ops.fp8_gemm import (
+from ...ops.gemm.einsum import einsum
+from ...ops.gemm.fp8_cast import dequantize_fp8
+from ...ops.gemm.fp8_gemm import (
     fp8_gemm_nn,
     fp8_gemm_nt,
     fp8_gemm_nt_skip_head_mid,
@@ -33,7 +32,7 @@ from ...ops.fp8_gemm import (
     m_grouped_fp8_gemm_nt_contiguous,
     m_grouped_fp8_gemm_nt_masked,
 )
-from ...ops.gemm import (
+from ...ops.gemm.gemm import (
     bf16_gemm_nn,
     bf16_gemm_nt,
     bf16_gemm_tn,
@@ -41,7 +40,8 @@ from ...ops.gemm import (
     m_grouped_bf16_gemm_nt_contiguous,
     m_grouped_bf16_gemm_nt_masked,
 )
-from ...ops.mqa_logits import fp8_mqa_logits
+from ...ops.sparse_attention import mqa_logits as _mqa_logits
+from ...ops.sparse_attention.mqa_logits import fp8_mqa_logits
 from . import testing, utils
 from .utils import *  # noqa: F403
 

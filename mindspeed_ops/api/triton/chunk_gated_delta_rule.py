@@ -1,3 +1,3 @@
-from ...ops.delta_rule import chunk_gated_delta_rule
+from ...ops.linear_attention.delta_rule import chunk_gated_delta_rule
 
 __all__ = ["chunk_gated_delta_rule"]

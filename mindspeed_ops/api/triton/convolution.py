@@ -1,3 +1,3 @@
-from ...ops.convolution import causal_conv1d
+from ...ops.linear_attention.convolution import causal_conv1d
 
 __all__ = ["causal_conv1d"]

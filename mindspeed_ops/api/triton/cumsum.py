@@ -1,3 +1,3 @@
-from ...ops.cumsum import chunk_local_cumsum
+from ...ops.linear_attention.cumsum import chunk_local_cumsum
 
 __all__ = ["chunk_local_cumsum"]

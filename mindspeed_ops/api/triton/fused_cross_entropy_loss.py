@@ -1,3 +1,3 @@
-from ...ops.cross_entropy import FusedCrossEntropyLossFunction
+from ...ops.loss.cross_entropy import FusedCrossEntropyLossFunction
 
 __all__ = ["FusedCrossEntropyLossFunction"]

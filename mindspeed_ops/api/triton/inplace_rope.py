@@ -1,3 +1,3 @@
-from ...ops.rotary import inplace_rope
+from ...ops.rotary.rotary import inplace_rope
 
 __all__ = ["inplace_rope"]

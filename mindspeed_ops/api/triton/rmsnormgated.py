@@ -1,3 +1,3 @@
-from ...ops.norms import rms_norm_gated
+from ...ops.norm.norms import rms_norm_gated
 
 __all__ = ["rms_norm_gated"]

@@ -1,3 +1,3 @@
-from ...ops.delta_rule import solve_tril
+from ...ops.linear_attention.delta_rule import solve_tril
 
 __all__ = ["solve_tril"]

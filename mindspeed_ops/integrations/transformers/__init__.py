@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from torch import nn
 
-from ... import _checks as check
-from ..._tensors import CUBE_TYPES
+from ..._core import checks as check
+from ..._core.tensors import CUBE_TYPES
 from ._adapter import Request
 from ._engine import Patch, patch
 

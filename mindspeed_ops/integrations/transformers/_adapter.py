@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from ..._operators import OPERATORS
+from ..._core.operators import OPERATORS
 from ._foreign import owner_of, watches_calls
 from ._rebinding import Rebound, globals_called_by, plain_forward, positional_names
 from ._swap import has_hub_kernel, own_forward, replace, replace_forward, their_forward

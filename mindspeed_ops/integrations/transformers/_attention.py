@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ... import _checks as check
-from ..._dispatch import choose_kernel
-from ...ops.attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from ..._core import checks as check
+from ..._core.dispatch import choose_kernel
+from ...ops.attention.attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ._choice import type_on_cube
 from ._masks import NAME, KeyPattern
 from ._packing import can_look, refuse

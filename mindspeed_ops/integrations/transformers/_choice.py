@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._bootstrap.environment import flag
-from ..._dispatch import choose_kernel, outside_the_graph
+from ..._core.dispatch import choose_kernel, outside_the_graph
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ...ops.convolution import causal_conv1d
-from ...ops.decode import causal_conv1d_update, fused_recurrent_gated_delta_rule
-from ...ops.delta_rule import chunk_gated_delta_rule
+from ...ops.linear_attention.convolution import causal_conv1d
+from ...ops.linear_attention.decode import causal_conv1d_update, fused_recurrent_gated_delta_rule
+from ...ops.linear_attention.delta_rule import chunk_gated_delta_rule
 from ._choice import needs_gradient, type_for
 
 

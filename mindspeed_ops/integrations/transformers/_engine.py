@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..._undo import Undoable
+from ..._core.undo import Undoable
 from ._adapter import Request
 from ._loss import CausalLM
 from ._stack import Stack

@@ -13,12 +13,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..._dispatch import outside_the_graph
-from ...ops.experts import moe_w2_reduce, moe_w13
-from ...ops.gemm import grouped_matmul
-from ...ops.gmm import npu_gmm_v2
-from ...ops.permute import moe_permute, npu_moe_token_unpermute
-from ...ops.swiglu import clipped_swiglu
+from ..._core.dispatch import outside_the_graph
+from ...ops.activation.swiglu import clipped_swiglu
+from ...ops.gemm.gemm import grouped_matmul
+from ...ops.gemm.gmm import npu_gmm_v2
+from ...ops.moe.experts import moe_w2_reduce, moe_w13
+from ...ops.moe.permute import moe_permute, npu_moe_token_unpermute
 from ._adapter import Adapter, LeftAlone, Part, agree, reference_of, trial
 from ._choice import needs_gradient, type_for
 from ._mlp import around_the_limit

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..._dispatch import outside_the_graph
+from ..._core.dispatch import outside_the_graph
 
 # What these put around a forward goes on to call it.
 FRAMEWORKS = frozenset(

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.mhc import mhc_head, mhc_post, mhc_pre_sinkhorn
+from ...ops.mhc.mhc import mhc_head, mhc_post, mhc_pre_sinkhorn
 from ._adapter import Formula, Part, numbers
 from ._choice import type_for
 from ._norms import epsilon_of

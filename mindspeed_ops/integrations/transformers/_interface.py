@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._dispatch import outside_the_graph
+from ..._core.dispatch import outside_the_graph
 from ._attention import REFUSED, attention_forward
 from ._masks import NAME, attention_mask_for, packed_as
 from ._packing import FLASH_KEYWORDS, KEYWORDS, offsets_of, read_sequences, restarting, without

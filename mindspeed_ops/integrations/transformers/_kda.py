@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.decode_kda import fused_recurrent_kda
-from ...ops.gates import fused_kda_gate
-from ...ops.kda import chunk_kda
+from ...ops.linear_attention.decode_kda import fused_recurrent_kda
+from ...ops.linear_attention.gates import fused_kda_gate
+from ...ops.linear_attention.kda import chunk_kda
 from ._adapter import Formula, numbers
 from ._delta_rule import GatedDeltaRule
 

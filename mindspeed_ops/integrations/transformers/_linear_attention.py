@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ... import _checks as check
+from ..._core import checks as check
 from ._adapter import Adapter, LeftAlone, Part
 from ._delta_rule import GatedDeltaRule, convolve, convolve_step, convolve_with_cache
 from ._layer_functions import holds_its_functions, keywords_of_the_block, patch_layer_functions

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...ops.lm_head import linear_cross_entropy
+from ...ops.loss.lm_head import linear_cross_entropy
 from ._adapter import Adapter, LeftAlone, Part
 from ._choice import type_for
 from ._foreign import watches_calls

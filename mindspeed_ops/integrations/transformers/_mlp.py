@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.swiglu import clipped_swiglu
+from ...ops.activation.swiglu import clipped_swiglu
 from ._adapter import Formula, numbers
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.norms import rms_norm, rms_norm_gated
+from ...ops.norm.norms import rms_norm, rms_norm_gated
 from ._adapter import Formula, numbers
 
 

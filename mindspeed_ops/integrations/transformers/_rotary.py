@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.rotary import apply_rotary
+from ...ops.rotary.rotary import apply_rotary
 from ._adapter import LeftAlone, agree, numbers, reference_of, trial
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...ops.topk import SCORES, moe_biased_topk, moe_topk_softmax
+from ...ops.moe.topk import SCORES, moe_biased_topk, moe_topk_softmax
 from ._adapter import Formula, LeftAlone, Part, numbers, stand_in, trial
 from ._swap import replace_forward
 

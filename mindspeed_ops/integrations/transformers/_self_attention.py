@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._dispatch import outside_the_graph
+from ..._core.dispatch import outside_the_graph
 from ._adapter import Adapter, LeftAlone, Part
 from ._attention import attention_forward
 from ._choice import type_for

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._dispatch import outside_the_graph
+from ..._core.dispatch import outside_the_graph
 from ._adapter import Adapter, LeftAlone, Part, Request
 from ._rebinding import Rebound
 from ._swap import Swap, changes_of, clear, reinstate, replace, swap_of

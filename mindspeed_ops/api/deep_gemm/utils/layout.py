@@ -1,6 +1,6 @@
 """DeepGEMM's layouts of scales."""
 
-from ...._deep_gemm.layouts import (
+from ....compat.deep_gemm.layouts import (
     get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor,
     get_mk_alignment_for_contiguous_layout,
     get_mn_major_tma_aligned_packed_ue8m0_tensor,

@@ -1,0 +1,85 @@
+"""What was loaded, and what each operator will run."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from .._bootstrap import runtime
+from .._bootstrap.problem import Problem
+from .._core.dispatch import load_problem
+from .._core.operators import OPERATORS
+from .._core.samples import Samples, run_sample
+from ..compat.stand_ins import overwritten, provided
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+@dataclass(frozen=True)
+class Status:
+    target: str | None
+    location: str | None
+    # "loaded", "failed" or "skipped", by path within `location`.
+    libraries: dict[str, str]
+    # "kernel" or "reference", for tensors on the target's device.
+    operators: dict[str, str]
+    problems: list[Problem]
+    # The groups of import paths that `provide` has turned to our operators.
+    provided: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        tables = [[("target", self.target or "unknown"), ("location", self.location or "unknown")]]
+        tables[0] += [("provided", ", ".join(self.provided))] if self.provided else []
+        tables += [[("library", "state"), *self.libraries.items()]] if self.libraries else []
+        tables += [[("operator", "backend"), *self.operators.items()]]
+        problems = [f"problem: {problem.message}\nremedy:  {problem.remedy}" for problem in self.problems]
+        return "\n\n".join([*map(format_table, tables), *problems])
+
+    __repr__ = __str__
+
+
+def _library_state(path: str) -> str:
+    if path not in runtime.libraries:
+        return "skipped"
+    return "failed" if isinstance(runtime.libraries[path], Problem) else "loaded"
+
+
+def status() -> Status:
+    """The target, the libraries, each operator's backend, what is provided, and any problems. It touches no device."""
+    manifest = runtime.manifest
+    return Status(
+        target=manifest.target if manifest else None,
+        location=str(manifest.root) if manifest else None,
+        libraries={
+            library.path: _library_state(library.path) for library in (manifest.our_libraries if manifest else [])
+        },
+        operators={name: "reference" if load_problem(name) else "kernel" for name in OPERATORS},
+        problems=[*runtime.problems, *overwritten()],
+        provided=provided(),
+    )
+
+
+def preload_kernels() -> bool:
+    """Runs each operator once on the current device, so that no later call waits for set-up.
+
+    A failure is a warning. Returns whether every operator ran its kernel.
+    """
+    failures = []
+    for name, operator in OPERATORS.items():
+        try:
+            if problem := load_problem(name):
+                raise problem
+            assert runtime.manifest is not None and runtime.manifest.device is not None
+            with torch.inference_mode(False), torch.enable_grad():
+                run_sample(operator.function, operator.sample(Samples(runtime.manifest.device, torch.bfloat16)))
+        except Exception as error:
+            failures.append(f"{name}: {error}")
+    if failures:
+        warnings.warn("mindspeed_ops could not preload\n" + "\n".join(failures), RuntimeWarning, stacklevel=2)
+    return not failures

@@ -1,0 +1,1 @@
+"""What stands in for other libraries, under their names and signatures."""

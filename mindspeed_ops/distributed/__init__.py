@@ -1,0 +1,1 @@
+"""What the operators need of `torch.distributed` to work on a rank's share."""

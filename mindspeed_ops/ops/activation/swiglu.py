@@ -1,0 +1,36 @@
+"""The clipped SwiGLU of gpt-oss and DeepSeek-V4."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..._core import checks as check
+from ..._core.dispatch import Call
+from ..._core.operators import operator
+from ..._core.tensors import Tensors, floats
+from . import swiglu_reference as reference
+
+TENSORS = Tensors(
+    {"gate_up": floats("...,2*I"), "dy": floats("...,I")},
+    kernels=("clipped_swiglu_forward", "clipped_swiglu_backward"),
+    rows=["..."],
+)
+
+
+@operator(reference.clipped_swiglu, TENSORS.kernels, lambda s: {"gate_up": s.floats(3, 21, 602), "swiglu_limit": 1.5})
+def clipped_swiglu(
+    gate_up: Tensor, swiglu_alpha: float = 1.702, swiglu_limit: float = 7.0, up_bias: float = 1.0
+) -> Tensor:
+    """Returns `(up + up_bias) * gate * sigmoid(swiglu_alpha * gate)`, for gate_up of `[..., 2 * I]`.
+
+    gate is the first half, capped at `swiglu_limit`. up is the second, clamped to that limit both ways.
+    """
+    op = "clipped_swiglu"
+    call = Call(op, TENSORS, gate_up=gate_up)
+    alpha, bias = check.number(op, "swiglu_alpha", swiglu_alpha), check.number(op, "up_bias", up_bias)
+    limit = check.not_negative(op, "swiglu_limit", swiglu_limit)
+    if not call.has_kernel():
+        return reference.clipped_swiglu(gate_up, alpha, limit, bias)
+    y: Tensor = torch.ops.mindspeed_ops.clipped_swiglu_forward(gate_up, alpha, limit, bias)
+    return y

@@ -1,0 +1,1 @@
+"""Flash attention, dense, packed and paged, and copies of paged caches."""

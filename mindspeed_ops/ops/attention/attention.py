@@ -1,0 +1,244 @@
+"""Flash attention under the names and signatures of flash-attention 2, and a prefill on vLLM's first paged layout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core import checks as check
+from ..._core.dispatch import Call
+from ..._core.operators import operator
+from ..._core.samples import Samples
+from ..._core.tensors import CUBE_TYPES, Tensors, factors, indices
+from . import arguments as shared
+from . import attention_reference as reference
+from .arguments import SINKS, TOLERANCE, heads
+
+BATCHED = Tensors(
+    heads("B,Lq", "B,Lk") | SINKS | shared.saved("B,Lq", "B,Hq,Lq"),
+    kernels=("flash_attn_forward", "flash_attn_backward"),
+    rows=["B"],
+)
+PACKED = Tensors(shared.PACKED_RULES, kernels=("flash_attn_varlen_forward", "flash_attn_varlen_backward"))
+PAGED = Tensors(shared.PAGED_RULES, kernels=["flash_attn_paged"])
+CACHED = Tensors(shared.CACHED_RULES, kernels=("flash_attn_cached", "kv_cache_append"))
+PREFILL = Tensors(
+    heads("Q", "Q", "query key_new value_new")
+    | {
+        "key_cache": factors("blocks,Hk,groups,page,8", like="query", above_zero=("page",)),
+        "value_cache": factors("blocks,Hk,Dv,page", like="query"),
+        "block_table": indices("pages"),
+    },
+    kernels=["fused_paged_prefill.kernel"],
+)
+
+
+def _batched_sample(s: Samples) -> dict[str, Any]:
+    tensors = {"q": s.floats(2, 21, 4, 32), "k": s.floats(2, 70, 2, 32), "v": s.floats(2, 70, 2, 24)}
+    return tensors | {"causal": True, "window_size": (40, 0), "softcap": 5.0}
+
+
+def _prefill_sample(s: Samples) -> dict[str, Any]:
+    return {
+        "query": s.floats(19, 6, 32, grad=False),
+        "key_new": s.floats(19, 2, 32, grad=False),
+        "value_new": s.floats(19, 2, 32, grad=False),
+        "key_cache": s.floats(5, 2, 4, 16, 8, grad=False),
+        "value_cache": s.floats(5, 2, 32, 16, grad=False),
+        "block_table": s.indices(3, 0, 4, -1),
+        "context_len": 41,
+        "scale": 0.25,
+    }
+
+
+@operator(reference.flash_attn_func, BATCHED.kernels, _batched_sample, CUBE_TYPES, TOLERANCE, results="Any")
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    s_aux: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    """Attention of q `[B, Lq, Hq, D]` over k `[B, Lk, Hk, D]` and v `[B, Lk, Hk, Dv]`.
+
+    The mask is aligned to the last query and the last key. `s_aux` `[Hq]` is a sink for each head. With
+    `return_attn_probs`, returns `(out, lse [B, Hq, Lq], an empty tensor)`. The backward is always deterministic.
+    """
+    op = "flash_attn_func"
+    call = Call(op, BATCHED, q=q, k=k, v=v, s_aux=s_aux)
+    scoring = shared.scoring_of(call, q, softmax_scale, causal, window_size, softcap)
+    dropout_p = shared.dropout_of(op, dropout_p)
+    if not call.has_kernel(shared.limit_of(call, q, scoring, alibi_slopes, dropout_p)):
+        options = (scoring.scale, False, (scoring.left, scoring.right), scoring.softcap, alibi_slopes, deterministic)
+        return reference.flash_attn_func(q, k, v, dropout_p, *options, return_attn_probs, s_aux=s_aux)
+    out, lse = torch.ops.mindspeed_ops.flash_attn_forward(q, k, v, s_aux, *scoring)
+    return reference.results_of(out, lse, return_attn_probs)
+
+
+@operator(
+    reference.flash_attn_varlen_func,
+    PACKED.kernels + PAGED.kernels,
+    lambda s: shared.packed_sample(s) | {"s_aux": s.floats(4, grad=False)},
+    CUBE_TYPES,
+    TOLERANCE,
+    results="Any",
+)
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    s_aux: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    """`flash_attn_func` for sequences packed into q `[Tq, Hq, D]` and k and v `[Tk, Hk, D]`. lse is `[Hq, Tq]`.
+
+    The offsets `[N + 1]` stay on the device, and the two maximal lengths are not needed. With `block_table`
+    `[N, pages]`, k and v are caches `[blocks, page, Hk, D]`, and there is no backward.
+    """
+    op, offsets = "flash_attn_varlen_func", {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    if block_table is None:
+        call = Call(op, PACKED, q=q, k=k, v=v, **offsets, s_aux=s_aux)
+    else:
+        call = Call(op, PAGED, q=q, k=k, v=v, **offsets, block_table=block_table, s_aux=s_aux)
+    scoring = shared.scoring_of(call, q, softmax_scale, causal, window_size, softcap)
+    dropout_p = shared.dropout_of(op, dropout_p)
+    tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k)
+    if not call.has_kernel(shared.limit_of(call, q, scoring, alibi_slopes, dropout_p)):
+        out, lse = reference.attend_packed(op, *tensors, block_table, scoring, s_aux, alibi_slopes, dropout_p)
+    elif block_table is None:
+        out, lse = torch.ops.mindspeed_ops.flash_attn_varlen_forward(*tensors, s_aux, *scoring)
+    else:
+        out, lse = torch.ops.mindspeed_ops.flash_attn_paged(*tensors, block_table, s_aux, *scoring)
+    return reference.results_of(out, lse, return_attn_probs)
+
+
+@operator(
+    reference.flash_attn_with_kvcache,
+    CACHED.kernels,
+    shared.cached_sample,
+    CUBE_TYPES,
+    TOLERANCE,
+    overwrites=("k_cache", "v_cache"),
+    results="Any",
+)
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    s_aux: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention of q `[B, Lq, Hq, D]` over caches `[rows, room, Hk, D]`, or over pages with `block_table`.
+
+    `cache_seqlens` is the length before the call, and does not change. New k and v `[B, Ln, Hk, D]` are written from
+    there, in place. Rotary tables `[positions, pairs]` turn q and the new k. The shapes decide how the keys are split
+    over the cores, whatever `num_splits` says. There is no backward.
+    """
+    op = "flash_attn_with_kvcache"
+    call, lengths = shared.cached_call(
+        op,
+        CACHED,
+        q=q,
+        k_cache=k_cache,
+        v_cache=v_cache,
+        k=k,
+        v=v,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        cache_seqlens=cache_seqlens,
+        cache_batch_idx=cache_batch_idx,
+        cache_leftpad=cache_leftpad,
+        block_table=block_table,
+        s_aux=s_aux,
+    )
+    scoring = shared.scoring_of(call, q, softmax_scale, causal, window_size, softcap)
+    caches, new, tables = (k_cache, v_cache), (k, v), (rotary_cos, rotary_sin)
+    places = (lengths, cache_batch_idx, cache_leftpad, block_table)
+    if call.has_kernel(shared.limit_of(call, q, scoring, alibi_slopes)):
+        q, added = shared.append(
+            torch.ops.mindspeed_ops.kv_cache_append, q, caches, new, tables, places, scoring, rotary_interleaved
+        )
+        out, lse = torch.ops.mindspeed_ops.flash_attn_cached(q, *caches, *places, s_aux, added, *scoring)
+    else:
+        out, lse = reference.attend_cached(
+            op, q, caches, new, tables, *places, scoring, rotary_interleaved, s_aux, alibi_slopes
+        )
+    return (out, lse) if return_softmax_lse else out
+
+
+@operator(reference.fused_paged_prefill, PREFILL.kernels, _prefill_sample, CUBE_TYPES, TOLERANCE)
+def fused_paged_prefill(
+    query: Tensor,
+    key_new: Tensor,
+    value_new: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    context_len: int,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """Returns `(out, lse [Q, Hq])` for one sequence, whose query i sees `context_len` cached tokens, and new ones to i.
+
+    query is `[Q, Hq, D]`. The caches, only read, are `[blocks, Hk, D / 8, page, 8]`, `[blocks, Hk, Dv, page]`.
+    """
+    op = "fused_paged_prefill"
+    call = Call(
+        op,
+        PREFILL,
+        query=query,
+        key_new=key_new,
+        value_new=value_new,
+        key_cache=key_cache,
+        value_cache=value_cache,
+        block_table=block_table,
+    )
+    shared.check_groups(call)
+    if 8 * call.sizes["groups"] != call.sizes["D"]:
+        raise ValueError(
+            f"{op}: key_cache must have shape [blocks, Hk, {call.sizes['D']} / 8, page, 8], got {list(key_cache.shape)}"
+        )
+    context_len, scale = check.integer(op, "context_len", context_len), check.number(op, "scale", scale)
+    arguments = (query, key_new, value_new, key_cache, value_cache, block_table, context_len, scale)
+    if not call.has_kernel("the kernel takes pages of a multiple of 16 tokens" if call.sizes["page"] % 16 else None):
+        return reference.fused_paged_prefill(*arguments)
+    out, lse = torch.ops.mindspeed_ops.fused_paged_prefill.kernel(*arguments)
+    return out, lse

@@ -1,0 +1,129 @@
+"""The depthwise causal convolution of linear-attention layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core import checks as check
+from ..._core.dispatch import Call
+from ..._core.operators import operator
+from ..._core.samples import Samples
+from ..._core.tensors import CU_SEQLENS, Tensors, floats, indices
+from ..._core.widen import differs, parameters_for, widen
+from . import convolution_reference as reference
+
+TENSORS = Tensors(
+    {
+        "x residual dy": floats("B,T,D"),
+        "weight": floats("W,D", above_zero=("W",)),
+        "bias": floats("D"),
+        "seq_idx": indices("B,T"),
+        "cu_seqlens": CU_SEQLENS,
+        "initial_state dfinal": floats("N,D,W"),
+    },
+    kernels=("causal_conv1d_forward", "causal_conv1d_backward"),
+)
+ACTIVATIONS = (None, "silu", "swish")
+# Keywords of other libraries' convolutions: those that would change the result, with their defaults, and the others.
+REFUSED = {"return_final_states": False, "dilation": 1, "stride": 1} | dict.fromkeys(
+    [
+        "initial_states",
+        "final_states_out",
+        "cp_context",
+        "cu_seq_lens_q",
+        "query_start_loc",
+        "has_initial_state",
+        "conv_state",
+        "conv_states",
+        "cache",
+        "cache_seqlens",
+        "cache_indices",
+        "conv_state_indices",
+        "mask",
+    ]
+)
+HINTS = ("backend", "cu_seqlens_cpu", "chunk_indices")
+
+
+def _labels_within(seq_idx: Tensor, cu_seqlens: Tensor) -> Tensor:
+    """Labels that change wherever those of seq_idx do, and also at each of cu_seqlens."""
+    # A search, or a running sum of int64, would run on the chip's AI CPU.
+    tokens, ones = seq_idx.shape[1], torch.ones_like(cu_seqlens, dtype=torch.int32)
+    starts = ones.new_zeros(tokens + 1).index_add(0, cu_seqlens.clamp(0, tokens), ones)
+    sequence = starts[:tokens].cumsum(0, dtype=torch.int32)
+    return torch.where(seq_idx < 0, -1, seq_idx.long() * (cu_seqlens.shape[0] + 1) + sequence)
+
+
+def _sample(s: Samples) -> dict[str, Any]:
+    return {
+        "x": s.floats(1, 90, 300),
+        "weight": s.floats(4, 300),
+        "bias": s.floats(300),
+        "initial_state": s.floats(4, 300, 4),
+        "activation": "silu",
+        "cu_seqlens": s.indices(0, 2, 2, 41, 90),
+        "output_final_state": True,
+    }
+
+
+@operator(reference.causal_conv1d, TENSORS.kernels, _sample)
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    activation: str | None = None,
+    cu_seqlens: Tensor | None = None,
+    output_final_state: bool = False,
+    *,
+    seq_idx: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Returns `(activation(conv(x) + bias) + residual, final state or None)`, in the type of x.
+
+    x is `[B, T, D]` and weight `[W, D]`; the last row of weight meets the current token. A state is `[N, D, W]`: each
+    sequence's last W inputs, oldest first. With seq_idx `[B, T]`, each run of one label is a sequence, and a negative
+    label is padding.
+    """
+    op = "causal_conv1d"
+    call = Call(
+        op,
+        TENSORS,
+        x=x,
+        weight=weight,
+        bias=bias,
+        residual=residual,
+        seq_idx=seq_idx,
+        cu_seqlens=cu_seqlens,
+        initial_state=initial_state,
+    )
+    check.one_of(op, "activation", activation, ACTIVATIONS)
+    if kwargs:
+        check.keywords(op, kwargs, REFUSED, HINTS)
+    if seq_idx is not None and (initial_state is not None or output_final_state):
+        raise ValueError(f"{op}: seq_idx does not say how many states there are; with states, pass cu_seqlens alone")
+    if seq_idx is not None and cu_seqlens is not None:
+        seq_idx, cu_seqlens = _labels_within(seq_idx, cu_seqlens), None
+
+    if not call.has_kernel():
+        return reference.causal_conv1d(
+            x, weight, bias, residual, initial_state, activation, cu_seqlens, output_final_state, seq_idx=seq_idx
+        )
+    dtype = x.dtype
+    if differs(residual, dtype) or differs(initial_state, dtype):
+        x, residual, initial_state = x.float(), widen(residual), widen(initial_state)
+    y, final_state = torch.ops.mindspeed_ops.causal_conv1d_forward(
+        x,
+        *parameters_for(x, weight, bias),
+        residual,
+        initial_state,
+        cu_seqlens,
+        activation is not None,
+        output_final_state,
+        seq_idx,
+    )
+    return y.to(dtype), final_state.to(dtype) if output_final_state else None

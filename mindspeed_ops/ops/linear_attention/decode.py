@@ -1,0 +1,277 @@
+"""A gated DeltaNet layer, a token at a time. None of these has a gradient: a backward through one raises."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core import checks as check
+from ..._core.dispatch import Call
+from ..._core.operators import operator
+from ..._core.samples import InPlace, Samples
+from ..._core.tensors import Tensors, floats, indices
+from ..._core.widen import beside, of_one_type, parameters_for, widen
+from . import decode_reference as reference
+from .convolution import ACTIVATIONS
+from .delta_rule import rule_tensors
+
+CONVOLUTION = Tensors(
+    {
+        "x": floats("N,T,D"),
+        "conv_state": floats("S,D,L", like="x", or_float32=True),
+        "weight": floats("W,D", above_zero=("W",)),
+        "bias": floats("D"),
+        "state_indices": indices("N"),
+    },
+    kernels=["causal_conv1d_update.kernel"],
+)
+RECURRENT = Tensors(rule_tensors(floats), kernels=["fused_recurrent_gated_delta_rule.kernel"])
+PACKED = Tensors(
+    {
+        "state": floats("S,Hv,K,V", (torch.float32, torch.float64), above_zero=("K",)),
+        "packed_qkv": floats("N,2*Hk*K+Hv*V"),
+        "b a": floats("N,Hv"),
+        "A_log dt_bias": floats("Hv"),
+        "state_indices": indices("N"),
+    },
+    kernels=["gdn_packed_decode.kernel"],
+)
+QK_MAP = Tensors({"q k": floats("...,Hk,K", above_zero=("Hk",))}, kernels=["gdn_qk_map.kernel"], rows=["..."])
+
+
+def _check_slots(call: Call, name: str, state_indices: Tensor | None) -> None:
+    """What state_indices holds is checked later, and only where that needs no wait for a device."""
+    rows, slots = call.sizes["N"], call.sizes["S"]
+    if state_indices is None and slots != rows:
+        raise ValueError(
+            f"{call.op}: without state_indices, {name} must have a slot for each of the {rows} rows, got {slots}"
+        )
+
+
+def _conv_sample(s: Samples) -> dict[str, Any]:
+    return {
+        "x": s.floats(4, 600, grad=False),
+        "conv_state": InPlace(s.floats(5, 600, 4, grad=False)),
+        "weight": s.floats(4, 600, grad=False),
+        "bias": s.floats(600, grad=False),
+        "activation": "silu",
+        "state_indices": s.indices(3, -1, 0, 2),
+    }
+
+
+def _conv_default_overload(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    state_indices: Tensor | None = None,
+    silu: bool = False,
+) -> Tensor:
+    return causal_conv1d_update(x, conv_state, weight, bias, "silu" if silu else None, state_indices)
+
+
+@operator(
+    reference.causal_conv1d_update,
+    CONVOLUTION.kernels,
+    _conv_sample,
+    overwrites=("conv_state",),
+    default_overload=(
+        _conv_default_overload,
+        "(Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias=None, Tensor? state_indices=None, "
+        "bool silu=False) -> Tensor",
+    ),
+)
+def causal_conv1d_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    state_indices: Tensor | None = None,
+) -> Tensor:
+    """The next tokens of `causal_conv1d` for each row of x, `[N, D]` or `[N, T, D]`. The result is like x.
+
+    conv_state `[S, D, L]`, with L at least W - 1, changes in place: for each token a row's slot drops its oldest input
+    and takes that one. state_indices `[N]` names the slots, and -1 there is a padding row, whose output is zero. weight
+    is `[W, D]`.
+    """
+    op = "causal_conv1d_update"
+    is_one_token = check.rank(op, "x", x, ["N,D", "N,T,D"]) == 2
+    tokens = x.unsqueeze(1) if is_one_token else x
+    call = Call(op, CONVOLUTION, x=tokens, conv_state=conv_state, weight=weight, bias=bias, state_indices=state_indices)
+    if conv_state.shape[2] < weight.shape[0] - 1:
+        raise ValueError(
+            f"{op}: conv_state must keep at least {weight.shape[0] - 1} inputs for a weight of {weight.shape[0]} taps, "
+            f"got shape {list(conv_state.shape)}"
+        )
+    check.one_of(op, "activation", activation, ACTIVATIONS)
+    _check_slots(call, "conv_state", state_indices)
+
+    if not call.has_kernel():
+        return reference.causal_conv1d_update(x, conv_state, weight, bias, activation, state_indices)
+    y: Tensor = torch.ops.mindspeed_ops.causal_conv1d_update.kernel(
+        tokens, conv_state, *parameters_for(x, weight, bias), state_indices, activation is not None
+    )
+    return y.squeeze(1) if is_one_token else y
+
+
+def recurrent_sample(s: Samples) -> dict[str, Any]:
+    return {
+        "q": s.floats(1, 20, 2, 40, grad=False),
+        "k": s.floats(1, 20, 2, 40, grad=False),
+        "v": s.floats(1, 20, 4, 72, grad=False),
+        "g": s.floats(1, 20, 4, dtype=torch.float32, grad=False, through=torch.nn.functional.logsigmoid),
+        "beta": s.floats(1, 20, 4, grad=False, through=torch.sigmoid),
+        "initial_state": s.floats(3, 4, 40, 72, dtype=torch.float32, grad=False),
+        "output_final_state": True,
+        "use_qk_l2norm_in_kernel": True,
+        "cu_seqlens": s.indices(0, 3, 3, 20),
+    }
+
+
+def _recurrent_default_overload(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    scale: float | None = None,
+    normalise: bool = False,
+    keep_final_state: bool = False,
+) -> tuple[Tensor, Tensor]:
+    o, state = fused_recurrent_gated_delta_rule(
+        q, k, v, g, beta, scale, initial_state, keep_final_state, normalise, cu_seqlens
+    )
+    return o, q.new_empty(0, dtype=torch.float32) if state is None else state
+
+
+@operator(
+    reference.fused_recurrent_gated_delta_rule,
+    RECURRENT.kernels,
+    recurrent_sample,
+    default_overload=(
+        _recurrent_default_overload,
+        "(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None, Tensor? cu_seqlens=None, "
+        "float? scale=None, bool normalise=False, bool keep_final_state=False) -> (Tensor o, Tensor final_state)",
+    ),
+)
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The gated delta rule, token by token. Returns `(o in the type of v, float32 final state or None)`.
+
+    q and k are `[B, T, Hk, K]`, v `[B, T, Hv, V]`, g and beta `[B, T, Hv]`, and a state `[N, Hv, K, V]`. It has no
+    gradient: train with `chunk_gated_delta_rule`.
+    """
+    op = "fused_recurrent_gated_delta_rule"
+    call = Call(op, RECURRENT, q=q, k=k, v=v, g=g, beta=beta, cu_seqlens=cu_seqlens, initial_state=initial_state)
+    scale = check.optional_number(op, "scale", scale)
+    if not call.has_kernel():
+        return reference.fused_recurrent_gated_delta_rule(
+            q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
+        )
+    qkv = of_one_type(q, k, v)
+    o, final_state = torch.ops.mindspeed_ops.fused_recurrent_gated_delta_rule.kernel(
+        *qkv,
+        *beside(qkv[0], g, beta),
+        widen(initial_state),
+        cu_seqlens,
+        scale,
+        use_qk_l2norm_in_kernel,
+        output_final_state,
+    )
+    return o.to(v.dtype), final_state if output_final_state else None
+
+
+def _packed_sample(s: Samples) -> dict[str, Any]:
+    return {
+        "state": InPlace(s.floats(5, 4, 40, 72, dtype=torch.float32, grad=False)),
+        "packed_qkv": s.floats(4, 2 * 2 * 40 + 4 * 72, grad=False),
+        "b": s.floats(4, 4, grad=False),
+        "a": s.floats(4, 4, grad=False),
+        "A_log": s.floats(4, dtype=torch.float32, grad=False),
+        "dt_bias": s.floats(4, grad=False),
+        "state_indices": s.indices(3, -1, 0, 2),
+    }
+
+
+@operator(reference.gdn_packed_decode, PACKED.kernels, _packed_sample, overwrites=("state",))
+def gdn_packed_decode(
+    state: Tensor,
+    packed_qkv: Tensor,
+    b: Tensor,
+    a: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    state_indices: Tensor | None = None,
+) -> Tensor:
+    """One token of the gated delta rule for each row, in one launch. Returns `[N, Hv, V]`, in the type of packed_qkv.
+
+    It splits packed_qkv `[N, 2 * Hk * K + Hv * V]` into q, k and v, normalises q and k, computes the gates as
+    `gdn_beta_decay` does, and changes the float32 state `[S, Hv, K, V]` in place. state_indices `[N]` names the slots,
+    and -1 there is a padding row, whose output is zero.
+    """
+    op = "gdn_packed_decode"
+    call = Call(
+        op,
+        PACKED,
+        state=state,
+        packed_qkv=packed_qkv,
+        b=b,
+        a=a,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        state_indices=state_indices,
+    )
+    key_heads, heads = call.sizes["Hk"], call.sizes["Hv"]
+    if key_heads < 1 or heads % key_heads != 0:
+        raise ValueError(f"{op}: packed_qkv must have Hk a divisor of {heads}, got {key_heads} key heads")
+    _check_slots(call, "state", state_indices)
+
+    if not call.has_kernel():
+        return reference.gdn_packed_decode(state, packed_qkv, b, a, A_log, dt_bias, state_indices)
+    token = of_one_type(packed_qkv, b, a)
+    o: Tensor = torch.ops.mindspeed_ops.gdn_packed_decode.kernel(
+        state, *token, *beside(token[0], A_log, dt_bias), state_indices
+    )
+    return o.to(packed_qkv.dtype)
+
+
+def _map_default_overload(q: Tensor, k: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    return gdn_qk_map(q, k, group * q.shape[-2])
+
+
+@operator(
+    reference.gdn_qk_map,
+    QK_MAP.kernels,
+    lambda s: {"q": s.floats(2, 9, 3, 72, grad=False), "k": s.floats(2, 9, 3, 72, grad=False), "num_v_heads": 6},
+    default_overload=(
+        _map_default_overload,
+        "(Tensor q, Tensor k, SymInt group) -> (Tensor, Tensor)",
+    ),
+)
+def gdn_qk_map(q: Tensor, k: Tensor, num_v_heads: int) -> tuple[Tensor, Tensor]:
+    """Normalises each head of q and k `[..., Hk, K]`, and repeats it for its value heads: `[..., num_v_heads, K]`."""
+    op = "gdn_qk_map"
+    call = Call(op, QK_MAP, q=q, k=k)
+    call.sizes["Hv"] = num_v_heads = check.count(op, "num_v_heads", num_v_heads)
+    if num_v_heads % q.shape[-2] != 0:
+        raise ValueError(f"{op}: num_v_heads must be a multiple of the {q.shape[-2]} key heads, got {num_v_heads}")
+
+    if not call.has_kernel():
+        return reference.gdn_qk_map(q, k, num_v_heads)
+    q_mapped, k_mapped = torch.ops.mindspeed_ops.gdn_qk_map.kernel(*of_one_type(q, k), num_v_heads // q.shape[-2])
+    return q_mapped.to(q.dtype), k_mapped.to(k.dtype)

@@ -1,0 +1,123 @@
+"""Kimi delta attention, a token at a time. It has no gradient: a backward through it raises."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core import checks as check
+from ..._core.dispatch import Call
+from ..._core.operators import operator
+from ..._core.samples import Samples
+from ..._core.tensors import Tensors, floats
+from ..._core.widen import beside, of_one_type, widen
+from . import decode_reference as reference
+from .decode import recurrent_sample
+from .delta_rule import rule_tensors
+from .gates import check_beta_flags, check_gate_flag, gate_parameters
+
+_RULES = Tensors(rule_tensors(floats)).rules | {
+    "g": floats("B,T,G*Hk,K"),
+    "A_log": floats("G*Hk"),
+    "dt_bias": floats("G*Hk,K"),
+}
+KEYS_FIRST = Tensors(_RULES, kernels=["fused_recurrent_kda.kernel"])
+VALUES_FIRST = Tensors(_RULES | {"initial_state": floats("N,G*Hk,V,K")})
+_REFUSED = {"cp_context": None, "head_first": False, "ssm_state_indices": None, "inplace_final_state": False}
+
+
+def _sample(s: Samples) -> dict[str, Any]:
+    return recurrent_sample(s) | {
+        "g": s.floats(1, 20, 4, 40, grad=False),
+        "A_log": s.floats(4, dtype=torch.float32, grad=False),
+        "dt_bias": s.floats(160, dtype=torch.float32, grad=False),
+        "use_gate_in_kernel": True,
+        "use_beta_sigmoid_in_kernel": True,
+    }
+
+
+@operator(reference.fused_recurrent_kda, KEYS_FIRST.kernels, _sample)
+def fused_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """The gated delta rule with a decay for each channel of k, token by token, in one launch.
+
+    Returns `(o in the type of v, float32 final state or None)`. q and k are `[B, T, Hk, K]`, v `[B, T, Hv, V]`, g
+    `[B, T, Hv, K]` and beta `[B, T, Hv]`. A state is `[N, Hv, K, V]`, or `[N, Hv, V, K]` with `state_v_first`.
+    `use_gate_in_kernel` passes g through `fused_kda_gate`. It has no gradient: train with `chunk_kda`.
+    """
+    op = "fused_recurrent_kda"
+    check.keywords(op, kwargs, _REFUSED, ("transpose_state_layout", "safe_gate", "cu_seqlens_cpu"))
+    v_first = bool(state_v_first or kwargs.get("transpose_state_layout"))
+    check_gate_flag(op, use_gate_in_kernel, A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound)
+    A_log, dt_bias = gate_parameters(op, g, A_log, dt_bias)
+    call = Call(
+        op,
+        VALUES_FIRST if v_first else KEYS_FIRST,
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
+        cu_seqlens=cu_seqlens,
+        initial_state=initial_state,
+        A_log=A_log,
+        dt_bias=dt_bias,
+    )
+    scale, bound = check.optional_number(op, "scale", scale), check.optional_number(op, "lower_bound", lower_bound)
+    check_beta_flags(op, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    if not call.has_kernel():
+        flags = use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval
+        return reference.fused_recurrent_kda(
+            q,
+            k,
+            v,
+            g,
+            beta,
+            A_log,
+            dt_bias,
+            scale,
+            initial_state,
+            output_final_state,
+            *flags,
+            bound,
+            v_first,
+            cu_seqlens,
+        )
+    qkv = of_one_type(q, k, v)
+    o, state = torch.ops.mindspeed_ops.fused_recurrent_kda.kernel(
+        *qkv,
+        *beside(qkv[0], g, beta),
+        widen(A_log),
+        widen(dt_bias),
+        widen(initial_state.mT if v_first and initial_state is not None else initial_state),
+        cu_seqlens,
+        scale,
+        use_qk_l2norm_in_kernel,
+        output_final_state,
+        use_gate_in_kernel,
+        bound,
+        (2.0 if allow_neg_eigval else 1.0) if use_beta_sigmoid_in_kernel else None,
+    )
+    if not output_final_state:
+        return o.to(v.dtype), None
+    return o.to(v.dtype), state.mT.contiguous() if v_first else state

@@ -1,0 +1,179 @@
+"""The gated delta rule in chunks, on the cube, and the stages that callers put together themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core import checks as check
+from ..._core.dispatch import Call
+from ..._core.operators import operator
+from ..._core.samples import Samples
+from ..._core.tensors import CU_SEQLENS, CUBE_TYPES, FLOAT_TYPES, Rule, Tensors, factors, floats
+from ..._core.widen import widen
+from . import delta_rule_reference as reference
+
+
+def rule_tensors(keys: Callable[..., Rule], **like_q: Any) -> dict[str, Rule]:
+    """Of the chunked rule and of the recurrent one. G value heads share each key head."""
+    return {
+        "q": keys("B,T,Hk,K", above_zero=("Hk", "K")),
+        "k": keys("B,T,Hk,K", **like_q),
+        "v d_o": keys("B,T,G*Hk,V", **like_q),
+        "g beta": floats("B,T,G*Hk"),
+        "cu_seqlens": CU_SEQLENS,
+        "initial_state": floats("N,G*Hk,K,V"),
+        "d_final_state": floats("N,G*Hk,K,V", (torch.float32,)),
+    }
+
+
+def kept_tensors(gates: str, inverses: int) -> dict[str, Rule]:
+    """What the forward's kernel may keep for the backward's, given the widths that depend on the kind of decay."""
+    return {
+        "q_rstd k_rstd": floats("B,T,Hk", (torch.float32,)),
+        "gates": floats(f"G*Hk,B,T,{gates}", (torch.float32,)),
+        "inverses": factors(f"G*Hk,B,T,{inverses}", kernel_like="q"),
+        "scores": factors("G*Hk,B,T,64", kernel_like="q"),
+        "writes": factors("G*Hk,B,T,K", kernel_like="q"),
+        "residuals": factors("G*Hk,B,T,V", kernel_like="q"),
+        "states": factors("chunks,G*Hk,K,V", kernel_like="q"),
+    }
+
+
+RULE = Tensors(
+    rule_tensors(factors, kernel_like="q") | kept_tensors("2", 128),
+    kernels=("delta_rule_chunks", "delta_rule_chunks_backward", "delta_rule_forward", "delta_rule_backward"),
+)
+PRODUCTS = Tensors(
+    {
+        "k": factors("B,T,Hk,K", above_zero=("Hk",)),
+        "gk": floats("B,T,Hk,K"),
+        "g beta": floats("B,T,G*Hk"),
+        "cu_seqlens": CU_SEQLENS,
+    },
+    kernels=["key_products"],
+)
+TRIANGLES = Tensors(
+    {"A a": floats("B,T,H,chunk", above_zero=("chunk",)), "cu_seqlens": CU_SEQLENS}, kernels=["invert_triangles"]
+)
+
+
+def rule_sample(s: Samples) -> dict[str, Any]:
+    return {
+        "q": s.floats(1, 75, 1, 48),
+        "k": s.floats(1, 75, 1, 48),
+        "v": s.floats(1, 75, 2, 32),
+        "g": s.floats(1, 75, 2, through=lambda x: -x.abs() / 10),
+        "beta": s.floats(1, 75, 2, through=torch.sigmoid),
+        "initial_state": s.floats(3, 2, 48, 32),
+        "output_final_state": True,
+        "use_qk_l2norm_in_kernel": True,
+        "cu_seqlens": s.indices(0, 5, 5, 75),
+    }
+
+
+@operator(reference.chunk_gated_delta_rule, RULE.kernels, rule_sample, CUBE_TYPES, 2e-2)
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    chunk_size: int = 64,
+    head_first: bool = False,
+    skip_recompute: bool = False,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """For each token: `S = exp(g) S`, `S += k (beta (v - S.T k)).T`, `o = scale S.T q`. Returns `(o, S or None)`.
+
+    q and k are `[B, T, Hk, K]`, v `[B, T, Hv, V]`, g and beta `[B, T, Hv]`, with T and H swapped under `head_first`.
+    A state is `[N, Hv, K, V]`, and the final one is float32. `skip_recompute` keeps the forward's
+    intermediates for a faster backward. No result depends on it, on chunk_size, or on the last two, which are hints.
+    """
+    op = "chunk_gated_delta_rule"
+    if head_first:
+        for name, tensor in (("q", q), ("k", k), ("v", v), ("g", g), ("beta", beta)):
+            check.rank(op, name, tensor, ["B,H,T" if name in ("g", "beta") else "B,H,T,D"])
+        q, k, v, g, beta = (tensor.transpose(1, 2) for tensor in (q, k, v, g, beta))
+    call = Call(op, RULE, q=q, k=k, v=v, g=g, beta=beta, cu_seqlens=cu_seqlens, initial_state=initial_state)
+    chunk_size, scale = check.count(op, "chunk_size", chunk_size), check.optional_number(op, "scale", scale)
+
+    if call.has_kernel():
+        factor = q.shape[3] ** -0.5 if scale is None else scale
+        keep = skip_recompute and torch.is_grad_enabled()
+        o, final_state, *_ = torch.ops.mindspeed_ops.delta_rule_chunks(
+            q,
+            k,
+            v,
+            g,
+            beta,
+            widen(initial_state),
+            cu_seqlens,
+            factor,
+            output_final_state,
+            use_qk_l2norm_in_kernel,
+            keep,
+        )
+    else:
+        o, final_state = reference.chunk_gated_delta_rule(
+            q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens, chunk_size
+        )
+    return o.transpose(1, 2) if head_first else o, final_state if output_final_state else None
+
+
+def _products_sample(s: Samples) -> dict[str, Any]:
+    return {
+        "k": s.floats(1, 75, 2, 24, grad=False),
+        "g": s.floats(1, 75, 2, grad=False),
+        "beta": s.floats(1, 75, 2, grad=False),
+        "cu_seqlens": s.indices(0, 5, 5, 75),
+    }
+
+
+@operator(reference.chunk_scaled_dot_kkt_fwd, PRODUCTS.kernels, _products_sample, CUBE_TYPES)
+def chunk_scaled_dot_kkt_fwd(
+    k: Tensor,
+    g: Tensor | None = None,
+    gk: Tensor | None = None,
+    beta: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    chunk_size: int = 64,
+    output_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """`[B, T, H, chunk_size]`: `beta[i] (k[i] . k[j]) exp(g[i] - g[j])` for j < i in a chunk, else 0. No gradient.
+
+    k is `[B, T, Hk, K]`, and g and beta `[B, T, H]`. g is summed within each chunk already, and so is gk, a gate for
+    each channel of k.
+    """
+    op = "chunk_scaled_dot_kkt_fwd"
+    call = Call(op, PRODUCTS, k=k, gk=gk, g=g, beta=beta, cu_seqlens=cu_seqlens)
+    call.sizes["chunk_size"] = chunk_size = check.count(op, "chunk_size", chunk_size)
+    check.one_of(op, "output_dtype", output_dtype, FLOAT_TYPES)
+    limit = check.output_limit(op, output_dtype) if gk is None else "the kernel has no gate for each channel"
+    if not call.has_kernel(limit):
+        return reference.chunk_scaled_dot_kkt_fwd(k, g, gk, beta, cu_seqlens, chunk_size, output_dtype)
+    products: Tensor = torch.ops.mindspeed_ops.key_products(k, g, beta, cu_seqlens, chunk_size, output_dtype)
+    return products
+
+
+def _solve_sample(s: Samples) -> dict[str, Any]:
+    return {"A": s.floats(1, 75, 2, 64, grad=False, through=lambda x: x / 8), "cu_seqlens": s.indices(0, 5, 5, 75)}
+
+
+@operator(reference.solve_tril, TRIANGLES.kernels, _solve_sample)
+def solve_tril(A: Tensor, cu_seqlens: Tensor | None = None, output_dtype: torch.dtype | None = torch.float) -> Tensor:
+    """The inverse of `I + A` for each chunk of A `[B, T, H, chunk]`, which is read below the diagonal. No gradient."""
+    op = "solve_tril"
+    if not Call(op, TRIANGLES, A=A, cu_seqlens=cu_seqlens).has_kernel(check.output_limit(op, output_dtype)):
+        return reference.solve_tril(A, cu_seqlens, output_dtype)
+    inverse: Tensor = torch.ops.mindspeed_ops.invert_triangles(A, cu_seqlens, output_dtype or A.dtype)
+    return inverse

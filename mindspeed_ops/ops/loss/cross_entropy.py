@@ -1,0 +1,97 @@
+"""The cross entropy of given logits."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..._core import checks as check
+from ..._core.dispatch import Call
+from ..._core.operators import operator
+from ..._core.precision import wide
+from ..._core.samples import Samples
+from ..._core.tensors import Tensors, floats, indices
+from ...distributed.vocabulary import share_of
+from . import cross_entropy_reference as reference
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+# What a backward multiplies by, and divides by.
+SCALARS = {"upstream divisor": floats("", (torch.float32,))}
+TENSORS = Tensors(
+    {
+        "logits": floats("...,V"),
+        "labels": indices("..."),
+        "loss_weight weights": floats("..."),
+        "stats": floats("2,tokens"),
+        **SCALARS,
+    },
+    kernels=("cross_entropy_forward", "cross_entropy_backward"),
+    rows=[],
+)
+SCALING = Tensors({"x": floats("..."), **SCALARS}, kernels=["loss_scale"], rows=["..."])
+REDUCTIONS = ("mean", "sum", "none")
+
+
+def sample_labels(s: Samples) -> Tensor:
+    return s.indices([0, 1000, -100, -100, 7], [513, 64, 999, -100, 2])
+
+
+def _sample(s: Samples) -> dict[str, Any]:
+    return {"logits": s.floats(2, 5, 1001), "labels": sample_labels(s)}
+
+
+@operator(reference.fused_cross_entropy, TENSORS.kernels, _sample)
+def fused_cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    process_group: str | None | ProcessGroup = None,  # noqa: RUF036
+) -> Tensor:
+    """As `F.cross_entropy` in float32, for logits of `[..., V]` and labels of `[...]`. The logits stay unchanged.
+
+    With every label ignored, the mean is 0. With a `process_group`, or its name, each rank holds an equal, consecutive
+    share of the classes and the same labels, and gets the whole loss.
+    """
+    op = "fused_cross_entropy"
+    call = Call(op, TENSORS, logits=logits, labels=labels)
+    ignore_index = check.integer(op, "ignore_index", ignore_index)
+    check.one_of(op, "reduction", reduction, REDUCTIONS)
+    share = share_of(op, process_group, logits)
+    if not call.has_kernel():
+        return reference.fused_cross_entropy(logits, labels, ignore_index, reduction, process_group)
+    results: tuple[Tensor, ...] = torch.ops.mindspeed_ops.cross_entropy_forward(
+        logits, labels, None, ignore_index, reduction, *share
+    )
+    return results[1] if reduction == "none" else results[0]
+
+
+@operator(
+    reference.fused_cross_entropy_loss,
+    TENSORS.kernels + SCALING.kernels,
+    lambda s: _sample(s) | {"loss_weight": s.floats(2, 5, through=torch.abs)},
+)
+def fused_cross_entropy_loss(logits: Tensor, loss_weight: Tensor, labels: Tensor) -> Tensor:
+    """The float32 sum of each token's loss times its weight. A label of -100 is ignored.
+
+    loss_weight has the shape of labels, or no dimensions for one weight that all share.
+    """
+    if isinstance(loss_weight, Tensor) and isinstance(labels, Tensor) and loss_weight.dim() == 0:
+        # Widened first, so that its gradient is summed in float32.
+        loss_weight = (wide(loss_weight) if loss_weight.is_floating_point() else loss_weight).expand(labels.shape)
+    if not Call(
+        "fused_cross_entropy_loss", TENSORS, logits=logits, labels=labels, loss_weight=loss_weight
+    ).has_kernel():
+        return reference.fused_cross_entropy_loss(logits, loss_weight, labels)
+    total: Tensor = torch.ops.mindspeed_ops.cross_entropy_forward(logits, labels, loss_weight.float(), -100, "sum")[0]
+    return total
+
+
+class FusedCrossEntropyLossFunction:
+    """The name under which MindSpeed code calls `fused_cross_entropy_loss`."""
+
+    apply = staticmethod(fused_cross_entropy_loss)

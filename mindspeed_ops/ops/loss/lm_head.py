@@ -1,0 +1,94 @@
+"""The LM head and its cross entropy, without all the logits at once."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..._core import checks as check
+from ..._core.cube import as_autocast_would
+from ..._core.dispatch import Call
+from ..._core.operators import operator
+from ..._core.samples import Samples
+from ..._core.tensors import CUBE_TYPES, Tensors, factors, floats, indices
+from ...distributed.vocabulary import share_of
+from ..gemm.gemm import GEMM
+from . import lm_head_reference as reference
+from .cross_entropy import REDUCTIONS, SCALARS, SCALING, sample_labels
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+TENSORS = Tensors(
+    {
+        "hidden": factors("...,H"),
+        "weight": floats("V,H", like="hidden", or_float32=True),
+        "labels": indices("..."),
+        "dlosses": floats("..."),
+        **SCALARS,
+        "dlogits": floats("tokens,V", like="hidden"),
+    },
+    kernels=("linear_cross_entropy_forward", "linear_cross_entropy_backward", "linear_cross_entropy_weight_backward"),
+    rows=[],
+)
+
+
+def _is_better_deferred(tokens: int, classes: int, width: int) -> bool:
+    """Whether to keep the logits' 16-bit gradient, in place of the weight's float32 sum.
+
+    It must take no more room, and the passes over that sum which it saves must be worth more than a launch. A
+    compiled graph must serve any number of tokens, so there the choice is not made.
+    """
+    return not torch.compiler.is_compiling() and bool(classes * width >= 2**20 and tokens <= 2 * width)
+
+
+def _sample(s: Samples) -> dict[str, Any]:
+    weight = s.floats(1001, 40, through=lambda values: values / 4)
+    return {"hidden": s.floats(2, 5, 40), "weight": weight, "labels": sample_labels(s), "chunk_size": 6}
+
+
+@operator(reference.linear_cross_entropy, TENSORS.kernels + GEMM + SCALING.kernels, _sample, CUBE_TYPES)
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    chunk_size: int = 1024,
+    process_group: str | None | ProcessGroup = None,  # noqa: RUF036
+) -> Tensor:
+    """`fused_cross_entropy(hidden @ weight.T, labels)`, holding the logits of `chunk_size` tokens at a time.
+
+    hidden is `[..., H]` and weight `[V, H]`. A weight in float32 is first rounded to the type of hidden, as autocast
+    would round it. With a `process_group`, or its name, each rank holds an equal, consecutive share of the weight's
+    rows, and gets the whole loss and the whole gradient of hidden.
+    """
+    op = "linear_cross_entropy"
+    hidden, weight = as_autocast_would(hidden, weight)
+    call = Call(op, TENSORS, hidden=hidden, weight=weight, labels=labels)
+    ignore_index, chunk_size = (
+        check.integer(op, "ignore_index", ignore_index),
+        check.count(op, "chunk_size", chunk_size),
+    )
+    check.one_of(op, "reduction", reduction, REDUCTIONS)
+    share = share_of(op, process_group, weight)
+    if not call.has_kernel():
+        return reference.linear_cross_entropy(
+            hidden, weight, labels, ignore_index, reduction, chunk_size, process_group
+        )
+    early = torch.is_grad_enabled() and reduction != "none"
+    results: tuple[Tensor, ...] = torch.ops.mindspeed_ops.linear_cross_entropy_forward(
+        hidden,
+        weight,
+        labels,
+        ignore_index,
+        reduction,
+        chunk_size,
+        early and hidden.requires_grad,
+        early and weight.requires_grad,
+        *share,
+        defer=early and weight.requires_grad and _is_better_deferred(labels.numel(), *weight.shape),
+    )
+    return results[1] if reduction == "none" else results[0]

@@ -1,0 +1,1 @@
+"""Mixing residual streams: hyper-connections, and attention over residuals."""

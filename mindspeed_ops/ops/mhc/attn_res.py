@@ -1,0 +1,55 @@
+"""Kimi-K3's attention over residuals, which mixes a token's earlier blocks in place of summing them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core import checks as check
+from ..._core.dispatch import Call
+from ..._core.operators import operator
+from ..._core.samples import Samples
+from ..._core.tensors import Tensors, floats
+from ..._core.widen import of_one_type, parameters_for
+from . import attn_res_reference as reference
+
+TENSORS = Tensors(
+    {"prefix_sum dy": floats("...,H"), "block_residual": floats("...,n,H"), "proj_weight norm_weight": floats("H")},
+    kernels=("attn_res_forward", "attn_res_backward"),
+    rows=["..."],
+)
+
+
+def _sample(s: Samples) -> dict[str, Any]:
+    return {
+        "prefix_sum": s.floats(21, 300),
+        "block_residual": s.floats(21, 3, 300),
+        "proj_weight": s.floats(1, 300, through=lambda values: values / 16),
+        "norm_weight": s.floats(300),
+        "variance_epsilon": 1e-5,
+    }
+
+
+@operator(reference.attn_res, TENSORS.kernels, _sample)
+def attn_res(
+    prefix_sum: Tensor, block_residual: Tensor, proj_weight: Tensor, norm_weight: Tensor, variance_epsilon: float
+) -> Tensor:
+    """Returns each token's sources, weighted by a softmax of `rmsnorm(source) @ (norm_weight * proj_weight)`.
+
+    The sources are the n rows of block_residual `[T, n, H]`, and prefix_sum `[T, H]`. The weights are `[H]`, and
+    proj_weight may also be `[1, H]`, as a linear layer holds it.
+    """
+    op = "attn_res"
+    is_matrix = check.rank(op, "proj_weight", proj_weight, ("H", "1,H")) == 2
+    proj = proj_weight.squeeze(0) if is_matrix else proj_weight
+    call = Call(
+        op, TENSORS, prefix_sum=prefix_sum, block_residual=block_residual, proj_weight=proj, norm_weight=norm_weight
+    )
+    eps = check.not_negative(op, "variance_epsilon", variance_epsilon)
+    if not call.has_kernel():
+        return reference.attn_res(prefix_sum, block_residual, proj, norm_weight, eps)
+    last, blocks = of_one_type(prefix_sum, block_residual)
+    y: Tensor = torch.ops.mindspeed_ops.attn_res_forward(last, blocks, *parameters_for(last, proj, norm_weight), eps)
+    return y

@@ -1,0 +1,165 @@
+"""Hyper-connections (mHC): N residual streams, collapsed before each block and mixed after it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core import checks as check
+from ..._core.dispatch import Call
+from ..._core.operators import operator
+from ..._core.samples import Samples
+from ..._core.tensors import CUBE_TYPES, Tensors, factors, floats
+from ..._core.widen import beside, of_one_type, widen
+from . import mhc_reference as reference
+
+SINKHORN = Tensors(
+    {
+        "mixes": floats("...,M"),
+        "hc_scale": floats("3"),
+        "hc_base": floats("M"),
+        "dpre dpost": floats("...,N"),
+        "dcomb": floats("...,N,N"),
+    },
+    kernels=("sinkhorn_forward", "sinkhorn_backward"),
+    rows=["..."],
+)
+POST = Tensors(
+    {
+        "x dy": floats("...,N,D", above_zero=("N", "D")),
+        "h_res": floats("...,N,N"),
+        "h_out": floats("...,D"),
+        "h_post": floats("...,N"),
+    },
+    kernels=("mhc_post_forward", "mhc_post_backward"),
+    rows=["..."],
+)
+
+
+def _collapse_tensors(name: str, mixes: str, scales: int) -> Tensors:
+    rules = {
+        "x": factors("...,N,D", above_zero=("N", "D")),
+        "phi": floats(f"{mixes},N*D"),
+        "alpha": floats(str(scales)),
+        "bias": floats(mixes),
+        "saved": floats(f"{mixes}+1,...", (torch.float32,)),
+        "dh_in": factors("...,D", like="x"),
+        "dh_post": floats("...,N", (torch.float32,)),
+        "dh_res": floats("...,N*N", (torch.float32,)),
+    }
+    return Tensors(rules, kernels=(f"{name}_forward", f"{name}_backward"), rows=["..."])
+
+
+PRE = _collapse_tensors("mhc_pre", "2*N+N*N", 3)
+HEAD = _collapse_tensors("mhc_head", "N", 1)
+
+
+@operator(
+    reference.hc_split_sinkhorn,
+    SINKHORN.kernels,
+    lambda s: {"mixes": s.floats(2, 70, 24), "hc_scale": s.floats(3), "hc_base": s.floats(24), "sinkhorn_iters": 3},
+)
+def hc_split_sinkhorn(
+    mixes: Tensor, hc_scale: Tensor, hc_base: Tensor, hc_mult: int = 4, sinkhorn_iters: int = 20, eps: float = 1e-6
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A hyper-connection's `(pre, post, comb)`, in the type of mixes `[..., 2 * N + N * N]`, where N is `hc_mult`.
+
+    Each of the three groups of mixes is scaled by its entry of hc_scale and shifted by its part of hc_base. pre and
+    post `[..., N]` are then sigmoids, and comb `[..., N, N]` is a softmax that Sinkhorn's iteration balances.
+    """
+    op = "hc_split_sinkhorn"
+    call = Call(op, SINKHORN, mixes=mixes, hc_scale=hc_scale, hc_base=hc_base)
+    call.sizes["N"] = streams = check.count(op, "hc_mult", hc_mult)
+    iterations, eps = check.count(op, "sinkhorn_iters", sinkhorn_iters), check.not_negative(op, "eps", eps)
+    if mixes.shape[-1] != (width := (2 + streams) * streams):
+        raise ValueError(f"{op}: mixes must have shape [..., {width}] for hc_mult={streams}, got {list(mixes.shape)}")
+    if not call.has_kernel():
+        return reference.hc_split_sinkhorn(mixes, hc_scale, hc_base, streams, iterations, eps)
+    pre, post, comb = torch.ops.mindspeed_ops.sinkhorn_forward(
+        mixes, *beside(mixes, hc_scale, hc_base), streams, iterations, eps
+    )
+    return pre, post, comb
+
+
+def _collapse_sample(s: Samples, mixes: int, scales: int) -> dict[str, Any]:
+    return {
+        "x": s.floats(2, 21, 4, 136),
+        "phi": s.floats(mixes, 4 * 136, dtype=torch.float32, through=lambda values: values / 32),
+        "alpha": s.floats(scales, dtype=torch.float32),
+        "bias": s.floats(mixes, dtype=torch.float32),
+    }
+
+
+@operator(
+    reference.mhc_pre_sinkhorn,
+    PRE.kernels,
+    lambda s: _collapse_sample(s, 24, 3) | {"hc_mult": 4, "num_iters": 3},
+    CUBE_TYPES,
+)
+def mhc_pre_sinkhorn(
+    x: Tensor,
+    phi: Tensor,
+    alpha: Tensor,
+    bias: Tensor,
+    hc_mult: int,
+    num_iters: int,
+    hc_eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Weighs the streams x `[..., N, D]` and collapses them. Returns `(h_in, h_post, h_res)`.
+
+    The mixes are `rms_norm(x as one row) @ phi.T`, and `hc_split_sinkhorn` turns them into weights. h_in `[..., D]` is
+    the sum of `pre[i] * x[i]`, in the type of x. h_post `[..., N]` and h_res `[..., N * N]` are post and comb, in
+    float32.
+    """
+    op = "mhc_pre_sinkhorn"
+    streams, iterations = check.count(op, "hc_mult", hc_mult), check.count(op, "num_iters", num_iters)
+    if isinstance(x, Tensor) and x.dim() >= 2 and x.shape[-2] != streams:
+        raise ValueError(f"{op}: x must have shape [..., {streams}, D] for hc_mult={streams}, got {list(x.shape)}")
+    call = Call(op, PRE, x=x, phi=phi, alpha=alpha, bias=bias)
+    hc_eps, norm_eps = check.not_negative(op, "hc_eps", hc_eps), check.not_negative(op, "norm_eps", norm_eps)
+    if not call.has_kernel():
+        return reference.mhc_pre_sinkhorn(x, phi, alpha, bias, streams, iterations, hc_eps, norm_eps)
+    h_in, h_post, h_res, _ = torch.ops.mindspeed_ops.mhc_pre_forward(x, phi, alpha, bias, iterations, hc_eps, norm_eps)
+    return h_in, h_post, h_res
+
+
+@operator(reference.mhc_head, HEAD.kernels, lambda s: _collapse_sample(s, 4, 1), CUBE_TYPES)
+def mhc_head(
+    x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, hc_eps: float = 1e-6, norm_eps: float = 1e-6
+) -> Tensor:
+    """The model's last collapse: `mhc_pre_sinkhorn`'s h_in alone, from phi `[N, N * D]`, alpha `[1]`, bias `[N]`."""
+    op = "mhc_head"
+    call = Call(op, HEAD, x=x, phi=phi, alpha=alpha, bias=bias)
+    hc_eps, norm_eps = check.not_negative(op, "hc_eps", hc_eps), check.not_negative(op, "norm_eps", norm_eps)
+    if not call.has_kernel():
+        return reference.mhc_head(x, phi, alpha, bias, hc_eps, norm_eps)
+    h_in: Tensor = torch.ops.mindspeed_ops.mhc_head_forward(x, phi, alpha, bias, hc_eps, norm_eps)[0]
+    return h_in
+
+
+def _post_sample(s: Samples) -> dict[str, Any]:
+    return {
+        "x": s.floats(2, 21, 4, 136),
+        "h_res": s.floats(2, 21, 4, 4, dtype=torch.float32),
+        "h_out": s.floats(2, 21, 136),
+        "h_post": s.floats(2, 21, 4, dtype=torch.float32),
+    }
+
+
+@operator(reference.mhc_post, POST.kernels, _post_sample)
+def mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor) -> Tensor:
+    """The streams after a block: `y[j] = h_post[j] * h_out + sum(h_res[i, j] * x[i] for i)`, like x `[..., N, D]`.
+
+    h_res is `[..., N, N]`, or flat as `mhc_pre_sinkhorn` returns it, or None for the identity.
+    """
+    if isinstance(x, Tensor) and isinstance(h_res, Tensor) and x.dim() == h_res.dim() + 1 >= 2:
+        streams = x.shape[-2]
+        h_res = h_res.unflatten(-1, (streams, streams)) if h_res.shape[-1] == streams * streams else h_res
+    if not Call("mhc_post", POST, x=x, h_res=h_res, h_out=h_out, h_post=h_post).has_kernel():
+        return reference.mhc_post(x, h_res, h_out, h_post)
+    wide_x, wide_out = of_one_type(x, h_out)
+    y: Tensor = torch.ops.mindspeed_ops.mhc_post_forward(wide_x, widen(h_res), wide_out, widen(h_post))
+    return y.to(x.dtype)

@@ -1,0 +1,1 @@
+"""Mixtures of experts: routers, the sort of the tokens, and the experts of a few tokens."""

@@ -1,0 +1,97 @@
+"""The experts of a few tokens, for decoding. None has a gradient: a backward through its result raises."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core.dispatch import Call
+from ..._core.operators import operator
+from ..._core.samples import Samples
+from ..._core.tensors import Tensors, any_type, floats, indices
+from ..._core.widen import beside
+from . import experts_reference as reference
+
+PRODUCTS = Tensors(
+    {
+        "hidden": floats("T,H"),
+        "act": floats("T,K,I"),
+        "expert_out": floats("T,K,H"),
+        "w13": floats("E,rows,H"),
+        "w2": floats("E,H,I"),
+        "expert_ids": indices("T,K"),
+        "weights": floats("T,K"),
+    },
+    kernels=("moe_w13.kernel", "moe_w2_reduce.kernel", "moe_exact_reduce.kernel"),
+    rows=["T"],
+)
+GATHER = Tensors(
+    {"w13": any_type("E,rows13,cols13"), "w2": any_type("E,rows2,cols2"), "expert_ids": indices("...")},
+    kernels=["moe_weight_gather.kernel"],
+)
+
+
+def _sample(s: Samples, *names: str) -> dict[str, Any]:
+    """Two tokens of width 300, each with three of five experts of width 36."""
+    shapes = {
+        "hidden": (2, 300),
+        "w13": (5, 72, 300),
+        "act": (2, 3, 36),
+        "w2": (5, 300, 36),
+        "expert_out": (2, 3, 300),
+        "weights": (2, 3),
+    }
+    return {
+        name: s.indices([4, 0, 2], [1, -1, 4]) if name == "expert_ids" else s.floats(*shapes[name], grad=False)
+        for name in names
+    }
+
+
+def _for_matrices(x: Tensor, matrices: Tensor) -> Tensor:
+    """x in a type that the kernel takes beside these matrices, which are too large to convert."""
+    return x if matrices.dtype in (x.dtype, torch.float32) else x.float()
+
+
+@operator(reference.moe_w13, ["moe_w13.kernel"], lambda s: _sample(s, "hidden", "w13", "expert_ids"))
+def moe_w13(hidden: Tensor, w13: Tensor, expert_ids: Tensor) -> Tensor:
+    """Returns `w13[expert_ids[t, k]] @ hidden[t]` as `[T, K, 2I]`, in the type of hidden. An id of -1 gives zeros."""
+    if not Call("moe_w13", PRODUCTS, hidden=hidden, w13=w13, expert_ids=expert_ids).has_kernel():
+        return reference.moe_w13(hidden, w13, expert_ids)
+    y: Tensor = torch.ops.mindspeed_ops.moe_w13.kernel(_for_matrices(hidden, w13), w13, expert_ids)
+    return y.to(hidden.dtype)
+
+
+@operator(reference.moe_w2_reduce, ["moe_w2_reduce.kernel"], lambda s: _sample(s, "act", "w2", "expert_ids", "weights"))
+def moe_w2_reduce(act: Tensor, w2: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+    """Returns the sum over k of `weights[t, k] * w2[expert_ids[t, k]] @ act[t, k]` as `[T, H]`, in the type of act.
+
+    An id of -1 adds nothing, whatever its weight and its row of act hold.
+    """
+    if not Call("moe_w2_reduce", PRODUCTS, act=act, w2=w2, expert_ids=expert_ids, weights=weights).has_kernel():
+        return reference.moe_w2_reduce(act, w2, expert_ids, weights)
+    x = _for_matrices(act, w2)
+    y: Tensor = torch.ops.mindspeed_ops.moe_w2_reduce.kernel(x, w2, expert_ids, *beside(x, weights))
+    return y.to(act.dtype)
+
+
+@operator(reference.moe_weight_gather, ["moe_weight_gather.kernel"], lambda s: _sample(s, "w13", "w2", "expert_ids"))
+def moe_weight_gather(w13: Tensor, w2: Tensor, expert_ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns `(w13[expert_ids], w2[expert_ids])`, for any types and any shape of ids. An id of -1 gives zeros."""
+    if not Call("moe_weight_gather", GATHER, w13=w13, w2=w2, expert_ids=expert_ids).has_kernel():
+        return reference.moe_weight_gather(w13, w2, expert_ids)
+    first, second = torch.ops.mindspeed_ops.moe_weight_gather.kernel(w13, w2, expert_ids)
+    return first, second
+
+
+@operator(reference.moe_exact_reduce, ["moe_exact_reduce.kernel"], lambda s: _sample(s, "expert_out", "weights"))
+def moe_exact_reduce(expert_out: Tensor, weights: Tensor) -> Tensor:
+    """Returns the sum over k of `weights[t, k] * expert_out[t, k]` as `[T, H]`, in the type of expert_out.
+
+    The products are rounded to float32 and added in the order of k, and the sum is rounded once.
+    """
+    if not Call("moe_exact_reduce", PRODUCTS, expert_out=expert_out, weights=weights).has_kernel():
+        return reference.moe_exact_reduce(expert_out, weights)
+    y: Tensor = torch.ops.mindspeed_ops.moe_exact_reduce.kernel(expert_out, *beside(expert_out, weights))
+    return y

@@ -1,0 +1,122 @@
+"""Sorting the tokens of a mixture of experts by expert, and back. A slot is one of a token's K choices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core import checks as check
+from ..._core.dispatch import Call
+from ..._core.operators import operator
+from ..._core.samples import Samples
+from ..._core.tensors import Tensors, floats, indices
+from ..._core.widen import beside
+from . import permute_reference as reference
+
+PERMUTE = Tensors(
+    {"tokens": floats("T,H"), "dpermuted": floats("rows,H"), "indices sources": indices("T,K")},
+    kernels=("moe_permute_forward", "moe_permute_backward"),
+)
+UNPERMUTE = Tensors(
+    {
+        "permuted_tokens": floats("rows,H"),
+        "sorted_indices": indices("T,K"),
+        "probs": floats("T,K"),
+        "dy": floats("T,H"),
+    },
+    kernels=("moe_unpermute_forward", "moe_unpermute_backward"),
+)
+# Callers pass the slots as one list.
+LISTED = Tensors(UNPERMUTE.rules | {"sorted_indices": indices("slots")})
+
+
+def _permute_call(op: str, tokens: Tensor, ids: Tensor, num_experts: int) -> tuple[Call, Tensor]:
+    """Also returns the ids as `[T, K]`."""
+    ids = ids[:, None] if check.rank(op, "indices", ids, ("T,K", "T")) == 1 else ids
+    call = Call(op, PERMUTE, tokens=tokens, indices=ids)
+    call.sizes["num_experts"] = num_experts
+    return call, ids
+
+
+def _permute_sample(s: Samples) -> dict[str, Any]:
+    return {"tokens": s.floats(40, 900), "indices": s.indices(*[[t % 7, t * t % 5 - 1, 8] for t in range(40)])}
+
+
+@operator(reference.npu_moe_token_permute, PERMUTE.kernels, lambda s: _permute_sample(s) | {"num_out_tokens": 115})
+def npu_moe_token_permute(
+    tokens: Tensor, indices: Tensor, num_out_tokens: int | None = None, padded_mode: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Copies tokens `[T, H]` once for each of their experts in indices `[T, K]` or `[T]`, stably sorted by expert.
+
+    Returns those rows, and int32 `sorted_indices [T * K]`: the row where each slot went. A negative id sorts last, and
+    its row is zero. `num_out_tokens` keeps the first rows; 0 keeps all, and `-n` drops the last n.
+    """
+    op = "npu_moe_token_permute"
+    call, ids = _permute_call(op, tokens, indices, 0)
+    check.unsupported(op, {"padded_mode": padded_mode}, {"padded_mode": False})
+    wanted = None if num_out_tokens is None else check.integer(op, "num_out_tokens", num_out_tokens)
+    if not call.has_kernel():
+        return reference.npu_moe_token_permute(tokens, ids, wanted)
+    kept = reference.kept_rows(ids.numel(), wanted)
+    permuted, rows, _, _ = torch.ops.mindspeed_ops.moe_permute_forward(tokens, ids, kept, None)
+    return permuted, rows.flatten()
+
+
+@operator(reference.moe_permute, PERMUTE.kernels, lambda s: _permute_sample(s) | {"num_experts": 6})
+def moe_permute(tokens: Tensor, indices: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """As `npu_moe_token_permute`, and also returns int32 `counts [num_experts]`: the group sizes of `grouped_matmul`.
+
+    An id that names none of the experts, such as one on another rank, sorts last, and its row is zero.
+    """
+    op = "moe_permute"
+    experts = check.count(op, "num_experts", num_experts)
+    call, ids = _permute_call(op, tokens, indices, experts)
+    if not call.has_kernel():
+        return reference.moe_permute(tokens, ids, experts)
+    permuted, rows, _, counts = torch.ops.mindspeed_ops.moe_permute_forward(tokens, ids, ids.numel(), experts)
+    return permuted, rows.flatten(), counts
+
+
+def _check_restore_shape(op: str, shape: object, tokens: int, width: int) -> None:
+    if not isinstance(shape, (list, tuple)):
+        raise TypeError(f"{op}: restore_shape must be a sequence of sizes, got {type(shape).__name__}")
+    sizes = [check.integer(op, "each of restore_shape", size) for size in shape]
+    if any(size < 0 for size in sizes) or math.prod(sizes) != tokens * width:
+        raise ValueError(f"{op}: restore_shape must hold a result of {[tokens, width]}, got {sizes}")
+
+
+def _unpermute_sample(s: Samples) -> dict[str, Any]:
+    rows = s.indices(*[slot * 7 % 120 for slot in range(120)])
+    return {"permuted_tokens": s.floats(115, 900), "sorted_indices": rows, "probs": s.floats(40, 3)}
+
+
+@operator(reference.npu_moe_token_unpermute, UNPERMUTE.kernels, _unpermute_sample)
+def npu_moe_token_unpermute(
+    permuted_tokens: Tensor,
+    sorted_indices: Tensor,
+    probs: Tensor | None = None,
+    padded_mode: bool = False,
+    restore_shape: Sequence[int] | None = None,
+) -> Tensor:
+    """Returns the sum over k of `probs[t, k] * permuted_tokens[sorted_indices[t * K + k]]`, as `[T, H]`.
+
+    Without probs, K is 1. A slot whose row was dropped adds nothing. The result is viewed as `restore_shape`.
+    """
+    op = "npu_moe_token_unpermute"
+    call = Call(op, LISTED, permuted_tokens=permuted_tokens, sorted_indices=sorted_indices, probs=probs)
+    check.unsupported(op, {"padded_mode": padded_mode}, {"padded_mode": False})
+    slots, width = call.sizes["slots"], call.sizes["H"]
+    tokens, k = (slots, 1) if probs is None else probs.shape
+    if tokens * k != slots:
+        raise ValueError(f"{op}: probs must have an entry for each of the {slots} sorted_indices, got {[tokens, k]}")
+    if restore_shape is not None:
+        _check_restore_shape(op, restore_shape, tokens, width)
+    if not call.has_kernel():
+        return reference.npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs, False, restore_shape)
+    weights = None if probs is None else beside(permuted_tokens, probs)[0]
+    y: Tensor = torch.ops.mindspeed_ops.moe_unpermute_forward(permuted_tokens, sorted_indices.view(tokens, k), weights)
+    return y if restore_shape is None else y.view(restore_shape)

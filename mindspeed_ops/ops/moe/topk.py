@@ -1,0 +1,152 @@
+"""The routers of a mixture of experts: a score for each expert, and the k largest."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core import checks as check
+from ..._core.dispatch import Call
+from ..._core.operators import operator
+from ..._core.samples import InPlace, Samples
+from ..._core.tensors import Tensors, floats, indices
+from ..._core.widen import widen
+from . import topk_reference as reference
+
+TENSORS = Tensors(
+    {"logits": floats("T,E"), "weights dweights": floats("T,K"), "ids": indices("T,K")},
+    kernels=("moe_topk_softmax_forward", "moe_topk_softmax_backward"),
+    rows=["T"],
+)
+FILLED = Tensors(
+    {
+        "gating_output": TENSORS.rules["logits"],
+        "topk_weights": floats("T,K", (torch.float32,)),
+        "topk_ids token_expert_indices": TENSORS.rules["ids"],
+    },
+    kernels=["topk_softmax.kernel"],
+)
+BIASED = Tensors(
+    TENSORS.rules | {"bias": floats("E")}, kernels=("moe_biased_topk_forward", "moe_biased_topk_backward"), rows=["T"]
+)
+# The kernels take a score's index here.
+SCORES = ("sigmoid", "softmax", "sqrtsoftplus")
+
+
+def _check_k(call: Call, name: str) -> None:
+    k, experts = call.sizes["K"], call.sizes["E"]
+    if not 1 <= k <= experts:
+        raise ValueError(f"{call.op}: {name} must be from 1 to the {experts} experts, got {k}")
+
+
+def _sample(s: Samples) -> dict[str, Any]:
+    return {
+        "topk_weights": InPlace(s.floats(40, 6, dtype=torch.float32, grad=False)),
+        "topk_ids": InPlace(s.indices(*[[-1] * 6] * 40)),
+        "token_expert_indices": InPlace(s.indices(*[[-1] * 6] * 40)),
+        "gating_output": s.floats(40, 160, grad=False),
+        "renormalize": True,
+    }
+
+
+@operator(
+    reference.topk_softmax, FILLED.kernels, _sample, overwrites=("topk_weights", "topk_ids", "token_expert_indices")
+)
+def topk_softmax(
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    token_expert_indices: Tensor | None,
+    gating_output: Tensor,
+    renormalize: bool = False,
+) -> None:
+    """vLLM's call: fills the first three, all `[T, K]`, as `moe_topk_softmax` would, and records no gradient.
+
+    `token_expert_indices[t, k]` becomes `k * T + t`.
+    """
+    op = "topk_softmax"
+    call = Call(
+        op,
+        FILLED,
+        gating_output=gating_output,
+        topk_weights=topk_weights,
+        topk_ids=topk_ids,
+        token_expert_indices=token_expert_indices,
+    )
+    if token_expert_indices is not None and token_expert_indices.numel() >= 2**31:
+        shape = list(token_expert_indices.shape)
+        raise ValueError(f"{op}: token_expert_indices must have fewer than 2**31 elements, got shape {shape}")
+    _check_k(call, "the K of topk_weights")
+    if not call.has_kernel():
+        return reference.topk_softmax(topk_weights, topk_ids, token_expert_indices, gating_output, renormalize)
+    torch.ops.mindspeed_ops.topk_softmax.kernel(
+        topk_weights, topk_ids, token_expert_indices, gating_output, renormalize
+    )
+    return None
+
+
+@operator(reference.moe_topk_softmax, TENSORS.kernels, lambda s: {"logits": s.floats(40, 512), "k": 10})
+def moe_topk_softmax(logits: Tensor, k: int, renormalize: bool = False) -> tuple[Tensor, Tensor]:
+    """Returns float32 weights and int32 ids, both `[T, k]`: the k largest of `softmax(logits)`, for logits of `[T, E]`.
+
+    They descend, and a tie goes to the lower expert. With `renormalize`, each token's weights sum to 1.
+    """
+    op = "moe_topk_softmax"
+    call = Call(op, TENSORS, logits=logits)
+    call.sizes["K"] = k = check.integer(op, "k", k)
+    _check_k(call, "k")
+    if not call.has_kernel():
+        return reference.moe_topk_softmax(logits, k, renormalize)
+    weights, ids = torch.ops.mindspeed_ops.moe_topk_softmax_forward(logits, k, renormalize)
+    return weights, ids
+
+
+def _check_groups(call: Call, groups: int, kept: int) -> None:
+    op, k, experts = call.op, call.sizes["K"], call.sizes["E"]
+    if experts % groups != 0:
+        raise ValueError(f"{op}: n_group must divide the {experts} experts, got {groups}")
+    if kept > groups:
+        raise ValueError(f"{op}: topk_group must be from 1 to the {groups} groups, got {kept}")
+    if kept < groups and groups == experts:
+        raise ValueError(f"{op}: n_group must leave two of the {experts} experts to each group, got {groups}")
+    if k > (candidates := experts // groups * kept):
+        raise ValueError(f"{op}: k must be at most the {candidates} experts of the topk_group groups, got {k}")
+
+
+def _biased_sample(s: Samples) -> dict[str, Any]:
+    bias = s.floats(160, dtype=torch.float32, grad=False)
+    return {"logits": s.floats(40, 160), "bias": bias, "k": 6, "n_group": 8, "topk_group": 3, "scale": 2.5}
+
+
+@operator(reference.moe_biased_topk, BIASED.kernels, _biased_sample)
+def moe_biased_topk(
+    logits: Tensor,
+    bias: Tensor | None,
+    k: int,
+    score: str = "sigmoid",
+    n_group: int = 1,
+    topk_group: int = 1,
+    renormalize: bool = True,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """DeepSeek's router. Returns float32 weights and int32 ids, both `[T, k]`, for logits of `[T, E]`.
+
+    It chooses by `score(logits) + bias`, within the `topk_group` of `n_group` groups whose two best sum highest. The
+    weights are the scores without the bias, over their sum plus 1e-20 with `renormalize`, times `scale`.
+    """
+    op = "moe_biased_topk"
+    call = Call(op, BIASED, logits=logits, bias=bias)
+    check.one_of(op, "score", score, SCORES)
+    call.sizes["K"] = k = check.integer(op, "k", k)
+    groups, kept = check.count(op, "n_group", n_group), check.count(op, "topk_group", topk_group)
+    scale = check.number(op, "scale", scale)
+    _check_k(call, "k")
+    _check_groups(call, groups, kept)
+    call.sizes["n_group"] = groups if kept < groups else 1
+    if not call.has_kernel():
+        return reference.moe_biased_topk(logits, bias, k, score, groups, kept, renormalize, scale)
+    weights, ids = torch.ops.mindspeed_ops.moe_biased_topk_forward(
+        logits, widen(bias), k, SCORES.index(score), groups, kept, renormalize, scale
+    )
+    return weights, ids

@@ -1,0 +1,116 @@
+"""The rotary embedding: of a head's first channels out of place, and of its last ones in place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core.dispatch import Call, InPlaceError
+from ..._core.operators import operator
+from ..._core.samples import InPlace, Samples
+from ..._core.sharding import change_shards, is_sharded
+from ..._core.tensors import Tensors, floats
+from ..._core.widen import parameters_for
+from . import rotary_reference as reference
+
+TENSORS = Tensors(
+    {"x dy": floats("B,S,H,D"), "cos_half sin_half": floats("B,S,half"), "kept": floats("B,S,H,2*half")},
+    kernels=("rope_rotate", "rope_backward"),
+)
+APPLY_TENSORS = Tensors(
+    {"x dy": floats("B,S,H,D"), "cos sin": floats("B,S,R")},
+    kernels=("rotary_forward", "rotary_backward", "rotary_table_backward"),
+    rows=["B", "S", "H"],
+)
+
+
+def _apply_sample(s: Samples) -> dict[str, Any]:
+    return {
+        "x": s.floats(2, 21, 5, 72),
+        "cos": s.floats(2, 21, 48, through=torch.cos),
+        "sin": s.floats(2, 21, 48, through=torch.sin),
+    }
+
+
+@operator(reference.apply_rotary, APPLY_TENSORS.kernels, _apply_sample)
+def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """Returns x `[B, S, H, D]` with its first R channels rotated, for cos and sin of `[B or 1, S, R]`.
+
+    A pair is a channel from each half of those, or with `interleaved` two adjacent ones. Channel c meets entry c of
+    the tables.
+    """
+    op = "apply_rotary"
+    cos, sin = _for_each_batch(x, cos), _for_each_batch(x, sin)
+    call = Call(op, APPLY_TENSORS, x=x, cos=cos, sin=sin)
+    if cos.shape[2] % 2 != 0 or cos.shape[2] > x.shape[3]:
+        raise ValueError(
+            f"{op}: cos must have an even number of channels, and at most the {x.shape[3]} of x, got {cos.shape[2]}"
+        )
+    if not call.has_kernel():
+        return reference.apply_rotary(x, cos, sin, interleaved)
+    y: Tensor = torch.ops.mindspeed_ops.rotary_forward(x, *parameters_for(x, cos, sin), bool(interleaved))
+    return y
+
+
+def _for_each_batch(x: Tensor, table: Tensor) -> Tensor:
+    """Expands a table that the batch shares. What is malformed passes, for the call's check to name."""
+    if not (isinstance(x, Tensor) and isinstance(table, Tensor) and x.dim() == 4 and table.dim() == 3):
+        return table
+    if table.shape[0] != 1 or x.shape[0] == 1:
+        return table
+    if table.requires_grad:
+        # Its gradient is then summed over the batch before it is rounded.
+        table = table.to(torch.promote_types(table.dtype, torch.float32))
+    return table.expand(x.shape[0], -1, -1)
+
+
+def _sample(s: Samples) -> dict[str, Any]:
+    return {
+        "x": InPlace(s.floats(2, 21, 5, 72)),
+        "cos_half": s.floats(2, 21, 20, through=torch.cos),
+        "sin_half": s.floats(2, 21, 20, through=torch.sin),
+    }
+
+
+@operator(reference.inplace_rope, TENSORS.kernels, _sample, changes=("x",), results="Tensor(a!)")
+def inplace_rope(x: Tensor, cos_half: Tensor, sin_half: Tensor) -> Tensor:
+    """Rotates adjacent pairs of the last `2 * half` channels of x `[B, S, H, D]` in place, and returns x.
+
+    cos_half and sin_half are `[B, S, half]`. If either requires a gradient, a copy of those channels is saved.
+    """
+    op = "inplace_rope"
+    call = Call(op, TENSORS, x=x, cos_half=cos_half, sin_half=sin_half)
+    if 2 * cos_half.shape[2] > x.shape[3]:
+        raise ValueError(
+            f"{op}: cos_half must have at most half the {x.shape[3]} channels of x, got {cos_half.shape[2]}"
+        )
+    keep = torch.is_grad_enabled() and (cos_half.requires_grad or sin_half.requires_grad)
+    is_tracked = keep or (torch.is_grad_enabled() and x.requires_grad)
+    if is_tracked and not torch.compiler.is_compiling():
+        _check_changeable(x)
+
+    if is_sharded(x):
+        return change_shards(inplace_rope, x, cos_half, sin_half)
+    if not call.has_kernel():
+        return reference.inplace_rope(x, cos_half, sin_half)
+    # After a custom operator's change, AOTAutograd would return a tensor apart from x. After copy_ it returns x, and
+    # Inductor removes both copies where x is made inside the graph.
+    rotated = x.clone() if is_tracked and torch.compiler.is_compiling() else x
+    torch.ops.mindspeed_ops.rope_rotate(rotated, *parameters_for(x, cos_half, sin_half), keep)
+    if rotated is not x:
+        x.copy_(rotated)
+    return x
+
+
+def _check_changeable(x: Tensor) -> None:
+    """Autograd makes the same checks, in words that name neither the operator nor the argument."""
+    base = x if x._base is None else x._base
+    if x.requires_grad and (x.is_leaf or base.is_leaf):
+        got = "a leaf that requires a gradient, or a view of one"
+    elif base is not x and torch._C._autograd._get_creation_meta(x) != torch._C._autograd.CreationMeta.DEFAULT:
+        got = "a view from split, chunk, unbind, a custom Function or no_grad"
+    else:
+        return
+    raise InPlaceError(f"inplace_rope: x must be a tensor that autograd lets change in place, got {got}: pass a clone")

@@ -1,0 +1,1 @@
+"""Attention over chosen keys, and the scores that choose them. It builds on `attention`."""
