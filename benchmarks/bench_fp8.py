@@ -8,7 +8,8 @@ from case import Case, Estimate, Work, floats, ones
 from torch import Tensor
 
 import mindspeed_ops as ops
-from mindspeed_ops.reference import fp8_cast as reference
+from mindspeed_ops._core.fp8 import decode as decode_e4m3
+from mindspeed_ops.ops.gemm.fp8_cast import fp8_cast
 
 FP8 = torch.float8_e4m3fn
 Pair = tuple[Tensor, Tensor]
@@ -22,7 +23,7 @@ def fp8_gemm(a: Tensor, sfa: Tensor, b: Tensor, sfb: Tensor) -> tuple[Tensor, ..
 
 def widen(values: Tensor) -> Tensor:
     """An A2 cannot cast FP8, so there eager code works on the bits."""
-    return values.view(FP8).float() if values.is_cpu else reference.decode(values)
+    return values.view(FP8).float() if values.is_cpu else decode_e4m3(values)
 
 
 def eager_dequantize(values: Tensor, scales: Tensor) -> Tensor:
@@ -56,7 +57,7 @@ def cast(function: Callable[[Tensor, bool], Pair]) -> Callable[[Tensor], tuple[T
 
 def eager_cast(x: Tensor, _: bool) -> Pair:
     if not x.is_cpu:
-        return reference.cast(x, 1, 128, False)
+        return fp8_cast(x, 1, 128, False)
     tiles = x.view(len(x), -1, 128)
     scales = tiles.abs().float().amax(2).clamp(1e-4) / 448
     return (tiles * (1.0 / scales[..., None])).to(FP8).view(x.shape), scales

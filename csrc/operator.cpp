@@ -68,7 +68,7 @@ std::map<std::string, Kernel, std::less<>>& Kernels() {
 
 Kernel& Define(torch::Library& library, const char* op, const char* schema, c10::KernelFunction function) {
     const c10::FunctionSchema parsed = torch::schema(schema);
-    const std::string name = c10::toString(parsed.operator_name());
+    const std::string name = parsed.name();
     return Kernels().emplace(name, Kernel{name, op, parsed, std::move(function), &library}).first->second;
 }
 
@@ -77,8 +77,7 @@ void Register(Kernel& kernel, Rules rules) {
     const char* name = kernel.name.c_str();
     kernel.rules = std::move(rules);
     library.def(c10::FunctionSchema(kernel.schema));
-    kernel.handle = c10::Dispatcher::singleton().findSchemaOrThrow(("mindspeed_ops::" + kernel.schema.name()).c_str(),
-                                                                   kernel.schema.overload_name().c_str());
+    kernel.handle = c10::Dispatcher::singleton().findSchemaOrThrow(("mindspeed_ops::" + kernel.name).c_str(), "");
     const auto implement = [&](c10::DispatchKey key, Step step) {
         auto functor = std::make_unique<StepFunctor>(kernel, step);
         library.impl(name, torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(functor))));

@@ -19,7 +19,7 @@ namespace mindspeed_ops {
 using Limit = std::tuple<std::string, int64_t, int64_t>;
 
 struct Kernel {
-    // In torch.ops.mindspeed_ops. One that has the name of a public operator is its overload `.kernel`.
+    // In torch.ops.mindspeed_ops.
     std::string name;
     // The name in errors, which is that of the public operator where there is just one.
     std::string op;
@@ -49,8 +49,7 @@ std::map<std::string, Kernel, std::less<>>& Kernels();
 
 Kernel& Define(torch::Library& library, const char* op, const char* schema, c10::KernelFunction function);
 
-// Puts a kernel into torch.ops. That waits for its table, so that nothing can call it unchecked, and so that a public
-// operator of the same name comes first among the overloads.
+// Puts a kernel into torch.ops. That waits for its table, so that nothing can call it unchecked.
 void Register(Kernel& kernel, Rules rules);
 
 template <auto function>

@@ -1,11 +1,12 @@
 """Fused operators for training large models on Huawei Ascend NPUs."""
 
 # _bootstrap loads the libraries, and must come before anything that imports torch.
-from . import _bootstrap, sim
-from ._cli.status import preload_kernels, status
+from . import _bootstrap, reference, sim
+from ._cli.status import status
 from ._core import sharding as _sharding
-from ._core.cube import get_num_cores, set_num_cores
+from ._core.device import get_num_cores, set_num_cores
 from ._core.dispatch import InPlaceError
+from ._core.preload import preload_kernels
 from .compat.stand_ins import provide
 from .integrations.transformers import patch_transformers
 from .integrations.transformers._interface import register as register_transformers_attention
@@ -189,6 +190,7 @@ __all__ = [
     "preload_kernels",
     "prepare_chunk_indices",
     "provide",
+    "reference",
     "register_transformers_attention",
     "rms_norm",
     "rms_norm_gated",

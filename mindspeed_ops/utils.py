@@ -9,17 +9,23 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ._bootstrap import runtime
 from ._core import checks as check
 from ._core.chips import compute_unit
+from ._core.device import get_aicore_num, get_available_device, get_vector_num
 from ._core.tensors import Tensors, indices
 
+__all__ = [
+    "autocast_custom_bwd",
+    "autocast_custom_fwd",
+    "get_aicore_num",
+    "get_available_device",
+    "get_vector_num",
+    "input_guard",
+    "is_arch35",
+    "prepare_chunk_indices",
+]
+
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def get_available_device() -> str:
-    """`"npu"` if torch_npu is loaded and finds one, else `"cpu"`."""
-    return "npu" if hasattr(torch, "npu") and torch.npu.is_available() else "cpu"
 
 
 def is_arch35() -> bool:
@@ -28,26 +34,6 @@ def is_arch35() -> bool:
         get_available_device() == "npu"
         and compute_unit(torch.get_device_module("npu").get_device_name()) == "ascend950"
     )
-
-
-def _core_counts() -> tuple[int, int]:
-    if get_available_device() == "npu":
-        npu = torch.get_device_module("npu")
-        properties = npu.get_device_properties(npu.current_device())
-        return properties.cube_core_num, properties.vector_core_num
-    if runtime.extension is not None and runtime.manifest is not None and runtime.manifest.device == "cpu":
-        return cast(tuple[int, int], runtime.extension.core_counts(0))
-    return torch.get_num_threads(), torch.get_num_threads()
-
-
-def get_aicore_num() -> int:
-    """The cube cores of the current NPU, or of the simulated one. With neither, PyTorch's thread count."""
-    return _core_counts()[0]
-
-
-def get_vector_num() -> int:
-    """The vector cores of the current NPU, or of the simulated one. With neither, PyTorch's thread count."""
-    return _core_counts()[1]
 
 
 def input_guard(fn: Function) -> Function:

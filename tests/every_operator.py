@@ -68,7 +68,7 @@ def energy(results):
 
 
 def through_torch_ops(name):
-    return getattr(getattr(torch.ops.mindspeed_ops, name), OPERATORS[name].overload)
+    return getattr(torch.ops.mindspeed_ops, name).default
 
 
 every_operator = pytest.mark.parametrize("name", OPERATORS)

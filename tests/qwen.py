@@ -75,18 +75,13 @@ def tokens(*shape):
     return torch.randint(64, shape).to(DEVICE)
 
 
-def counted_as(kernel):
-    """The chunked rules' two kernels count under names like the others'."""
-    return kernel.partition(".")[0].replace("_chunks_backward", "_backward").replace("_chunks", "_forward")
-
-
 @contextlib.contextmanager
 def counting():
     """How often each kernel ran, once the block has ended."""
     kernels = Counter()
     with KernelCalls() as recorder:
         yield kernels
-    kernels.update(counted_as(kernel.__name__) for kernel, _, _ in recorder.calls)
+    kernels.update(kernel._opname for kernel, _, _ in recorder.calls)
     # It launches nothing.
     del kernels["dependence"]
 

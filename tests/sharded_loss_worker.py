@@ -11,8 +11,7 @@ from torch import distributed
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from mindspeed_ops import fused_cross_entropy, linear_cross_entropy, sim
-from mindspeed_ops.reference import cross_entropy, lm_head
+from mindspeed_ops import fused_cross_entropy, linear_cross_entropy, reference, sim
 
 distributed.init_process_group("gloo")
 GROUP, RANK = distributed.group.WORLD, distributed.get_rank()
@@ -73,7 +72,7 @@ def check_head(function, tokens, width, classes, dtype, reduction):
 for function, checked in [
     (fused_cross_entropy, False),
     (fused_cross_entropy, True),
-    (cross_entropy.fused_cross_entropy, False),
+    (reference.fused_cross_entropy, False),
 ]:
     with sim.checked() if checked else contextlib.nullcontext():
         for (shape, dtype), reduction in itertools.product(
@@ -85,7 +84,7 @@ for function, checked in [
             logits[0, : classes // 2] = logits[1, classes // 2 :] = -math.inf
             logits[2] += 1e6
             check_logits(function, logits, torch.tensor([classes - 1, 0, 7]), "none")
-for function, reduction in itertools.product([linear_cross_entropy, lm_head.linear_cross_entropy], REDUCTIONS):
+for function, reduction in itertools.product([linear_cross_entropy, reference.linear_cross_entropy], REDUCTIONS):
     for sizes in [(37, 24, 514, BF16), (37, 24, 514, FP16), (20, 128, 16416, BF16)]:
         check_head(function, *sizes, reduction)
 print("two ranks match one")
@@ -95,7 +94,7 @@ check_logits(torch.ops.mindspeed_ops.fused_cross_entropy, logits, labels, "mean"
 check_logits(lambda *given: checkpoint(fused_cross_entropy, *given, use_reentrant=False), logits, labels, "mean")
 for loss_of, head in [
     (fused_cross_entropy, linear_cross_entropy),
-    (cross_entropy.fused_cross_entropy, lm_head.linear_cross_entropy),
+    (reference.fused_cross_entropy, reference.linear_cross_entropy),
 ]:
     check_logits(torch.compile(loss_of, fullgraph=True, backend="aot_eager"), logits, labels, "mean")
     check_head(torch.compile(head, fullgraph=True, backend="aot_eager"), 20, 24, 514, BF16, "mean")
@@ -111,7 +110,7 @@ with torch.profiler.profile(record_shapes=True) as profile:
 sent = [event.input_shapes[0] for event in profile.events() if event.name.startswith("_c10d_functional::all_")]
 assert sent == [[2], [1, 3, 9]], sent
 
-for function in (fused_cross_entropy, cross_entropy.fused_cross_entropy):
+for function in (fused_cross_entropy, reference.fused_cross_entropy):
     with pytest.raises(ValueError, match="must have as many classes, got 20 on rank 0 and 21 on rank 1"):
         function(randn(9, 20 + RANK), labels, process_group=GROUP)
     with pytest.raises(ValueError, match="must have as many labels, got 8 on rank 0 and 9 on rank 1"):

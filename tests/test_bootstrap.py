@@ -452,8 +452,8 @@ def test_status_and_doctor_on_a_healthy_install():
 
 
 def test_doctor_finds_a_kernel_that_disagrees(package):
-    norms = package / "reference/norms.py"
-    norms.write_text(norms.read_text().replace("dy - y * along_y", "dy + y * along_y"))
+    norms = package / "ops/norm/norms.py"
+    norms.write_text(norms.read_text().replace("dy - unit * along", "dy + unit * along"))
     report = run(sys.executable, "-m", "mindspeed_ops", "doctor", env=using(package), status=1).stdout
     assert "problem: l2norm_bwd failed on cpu: result 0 differs from the reference" in report
     assert "remedy:  Please report this" in report and report.endswith("1 problem found.\n")
@@ -470,10 +470,10 @@ def test_preloading_runs_every_kernel_at_import_and_leaves_the_seed_alone():
         print(sorted(name for name in names if name.startswith("mindspeed_ops::")))
     """
     # Those that no sample call reaches launch only what another kernel of their family does.
-    unreached = {"flash_attn_paged", "infllm_paged", "gemm_summed", "delta_rule_forward", "delta_rule_backward"}
+    unreached = {"flash_attn_paged", "infllm_paged", "gemm_summed"}
     unreached |= {"linear_cross_entropy_backward", "linear_cross_entropy_weight_backward"}
     names = set(json.loads((INSTALLED / "manifest.json").read_text())["operators"]) - unreached
-    kernels = sorted(f"mindspeed_ops::{name.partition('.')[0]}" for name in names)
+    kernels = sorted(f"mindspeed_ops::{name}" for name in names)
     assert python(code, env={"MINDSPEED_OPS_PRELOAD": "1"}).stdout.strip() == str(kernels)
     assert python(code).stdout.strip() == "[]"
 

@@ -226,7 +226,7 @@ def test_the_pure_python_wheel_with_a_default(checkout, tmp_path):
             y = torch.ops.mindspeed_ops.npu_add_rms_norm_bias(x, x, x[0])[0]
         for name in mindspeed_ops.status().operators:
             assert getattr(torch.ops.mindspeed_ops, name).default
-        assert torch.ops.mindspeed_ops.gdn_qk_map(x, x, 4)[0].shape == (8, 4)
+        assert torch.ops.mindspeed_ops.gdn_qk_map(x, x, 4)[0].shape == (4, 4)
         print(json.dumps([round(y.sum().item()), os.environ["MY_DEFAULT"], os.environ["MY_CHOICE"]]))
     """
     changes = {"MINDSPEED_OPS_STRICT": None, "MINDSPEED_OPS_LIB_DIR": None, "MY_CHOICE": "mine"}

@@ -7,8 +7,18 @@ from processes import ROOT, run
 from qwen import counting
 
 EXAMPLE = ROOT / "examples/train_qwen3_next.py"
-CUBE = {"delta_rule_backward", "flash_attn_varlen_backward", "grouped_matmul_backward", "linear_cross_entropy_forward"}
-DECODING = {"causal_conv1d_update", "fused_recurrent_gated_delta_rule", "moe_w13", "moe_w2_reduce"}
+CUBE = {
+    "delta_rule_chunks_backward",
+    "flash_attn_varlen_backward",
+    "grouped_matmul_backward",
+    "linear_cross_entropy_forward",
+}
+DECODING = {
+    "causal_conv1d_update_kernel",
+    "fused_recurrent_gated_delta_rule_kernel",
+    "moe_w13_kernel",
+    "moe_w2_reduce_kernel",
+}
 
 
 @pytest.fixture

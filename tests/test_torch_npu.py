@@ -21,7 +21,7 @@ from mindspeed_ops._core.samples import Samples, disagreement, run_sample
 
 for operator in (OPERATORS["causal_conv1d"], OPERATORS["grouped_matmul"]):
     got = run_sample(operator.function, operator.sample(Samples("npu", torch.bfloat16)))
-    expected = run_sample(operator.reference, operator.sample(Samples("cpu", torch.bfloat16)))
+    expected = run_sample(getattr(mindspeed_ops.reference, name), operator.sample(Samples("cpu", torch.bfloat16)))
     assert disagreement(got, expected, operator.tolerance) is None
 """
 

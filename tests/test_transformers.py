@@ -88,7 +88,7 @@ def test_other_models_are_left_alone_though_they_share_the_config():
         assert "mindspeed_ops" in ALL_EXPERTS_FUNCTIONS.valid_keys()
         kernels = step(second, ids)[1]
     assert "mindspeed_ops" not in ALL_EXPERTS_FUNCTIONS.valid_keys()
-    assert (kernels["delta_rule_forward"], kernels["grouped_matmul_forward"]) == (1, 4)
+    assert (kernels["delta_rule_chunks"], kernels["grouped_matmul_forward"]) == (1, 4)
 
 
 def test_a_copy_is_wholly_patched_after_the_undo_and_can_be_patched_anew():
@@ -153,7 +153,7 @@ def test_gradient_checkpointing(reentrant):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         with counting() as kernels:
             (256 * model(input_ids=ids, labels=ids, **packing).loss).backward()
-    assert (kernels["delta_rule_forward"], kernels["grouped_matmul_forward"]) == (2, 8)
+    assert (kernels["delta_rule_chunks"], kernels["grouped_matmul_forward"]) == (2, 8)
     assert_near([parameter.grad for parameter in model.parameters()], expected[1:], 1e-5)
 
 

@@ -54,7 +54,7 @@ def test_the_delta_rule_and_its_six_gradients_match_the_fallback(offsets, key_di
     with counting() as kernels:
         outputs = chunk_gated_delta_rule(*ours[:5], None, ours[5], True, True, torch.tensor(offsets).to(DEVICE))
         got = [*outputs, *torch.autograd.grad(outputs, ours, [x.to(DEVICE) for x in upstream])]
-    assert (kernels["delta_rule_forward"], kernels["delta_rule_backward"]) == (1, 1)
+    assert (kernels["delta_rule_chunks"], kernels["delta_rule_chunks_backward"]) == (1, 1)
 
     theirs = inputs(packed.float(), [x.float() for x in others])
     parts = [
@@ -99,7 +99,7 @@ def test_a_packed_batch_equals_its_sequences_one_at_a_time(family, keyword, rows
     with patch_transformers(model, **HALF), counting() as kernels:
         output = model(ids.view(rows, -1), max_length_q=67, stray="keyword", **packing(keyword, lengths, rows))
         got = results(output.logits.view(1, 140, 64))
-    assert (kernels["delta_rule_backward"], kernels["causal_conv1d_backward"]) == (1, 1)
+    assert (kernels["delta_rule_chunks_backward"], kernels["causal_conv1d_backward"]) == (1, 1)
     assert_near(got, expected)
 
 
@@ -155,8 +155,8 @@ def test_prefill_in_chunks_and_then_decoding_match_one_long_prefill(family):
         whole = model(ids).logits
         with counting() as kernels:
             got = in_parts(model, ids, [*prefills, *[1] * 6])
-    assert kernels["delta_rule_forward"] == kernels["causal_conv1d_forward"] == len(prefills)
-    assert kernels["fused_recurrent_gated_delta_rule"] == kernels["causal_conv1d_update"] == 6
+    assert kernels["delta_rule_chunks"] == kernels["causal_conv1d_forward"] == len(prefills)
+    assert kernels["fused_recurrent_gated_delta_rule_kernel"] == kernels["causal_conv1d_update_kernel"] == 6
     for expected in (whole, unpatched):
         assert_near(got.unbind(1), expected.unbind(1))
 
@@ -167,7 +167,7 @@ def test_gradients_flow_through_cached_steps():
     with patch_transformers(model, **HALF), counting() as kernels:
         parts = in_parts(model, ids, [4, 3, 1, 1] if PREFILLS_IN_PARTS else [6, 1, 1, 1])
         got = gradients(model, parts[:, -1].square().mean())
-    assert kernels["delta_rule_backward"] == kernels["causal_conv1d_backward"] == 4
+    assert kernels["delta_rule_chunks_backward"] == kernels["causal_conv1d_backward"] == 4
     assert_near([parts, *got], [whole, *gradients(model, whole[:, -1].square().mean())])
 
 
@@ -183,8 +183,8 @@ def test_generate_with_a_left_padded_batch(family):
     mask = (torch.arange(9) >= torch.tensor(padding)[:, None]).long().to(DEVICE)
     with patch_transformers(model, **HALF), counting() as kernels:
         output = generate(model, ids, attention_mask=mask)
-    assert kernels["fused_recurrent_gated_delta_rule"] == kernels["causal_conv1d_update"] == 5
-    assert kernels["moe_w13"] == kernels["moe_w2_reduce"] == 10 * (family in MOE_FAMILIES)
+    assert kernels["fused_recurrent_gated_delta_rule_kernel"] == kernels["causal_conv1d_update_kernel"] == 5
+    assert kernels["moe_w13_kernel"] == kernels["moe_w2_reduce_kernel"] == 10 * (family in MOE_FAMILIES)
     for row, start in enumerate(padding):
         alone = model(output.sequences[row, None, start:-1]).logits[0, -6:]
         assert_near([logits[row] for logits in output.logits], alone)
@@ -208,7 +208,7 @@ def test_other_ways_to_generate(options):
     expected = generate(model, ids, **options)
     with patch_transformers(model, **HALF), counting() as kernels:
         got = generate(model, ids, **options)
-    assert kernels["fused_recurrent_gated_delta_rule"] >= 3
+    assert kernels["fused_recurrent_gated_delta_rule_kernel"] >= 3
     assert torch.equal(got.sequences, expected.sequences)
     assert_near(got.logits, expected.logits)
 

@@ -31,7 +31,7 @@ def test_it_trains_and_then_generates_as_unpatched(family):
     assert losses[-1] < losses[0] / 4
     assert_near([losses], [expected])
     assert torch.equal(text, expected_text)
-    assert (kernels["kda_backward"], kernels["fused_recurrent_kda"]) == (12, 7)
+    assert (kernels["kda_chunks_backward"], kernels["fused_recurrent_kda_kernel"]) == (12, 7)
 
 
 @pytest.mark.parametrize("family", ["kimi_linear", "glm5_next"])

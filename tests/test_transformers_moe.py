@@ -91,7 +91,7 @@ def test_a_config_may_name_our_experts_only_for_those_that_they_compute():
         plain.experts.config._experts_implementation = clipped.experts.config._experts_implementation = "mindspeed_ops"
         with counting() as kernels:
             assert_near([plain(hidden)], [expected], 1e-5)
-        assert kernels["moe_w13"] == 1
+        assert kernels["moe_w13_kernel"] == 1
         with pytest.raises(ValueError, match="cannot serve this GptOssExperts: its weights are not laid out"):
             clipped(hidden)
 
@@ -114,7 +114,7 @@ def test_a_packed_step_sorts_and_searches_nothing_in_pytorch(family):
 
 @pytest.mark.parametrize(
     ("count", "kernel", "tolerance"),
-    [(1, "moe_w13", 1e-5), (16, "moe_w13", 1e-5), (17, "grouped_matmul_forward", 3e-3)],
+    [(1, "moe_w13_kernel", 1e-5), (16, "moe_w13_kernel", 1e-5), (17, "grouped_matmul_forward", 3e-3)],
 )
 @torch.no_grad()
 def test_the_token_count_picks_the_kernel_without_gradients(count, kernel, tolerance):
@@ -122,14 +122,14 @@ def test_the_token_count_picks_the_kernel_without_gradients(count, kernel, toler
     expected = block(hidden)
     with patch_transformers(block, **HALF), counting() as kernels:
         assert_near([block(hidden)], [expected], tolerance)
-    assert set(kernels) & {"moe_w13", "grouped_matmul_forward"} == {kernel}
+    assert set(kernels) & {"moe_w13_kernel", "grouped_matmul_forward"} == {kernel}
 
 
 @pytest.mark.parametrize("absent", [6, -1])
 @pytest.mark.parametrize(
     ("repeats", "training", "kernel"),
     [
-        (1, False, "moe_w2_reduce"),
+        (1, False, "moe_w2_reduce_kernel"),
         (1, True, "grouped_matmul_forward"),
         (4, False, "grouped_matmul_forward"),
         (1, True, "npu_gmm_forward"),
@@ -163,7 +163,7 @@ def test_nothing_reads_a_tensor_on_the_host():
         torch.autograd.grad(block(hidden).sum(), hidden)
         with torch.no_grad():
             block(hidden)
-    assert (kernels["grouped_matmul_backward"], kernels["moe_w13"]) == (2, 1)
+    assert (kernels["grouped_matmul_backward"], kernels["moe_w13_kernel"]) == (2, 1)
 
 
 @pytest.mark.parametrize("family", MOE_FAMILIES)

@@ -181,7 +181,7 @@ TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
         "block_table, bool interleaved, bool queries_advance) -> Tensor");
     Define<Prefill>(
         library, kPrefill,
-        "fused_paged_prefill.kernel(Tensor query, Tensor key_new, Tensor value_new, Tensor key_cache, "
+        "fused_paged_prefill_kernel(Tensor query, Tensor key_new, Tensor value_new, Tensor key_cache, "
         "Tensor value_cache, Tensor block_table, SymInt context_len, float scale) -> (Tensor out, Tensor lse)")
         .Limits(kLimits);
 }

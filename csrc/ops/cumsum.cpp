@@ -21,7 +21,7 @@ Tensor Cumsum(const Tensor& g, int64_t chunkSize, const OptionalTensor& cuSeqlen
 
 TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
     Define<Cumsum>(library, "chunk_local_cumsum",
-                   "chunk_local_cumsum.kernel(Tensor g, int chunk_size, Tensor? cu_seqlens, bool reverse, float scale, "
+                   "chunk_local_cumsum_kernel(Tensor g, int chunk_size, Tensor? cu_seqlens, bool reverse, float scale, "
                    "bool head_first, ScalarType dtype) -> Tensor")
         .Limits({{"H*D", 0, kMaxMatrixCols}});
 }

@@ -111,28 +111,28 @@ std::tuple<Tensor, Tensor> QkMap(const Tensor& q, const Tensor& k, c10::SymInt g
 
 TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
     Define<ConvUpdate>(library, kConvUpdate,
-                       "causal_conv1d_update.kernel(Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias, "
+                       "causal_conv1d_update_kernel(Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias, "
                        "Tensor? state_indices, bool silu) -> Tensor")
         .Limits({{"W", 1, kMaxTaps}, {"D", 0, kMaxConvChannels}, {"L", 1, kMaxConvStateLength}});
     Define<Recurrent>(library, "fused_recurrent_gated_delta_rule",
-                      "fused_recurrent_gated_delta_rule.kernel(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, "
-                      "Tensor? initial_state, Tensor? cu_seqlens, float? scale, bool normalise, bool keep_final_state) "
+                      "fused_recurrent_gated_delta_rule_kernel(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, "
+                      "Tensor? initial_state, Tensor? cu_seqlens, float? scale, bool normalise, bool output_final_state) "
                       "-> (Tensor o, Tensor final_state)")
         .Limits({{"K", 1, kMaxKeyDim}, {"Hk*K+G*Hk*V", 0, kMaxMatrixCols}});
     Define<RecurrentKda>(
         library, "fused_recurrent_kda",
-        "fused_recurrent_kda.kernel(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? A_log, "
+        "fused_recurrent_kda_kernel(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? A_log, "
         "Tensor? dt_bias, Tensor? initial_state, Tensor? cu_seqlens, float? scale, bool normalise, "
-        "bool keep_final_state, bool gate, float? lower_bound, float? beta_top) "
+        "bool output_final_state, bool gate, float? lower_bound, float? beta_top) "
         "-> (Tensor o, Tensor final_state)")
         .Limits({{"K", 1, kMaxKeyDim}, {"G*Hk*K+G*Hk*V", 0, kMaxMatrixCols}});
     Define<PackedDecode>(
         library, kPackedDecode,
-        "gdn_packed_decode.kernel(Tensor(a!) state, Tensor packed_qkv, Tensor b, Tensor a, Tensor A_log, "
+        "gdn_packed_decode_kernel(Tensor(a!) state, Tensor packed_qkv, Tensor b, Tensor a, Tensor A_log, "
         "Tensor dt_bias, Tensor? state_indices) -> Tensor")
         .Limits({{"K", 1, kMaxKeyDim}, {"2*Hk*K+Hv*V", 0, kMaxMatrixCols}});
     Define<QkMap>(library, "gdn_qk_map",
-                  "gdn_qk_map.kernel(Tensor q, Tensor k, SymInt group) -> (Tensor q_mapped, Tensor k_mapped)")
+                  "gdn_qk_map_kernel(Tensor q, Tensor k, SymInt group) -> (Tensor q_mapped, Tensor k_mapped)")
         .Limits({{"K", 0, kMaxMappedKeyDim}, {"Hv*K", 0, kMaxMatrixCols}});
 }
 

@@ -6,20 +6,6 @@ constexpr auto kLauncher = [] { return MINDSPEED_CATLASS(delta_rule); };
 constexpr Family kRule{"chunk_gated_delta_rule", kLauncher, false};
 constexpr Family kKeyProducts{"chunk_scaled_dot_kkt_fwd", kLauncher, false};
 
-std::tuple<Tensor, Tensor> PlainForward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
-                                        const Tensor& beta, const OptionalTensor& initialState,
-                                        const OptionalTensor& cuSeqlens, double scale, bool keepFinalState) {
-    const auto results = Forward<kRule>(q, k, v, g, beta, initialState, cuSeqlens, scale, keepFinalState, false, false);
-    return {std::get<0>(results), std::get<1>(results)};
-}
-
-GradientResults PlainGradients(const Tensor& dO, const OptionalTensor& dFinal, const Tensor& q, const Tensor& k,
-                               const Tensor& v, const Tensor& g, const Tensor& beta, const OptionalTensor& initialState,
-                               const OptionalTensor& cuSeqlens, double scale) {
-    return Gradients<kRule>(dO, dFinal, q, k, v, g, beta, initialState, cuSeqlens, scale, {}, {}, {}, {}, {}, {}, {},
-                            {});
-}
-
 Tensor KeyProducts(const Tensor& k, const OptionalTensor& g, const OptionalTensor& beta,
                    const OptionalTensor& cuSeqlens, int64_t chunk, at::ScalarType type) {
     const Tensor& headed = beta ? *beta : g ? *g : k;
@@ -41,18 +27,6 @@ TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
         .Limits(limits)
         .Differentiated({Record, [](Backward& call) { DifferentiateBy("delta_rule_chunks_backward", call); }});
     DefineBackward<Gradients<kRule>>(library, "delta_rule_chunks_backward(Tensor d_o" MINDSPEED_CHUNKS_BACKWARD);
-    // The same, with no norm and nothing kept.
-    Define<PlainForward>(
-        library, kRule.op,
-        "delta_rule_forward(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, "
-        "Tensor? cu_seqlens, float scale, bool output_final_state) -> (Tensor, Tensor)")
-        .Limits(limits)
-        .Differentiated({RecordInputs, [](Backward& call) { DifferentiateBy("delta_rule_backward", call); }});
-    DefineBackward<PlainGradients>(
-        library,
-        "delta_rule_backward(Tensor d_o, Tensor? d_final_state, Tensor q, Tensor k, Tensor v, Tensor g, "
-        "Tensor beta, Tensor? initial_state, Tensor? cu_seqlens, float scale) "
-        "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
     Define<KeyProducts>(library, kKeyProducts.op,
                         "key_products(Tensor k, Tensor? g, Tensor? beta, Tensor? cu_seqlens, int chunk_size, "
                         "ScalarType dtype) -> Tensor")

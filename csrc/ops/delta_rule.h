@@ -150,14 +150,10 @@ GradientResults Gradients(const Tensor& dO, const OptionalTensor& dFinal, const 
     return {Cut(dq, q), Cut(dk, k), Cut(dv, v), Cut(dg, g), dbeta, CutState(dInitial, k, v)};
 }
 
-inline void RecordInputs(Recording& call) {
+inline void Record(Recording& call) {
     call.Track(call.Result(0));
     if (call["output_final_state"].toBool()) call.Track(call.Result(1));
     call.Keep({"q", "k", "v", "g", "beta", "initial_state", "cu_seqlens"});
-}
-
-inline void Record(Recording& call) {
-    RecordInputs(call);
     if (call["normalise"].toBool()) {
         call.Keep("q", call["q_unit"].toTensor());
         call.Keep("k", call["k_unit"].toTensor());

@@ -51,16 +51,16 @@ std::tuple<Tensor, Tensor> WeightGather(const Tensor& w13, const Tensor& w2, con
 }
 
 TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
-    Define<W13>(library, "moe_w13", "moe_w13.kernel(Tensor hidden, Tensor w13, Tensor expert_ids) -> Tensor")
+    Define<W13>(library, "moe_w13", "moe_w13_kernel(Tensor hidden, Tensor w13, Tensor expert_ids) -> Tensor")
         .Limits({{"H", 0, kMaxMatrixCols}});
     Define<W2Reduce>(library, "moe_w2_reduce",
-                     "moe_w2_reduce.kernel(Tensor act, Tensor w2, Tensor expert_ids, Tensor weights) -> Tensor")
+                     "moe_w2_reduce_kernel(Tensor act, Tensor w2, Tensor expert_ids, Tensor weights) -> Tensor")
         .Limits({{"I", 0, kMaxMatrixCols}});
     Define<ExactReduce>(library, "moe_exact_reduce",
-                        "moe_exact_reduce.kernel(Tensor expert_out, Tensor weights) -> Tensor")
+                        "moe_exact_reduce_kernel(Tensor expert_out, Tensor weights) -> Tensor")
         .Limits({{"H", 0, kMaxMatrixCols}});
     Define<WeightGather>(library, "moe_weight_gather",
-                         "moe_weight_gather.kernel(Tensor w13, Tensor w2, Tensor expert_ids) -> (Tensor, Tensor)");
+                         "moe_weight_gather_kernel(Tensor w13, Tensor w2, Tensor expert_ids) -> (Tensor, Tensor)");
 }
 
 }  // namespace mindspeed_ops::experts

@@ -259,7 +259,7 @@ void MultiplyByDepth(const Tensor& a, const Tensor& sfa, const Tensor& b, const 
 TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
     const Limit depth{"K", 0, kMaxMatrixCols}, columns{"N", 0, kMaxMatrixCols};
     Define<Dequantize>(library, "dequantize_fp8",
-                       "dequantize_fp8.kernel(Tensor values, Tensor scales, ScalarType dtype) -> Tensor")
+                       "dequantize_fp8_kernel(Tensor values, Tensor scales, ScalarType dtype) -> Tensor")
         .Limits({depth});
     Define<Multiply>(library, kPlain,
                      "fp8_gemm(Tensor a, Tensor sfa, Tensor b, Tensor sfb, Tensor(a!) d, Tensor? c, bool accumulate) "

@@ -279,7 +279,7 @@ TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
     const std::vector<Limit> headLimits{{"D", 1, kMaxHeadDim}, {"Hq", 1, kMaxQueryHeads}};
     Define<Compress>(
         library, kCompress,
-        "compress_k.kernel(Tensor k, Tensor cu_seqlens, int kernel_size, int kernel_stride) -> (Tensor, Tensor)");
+        "compress_k_kernel(Tensor k, Tensor cu_seqlens, int kernel_size, int kernel_stride) -> (Tensor, Tensor)");
     Define<Stage1>(library, kStage1,
                    "infllm_scores(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor "
                    "cu_seqlens_v, SymInt width, float scale, int stride) -> Tensor")

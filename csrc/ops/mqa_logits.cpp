@@ -118,11 +118,11 @@ Tensor Paged(const Tensor& q, const Tensor& cache, const Tensor& weights, const 
 TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
     const Limit heads{"H", 1, kMqaProductRows}, dim{"D", 1, kMqaMostDim};
     Define<Contiguous>(library, kContiguous,
-                       "fp8_mqa_logits.kernel(Tensor q, Tensor kv, Tensor kv_scales, Tensor weights, "
+                       "fp8_mqa_logits_kernel(Tensor q, Tensor kv, Tensor kv_scales, Tensor weights, "
                        "Tensor cu_seq_len_k_start, Tensor cu_seq_len_k_end, SymInt max_seqlen_k) -> Tensor")
         .Limits({heads, dim});
     Define<Paged>(library, kPaged,
-                  "fp8_paged_mqa_logits.kernel(Tensor q, Tensor fused_kv_cache, Tensor weights, Tensor context_lens, "
+                  "fp8_paged_mqa_logits_kernel(Tensor q, Tensor fused_kv_cache, Tensor weights, Tensor context_lens, "
                   "Tensor block_table, SymInt max_context_len) -> Tensor")
         .Limits({heads, dim, {"n", 0, kMqaTaskQueries}, {"n*H", 0, kMqaTaskHeads}});
 }

@@ -85,10 +85,10 @@ void Transfer(const Tensor& src, const Tensor& dst, const Tensor& mapping) {
 
 TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
     Define<PagedGather>(library, "paged_kv_gather",
-                        "paged_kv_gather.kernel(Tensor key_cache, Tensor value_cache, Tensor block_tables, "
+                        "paged_kv_gather_kernel(Tensor key_cache, Tensor value_cache, Tensor block_tables, "
                         "Tensor context_lens) -> (Tensor k, Tensor v)");
     Define<Transfer>(library, "kv_block_transfer",
-                     "kv_block_transfer.kernel(Tensor src, Tensor(a!) dst, Tensor mapping) -> ()");
+                     "kv_block_transfer_kernel(Tensor src, Tensor(a!) dst, Tensor mapping) -> ()");
 }
 
 }  // namespace mindspeed_ops::paged

@@ -109,7 +109,7 @@ void DifferentiateBiased(Backward& call) {
 TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
     const std::vector<Limit> limits{{"E", 1, kMaxExperts}, {"K", 1, kMaxTopK}};
     Define<Fill>(library, "topk_softmax",
-                 "topk_softmax.kernel(Tensor(a!) topk_weights, Tensor(b!) topk_ids, Tensor(c!)? token_expert_indices, "
+                 "topk_softmax_kernel(Tensor(a!) topk_weights, Tensor(b!) topk_ids, Tensor(c!)? token_expert_indices, "
                  "Tensor gating_output, bool renormalize) -> ()")
         .Limits(limits);
     Define<Forward>(

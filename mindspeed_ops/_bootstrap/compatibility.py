@@ -80,8 +80,8 @@ def require_torch_npu(manifest: Manifest) -> None:
 
 def check_namespace(manifest: Manifest, torch: ModuleType) -> None:
     """Registering a name that is taken would fail, and while the extension loads that would abort the process."""
-    names = dict.fromkeys(name.partition(".")[0] for name in manifest.operators)
-    if taken := [name for name in names if torch._C._jit_get_schemas_for_operator(f"mindspeed_ops::{name}")]:
+    schemas_of = torch._C._jit_get_schemas_for_operator
+    if taken := [name for name in manifest.operators if schemas_of(f"mindspeed_ops::{name}")]:
         raise Problem(
             f"torch.ops.mindspeed_ops already has {', '.join(taken)}, from another copy of mindspeed_ops or another "
             f"package, so the copy in {manifest.root} was not loaded",

@@ -11,11 +11,12 @@ import torch
 
 from .._bootstrap import runtime
 from .._bootstrap.problem import Problem
-from .._core.dispatch import device_problem
+from .._core.device import get_available_device
+from .._core.dispatch import device_problem, with_reference
 from .._core.operators import OPERATORS
 from .._core.samples import Samples, disagreement, run_sample
-from ..utils import get_available_device
-from .status import Status, format_table, status
+from .._core.text import format_table
+from .status import Status, status
 
 REPORT_IT = "Please report this, with the output of `python -m mindspeed_ops doctor --json`."
 
@@ -72,7 +73,7 @@ def _check(name: str, device: str) -> Problem | None:
     operator = OPERATORS[name]
     try:
         results = run_sample(operator.function, operator.sample(Samples(device, torch.bfloat16)))
-        expected = run_sample(operator.reference, operator.sample(Samples("cpu", torch.bfloat16)))
+        expected = run_sample(with_reference(operator.function), operator.sample(Samples("cpu", torch.bfloat16)))
         wrong = disagreement(results, expected, operator.tolerance)
     except Exception as error:
         wrong = str(error).strip().rstrip(".")

@@ -60,7 +60,3 @@ def main() -> int:
     report = examine()
     print(json.dumps(report.as_dict(), indent=2) if options.json else report)
     return 1 if report.status.problems else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

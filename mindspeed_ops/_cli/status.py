@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
-
-import torch
 
 from .._bootstrap import runtime
 from .._bootstrap.problem import Problem
 from .._core.dispatch import load_problem
 from .._core.operators import OPERATORS
-from .._core.samples import Samples, run_sample
+from .._core.text import format_table
 from ..compat.stand_ins import overwritten, provided
-
-
-def format_table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 @dataclass(frozen=True)
@@ -63,23 +54,3 @@ def status() -> Status:
         problems=[*runtime.problems, *overwritten()],
         provided=provided(),
     )
-
-
-def preload_kernels() -> bool:
-    """Runs each operator once on the current device, so that no later call waits for set-up.
-
-    A failure is a warning. Returns whether every operator ran its kernel.
-    """
-    failures = []
-    for name, operator in OPERATORS.items():
-        try:
-            if problem := load_problem(name):
-                raise problem
-            assert runtime.manifest is not None and runtime.manifest.device is not None
-            with torch.inference_mode(False), torch.enable_grad():
-                run_sample(operator.function, operator.sample(Samples(runtime.manifest.device, torch.bfloat16)))
-        except Exception as error:
-            failures.append(f"{name}: {error}")
-    if failures:
-        warnings.warn("mindspeed_ops could not preload\n" + "\n".join(failures), RuntimeWarning, stacklevel=2)
-    return not failures

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import re
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -21,6 +22,13 @@ from .tensors import Tensors
 Function = TypeVar("Function", bound=Callable[..., Any])
 _warned: set[str] = set()
 _warned_lock = threading.Lock()
+
+
+class _Thread(threading.local):
+    forces_reference = False
+
+
+_thread = _Thread()
 
 
 class InPlaceError(ValueError, RuntimeError):
@@ -73,7 +81,7 @@ def _kernel_problem(name: str, device: torch.device) -> Problem | None:
 
 
 @outside_the_graph
-def choose_kernel(name: str, device: torch.device, limit: str | None) -> bool:
+def choose_kernel(name: str, device: torch.device, limit: str | None, stacklevel: int = 4) -> bool:
     """False, after a warning, if the call must run the reference. `limit` names a limit that the call is past."""
     problem = _kernel_problem(name, device)
     if problem is None and limit is None:
@@ -84,8 +92,23 @@ def choose_kernel(name: str, device: torch.device, limit: str | None) -> bool:
         raise RuntimeError(
             f"{name} has no kernel for this call, and MINDSPEED_OPS_STRICT is set: {reason}"
         ) from problem
-    warn_once(f"{name} runs its PyTorch reference: {reason}", stacklevel=4)
+    warn_once(f"{name} runs its PyTorch reference: {reason}", stacklevel=stacklevel)
     return False
+
+
+def with_reference(function: Function) -> Function:
+    """The same function, in which every operator runs its reference and does not warn."""
+
+    @functools.wraps(function)
+    def forced(*args: Any, **kwargs: Any) -> Any:
+        was_forced, _thread.forces_reference = _thread.forces_reference, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _thread.forces_reference = was_forced
+
+    forced.__module__ = "mindspeed_ops.reference"
+    return cast(Function, forced)
 
 
 class Call:
@@ -101,9 +124,26 @@ class Call:
                     "so call it under torch.no_grad()"
                 )
 
-    def has_kernel(self, limit: str | None = None) -> bool:
+    def has_kernel(self, limit: str | None = None, stacklevel: int = 4) -> bool:
         """False, after a warning, if the call must run the reference. `limit` is a reason of the caller's own."""
+        if _thread.forces_reference:
+            return False
         for size, least, most in OPERATORS[self.op].limits:
             if not least <= size.split(self.sizes)[0] <= most:
                 limit = f"the kernels take {size.text} " + (f"from {least} to {most}" if least else f"up to {most}")
-        return choose_kernel(self.op, self._device, self._type_limit or limit)
+        return choose_kernel(self.op, self._device, self._type_limit or limit, stacklevel)
+
+    def choose(self, reference: Function, limit: str | None = None) -> Function:
+        """The kernel that has the reference's name and signature, or the reference if this call has no kernel."""
+        if not self.has_kernel(limit, stacklevel=5):
+            return reference
+        kernel: Function = getattr(torch.ops.mindspeed_ops, reference.__name__).default
+        return kernel
+
+
+def call_kernel_as(names: dict[str, str], kernel: Callable[..., None], *arguments: Any) -> None:
+    """Only the binding can tell whether tensors overlap, and it says so by its own names. `names` are the caller's."""
+    try:
+        kernel(*arguments)
+    except ValueError as error:
+        raise ValueError(re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error))) from None

@@ -1,4 +1,4 @@
-"""What the FP8 operators share: their operands' types, and the shapes of the scales."""
+"""What the FP8 operators share: the format, their operands' types, and the shapes of the scales."""
 
 from __future__ import annotations
 
@@ -8,13 +8,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.gemm.fp8_cast_reference import BLOCK, ceil_div
+from .indices import ceil_div
 from .layouts import Layout
 from .samples import Samples
 from .tensors import Rule, type_names
 
+BLOCK = 128
 FP8 = torch.float8_e4m3fn
 SCALE_TYPES = (torch.float32, torch.int32)
+
+
+def extend(x: Tensor, dim: int, count: int, value: float = 0) -> Tensor:
+    """`F.pad` at the end of one dimension. In torch 2.7 that refuses to add nothing to an empty tensor."""
+    shape = list(x.shape)
+    shape[dim] = count
+    return torch.cat([x, x.new_full(shape, value)], dim)
+
+
+def ceil_to_ue8m0(x: Tensor) -> Tensor:
+    """The least power of two that is no smaller than `abs(x)`, in float32."""
+    magnitude = x.abs().float()
+    return torch.maximum(((magnitude.view(torch.int32) + (2**23 - 1)) >> 23 << 23).view(torch.float32), magnitude)
+
+
+def decode(values: Tensor) -> Tensor:
+    """It works on the bits, since an A2 has no cast for this type."""
+    codes = values.view(torch.uint8).to(torch.int16)
+    sizes = codes & 0x7F
+    numbers = ((codes & 0x80) << 8 | sizes << 7).view(torch.float16).float() * 256
+    return numbers.masked_fill(sizes == 0x7F, torch.nan)
 
 
 def fp8_bytes(layout: str) -> Rule:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
@@ -37,3 +39,15 @@ def blocks_at(pool: Tensor, ids: Tensor) -> Tensor:
 def entries(ids: Tensor) -> list[int]:
     """In torch 2.7, `tolist` fails inside torch.func.grad."""
     return list(map(int, ids.cpu())) if torch._C._are_functorch_transforms_active() else ids.tolist()
+
+
+def spans_of(op: str, cu_seqlens: Tensor | None, tokens: int) -> list[tuple[int, int]]:
+    """Where each sequence starts and ends along T. Reading cu_seqlens waits for the device."""
+    offsets = [0, tokens] if cu_seqlens is None else entries(cu_seqlens)
+    if offsets[0] != 0 or offsets[-1] != tokens or offsets != sorted(offsets):
+        raise ValueError(f"{op}: cu_seqlens must rise from 0 to the {tokens} tokens, got {offsets}")
+    return list(itertools.pairwise(offsets))
+
+
+def ceil_div(x: int, y: int) -> int:
+    return (x + y - 1) // y

@@ -39,8 +39,7 @@ def _for_the_binding(table: Tensors) -> tuple[list[str], list[tuple[object, ...]
 
 
 def overload_of(kernel: str) -> Any:
-    name, _, overload = kernel.partition(".")
-    return getattr(getattr(torch.ops.mindspeed_ops, name), overload or "default")
+    return getattr(torch.ops.mindspeed_ops, kernel).default
 
 
 def declare(kernel: str) -> list[Limit]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import kernels as _kernels
+from .kernels import Limit, declare
 from .samples import Samples
 from .tensors import VECTOR_TYPES
 from .torch_ops import parameters_of, publish, results_of
@@ -20,10 +20,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 @dataclass(frozen=True)
 class Operator:
     function: Callable[..., Any]
-    reference: Callable[..., Any]
     # The binding's kernels that it runs, and the limits of the first.
     kernels: tuple[str, ...]
-    limits: tuple[_kernels.Limit, ...]
+    limits: tuple[Limit, ...]
     # Keyword arguments of one small call. `doctor` and the tests that cover every operator run it.
     sample: Callable[[Samples], dict[str, Any]]
     # The types of sample that have a kernel.
@@ -33,15 +32,12 @@ class Operator:
     # The tensors that may be None, and those that it writes to without a gradient.
     optional: tuple[str, ...]
     overwrites: tuple[str, ...]
-    # Of torch.ops.mindspeed_ops.<its name>, the one that has its signature.
-    overload: str
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
 def operator(
-    reference: Callable[..., Any],
     kernels: Sequence[str],
     sample: Callable[[Samples], dict[str, Any]],
     dtypes: tuple[torch.dtype, ...] = VECTOR_TYPES,
@@ -50,34 +46,21 @@ def operator(
     overwrites: tuple[str, ...] = (),
     changes: tuple[str, ...] = (),
     results: str | None = None,
-    default_overload: tuple[Callable[..., Any], str] | None = None,
 ) -> Callable[[Function], Function]:
     """Enters a function in the table, and in `torch.ops` under its own name and signature.
 
     It `overwrites` arguments without a gradient, and `changes` them with one. `results` are the schema's, where the
-    annotation cannot say them. With a `default_overload`, a function and its schema, this one becomes `.public`.
+    annotation cannot say them.
     """
 
     def register(function: Function) -> Function:
         name, parameters = function.__name__, inspect.signature(function).parameters
         optional = tuple(key for key, parameter in parameters.items() if parameter.annotation == "Tensor | None")
-        if default_overload:
-            publish(name, *default_overload)
-        signature = f"({parameters_of(function, overwrites + changes)}) -> {results or results_of(function)}"
-        publish(f"{name}.public" if default_overload else name, function, signature)
-        limits, *_ = [_kernels.declare(kernel) for kernel in kernels]
-        overload = "public" if default_overload else "default"
+        schema = f"({parameters_of(function, overwrites + changes)}) -> {results or results_of(function)}"
+        publish(name, function, schema)
+        limits, *_ = [declare(kernel) for kernel in kernels]
         OPERATORS[name] = Operator(
-            function,
-            reference,
-            tuple(kernels),
-            tuple(limits),
-            sample,
-            dtypes,
-            tolerance,
-            optional,
-            overwrites,
-            overload,
+            function, tuple(kernels), tuple(limits), sample, dtypes, tolerance, optional, overwrites
         )
         return function
 

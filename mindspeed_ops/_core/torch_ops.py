@@ -87,8 +87,8 @@ def _is_taken(name: str) -> bool:
 
 
 def publish(name: str, function: Callable[..., Any], signature: str) -> None:
-    """`name` may end in an overload. Autograd, fake tensors and compilers all see what the function calls."""
-    if _is_taken(name.partition(".")[0]) or not is_new(name):
+    """Autograd, fake tensors and compilers all see what the function calls."""
+    if _is_taken(name) or not is_new(name):
         return
     library.define(name + signature)
     library.impl(name, function, "CompositeImplicitAutograd")

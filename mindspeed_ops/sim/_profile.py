@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .._cli.status import format_table
+from .._core.text import format_table
 from . import _settings
 
 PIPES = ("S", "V", "MTE2", "MTE3")

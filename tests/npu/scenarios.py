@@ -24,7 +24,9 @@ def fresh_memory_holds_nan():
 
 
 def expected(operator):
-    return run_sample(operator.reference, operator.sample(Samples("cpu", torch.bfloat16)))
+    return run_sample(
+        getattr(mindspeed_ops.reference, operator.function.__name__), operator.sample(Samples("cpu", torch.bfloat16))
+    )
 
 
 def copy_of(value):

@@ -226,7 +226,7 @@ def test_the_reference_matches_the_oracle_with_alibi():
     for seed in range(6):
         arguments, _ = random_case(seed, 40 if seed else 700)
         check(
-            reference.attention.flash_attn_varlen_func,
+            reference.flash_attn_varlen_func,
             oracle.packed,
             arguments | {"alibi_slopes": torch.rand(arguments["q"].shape[1])},
         )
@@ -291,6 +291,6 @@ def test_bad_offsets_raise_on_the_cpu_and_stay_in_bounds_on_a_device(name, offse
     if DEVICE != "cpu":
         assert flash_attn_varlen_func(**arguments).cpu().isfinite().all()
         return
-    for function in (flash_attn_varlen_func, reference.attention.flash_attn_varlen_func):
+    for function in (flash_attn_varlen_func, reference.flash_attn_varlen_func):
         with pytest.raises(ValueError, match=f"flash_attn_varlen_func: {name} must {message}"):
             function(**arguments)

@@ -35,7 +35,7 @@ def turned(x, angles, interleaved):
 
 @pytest.mark.parametrize(
     "function",
-    [flash_attn_with_kvcache, pytest.param(reference.attention.flash_attn_with_kvcache, marks=pytest.mark.builtins)],
+    [flash_attn_with_kvcache, pytest.param(reference.flash_attn_with_kvcache, marks=pytest.mark.builtins)],
     ids=["kernel", "reference"],
 )
 @pytest.mark.parametrize("seed", range(16))
@@ -198,7 +198,7 @@ def test_bad_contents_raise_before_a_write_on_the_cpu_and_stay_in_bounds_on_a_de
     if DEVICE != "cpu":
         assert flash_attn_with_kvcache(**given).cpu().isfinite().all()
         return
-    for function in (flash_attn_with_kvcache, reference.attention.flash_attn_with_kvcache):
+    for function in (flash_attn_with_kvcache, reference.flash_attn_with_kvcache):
         with pytest.raises(ValueError, match=f"flash_attn_with_kvcache: {message}"):
             function(**given)
     assert_same([given["k_cache"], given["v_cache"]], [arguments["k_cache"], arguments["v_cache"]])

@@ -6,8 +6,7 @@ from attention_oracle import assert_near, offsets_of
 from harness import DEVICE, lay_out, randn
 from measure import peak_bytes
 
-from mindspeed_ops import flash_attn_func, flash_attn_varlen_func
-from mindspeed_ops.reference import attention as reference
+from mindspeed_ops import flash_attn_func, flash_attn_varlen_func, reference
 
 BF16 = torch.bfloat16
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="it asks the CPU's allocator")

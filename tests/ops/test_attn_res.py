@@ -4,8 +4,7 @@ from harness import assert_same, check, dtypes, lay_out, layouts, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_ops import attn_res
-from mindspeed_ops.reference import attn_res as reference
+from mindspeed_ops import attn_res, reference
 
 REFERENCE = pytest.param(reference.attn_res, id="reference", marks=pytest.mark.builtins)
 both = pytest.mark.parametrize("function", [pytest.param(attn_res, id="kernel"), REFERENCE])

@@ -7,8 +7,7 @@ from harness import DEVICE, DTYPES, assert_accurate, assert_same, check, dtypes,
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_ops import causal_conv1d
-from mindspeed_ops.reference import convolution as reference
+from mindspeed_ops import causal_conv1d, reference
 
 BF16, FP16, FP32 = DTYPES
 

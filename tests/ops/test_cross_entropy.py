@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mindspeed_ops
-from mindspeed_ops import fused_cross_entropy
+from mindspeed_ops import fused_cross_entropy, reference
 from mindspeed_ops.api.triton.fused_cross_entropy_loss import FusedCrossEntropyLossFunction
-from mindspeed_ops.reference import cross_entropy as reference
 
 BF16, FP16, FP32 = DTYPES
 REDUCTIONS = ["mean", "sum", "none"]

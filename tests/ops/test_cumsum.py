@@ -7,10 +7,10 @@ from decoding import BAD_OFFSETS, BF16, FP32, check_values, clamped, index_types
 from harness import DEVICE, DTYPES, dtypes, lay_out, layouts, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mindspeed_ops.reference.cumsum import chunk_local_cumsum as reference
 
 import mindspeed_ops
 from mindspeed_ops.api.triton.cumsum import chunk_local_cumsum
+from mindspeed_ops.reference import chunk_local_cumsum as reference
 
 
 def oracle(g, chunk_size, reverse=False, scale=None, cu_seqlens=None, head_first=False, output_dtype=None):

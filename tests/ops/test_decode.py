@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mindspeed_ops as ops
-from mindspeed_ops import causal_conv1d_update, gdn_packed_decode, gdn_qk_map
-from mindspeed_ops.reference import decode as reference
+from mindspeed_ops import causal_conv1d_update, gdn_packed_decode, gdn_qk_map, reference
 
 # For each operator on a pool: its oracle, the pool's name, and a call for some rows, slots and indices.
 POOLED = {
@@ -363,4 +362,4 @@ def test_past_a_limit_the_reference_runs_and_says_why(name, arguments, limit, mo
 def test_the_packed_kernel_refuses_heads_that_do_not_fit(key_dim, width):
     arguments = on_device(packed_call(2, 2, 1, 4, key_dim, 6) | {"packed_qkv": randn(2, width, dtype=BF16)})
     with pytest.raises((RuntimeError, ValueError), match=r"tiling refused|packed_qkv must have shape"):
-        torch.ops.mindspeed_ops.gdn_packed_decode.kernel(**arguments)
+        torch.ops.mindspeed_ops.gdn_packed_decode_kernel(**arguments)

@@ -17,9 +17,9 @@ from decoding import (
 from harness import DEVICE, assert_same, dtypes, layouts, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mindspeed_ops.reference.decode import fused_recurrent_kda as reference
 
 from mindspeed_ops import fused_recurrent_gated_delta_rule, fused_recurrent_kda
+from mindspeed_ops.reference import fused_recurrent_kda as reference
 
 OP = "fused_recurrent_kda"
 

@@ -19,9 +19,9 @@ from decoding import (
 from harness import DEVICE, assert_accurate, assert_same, dtypes, layouts, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mindspeed_ops.reference.decode import fused_recurrent_gated_delta_rule as reference
 
 from mindspeed_ops import fused_recurrent_gated_delta_rule as recurrent
+from mindspeed_ops.reference import fused_recurrent_gated_delta_rule as reference
 
 OP = "fused_recurrent_gated_delta_rule"
 
@@ -142,7 +142,7 @@ def test_past_the_limit_the_reference_runs_and_says_why(monkeypatch):
 def test_the_kernel_refuses_heads_that_do_not_fit(heads):
     q, k, v, g, beta, *_ = on_device(recurrent_call(1, 3, *heads)).values()
     with pytest.raises((RuntimeError, ValueError), match=r"tiling refused|v must have shape"):
-        torch.ops.mindspeed_ops.fused_recurrent_gated_delta_rule.kernel(q, k, v, g, beta, None, None, 1.0, False, False)
+        torch.ops.mindspeed_ops.fused_recurrent_gated_delta_rule_kernel(q, k, v, g, beta, None, None, 1.0, False, False)
 
 
 @pytest.mark.parametrize(

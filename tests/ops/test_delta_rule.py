@@ -69,17 +69,6 @@ def test_the_backward_refuses_intermediates_of_another_call():
             )
 
 
-def test_the_plain_kernels_give_the_bits_of_the_operator():
-    def plain(output_final_state, initial_state, **tokens):
-        return torch.ops.mindspeed_ops.delta_rule_forward(*tokens.values(), initial_state, None, 32**-0.5, True)
-
-    arguments, results = draw(70, states=1), []
-    for function in (plain, chunk_gated_delta_rule):
-        torch.manual_seed(1)
-        results.append(compare(arguments, function))
-    assert_same(*results)
-
-
 def test_a_float32_beta_is_not_rounded_on_its_way_to_the_cube():
     arguments = draw(64, dims=(16, 16)) | {"beta": torch.full((1, 64, 2), 0.7012), "g": torch.zeros(1, 64, 2)}
     o, _ = chunk_gated_delta_rule(**{name: lay_out(value) for name, value in arguments.items()})
@@ -185,7 +174,7 @@ def test_head_first_and_another_chunk_size_change_no_bit():
 @pytest.mark.parametrize("g", [0.1, 20.0])
 def test_the_reference_matches_the_token_loop(g):
     arguments = draw(80, dtype=torch.float32, states=3) | {"cu_seqlens": torch.tensor([0, 9, 9, 80])}
-    compare(arguments | {"g": torch.full((1, 80, 2), -g)}, reference.delta_rule.chunk_gated_delta_rule, limit=1e-4)
+    compare(arguments | {"g": torch.full((1, 80, 2), -g)}, reference.chunk_gated_delta_rule, limit=1e-4)
 
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="on CPU tensors these raise")
@@ -278,7 +267,5 @@ def test_bad_arguments(changes, message):
 @pytest.mark.builtins
 def test_the_reference_costs_no_more_for_a_large_chunk_size():
     arguments = {name: lay_out(x) if torch.is_tensor(x) else x for name, x in draw(300).items()}
-    results = [
-        reference.delta_rule.chunk_gated_delta_rule(**arguments | {"chunk_size": size})[0] for size in (64, 8192)
-    ]
+    results = [reference.chunk_gated_delta_rule(**arguments | {"chunk_size": size})[0] for size in (64, 8192)]
     assert torch.equal(*results)

@@ -7,25 +7,47 @@ import numpy as np
 import pytest
 import torch
 from every_operator import NO_KERNELS, every_operator, kernel_calls, leaves_of, plain, run, sample
-from harness import DEVICE, assert_agree, assert_same
+from harness import DEVICE, KernelCalls, assert_agree, assert_same
 from torch.utils.checkpoint import checkpoint
 
 import mindspeed_ops
+from mindspeed_ops._core.dispatch import Call
+from mindspeed_ops._core.kernels import overload_of
 from mindspeed_ops._core.operators import OPERATORS
 from mindspeed_ops._core.samples import InPlace, run_sample
+from mindspeed_ops._core.tensors import TABLES
 
 pytestmark = every_operator
 
 
 def test_it_is_exported_with_the_signature_of_its_reference(name):
     assert getattr(mindspeed_ops, name) is OPERATORS[name].function
-    assert inspect.signature(OPERATORS[name].function) == inspect.signature(OPERATORS[name].reference)
+    assert inspect.signature(OPERATORS[name].function) == inspect.signature(getattr(mindspeed_ops.reference, name))
+
+
+def test_its_reference_runs_no_kernel_and_leaves_the_next_call_its_own(name):
+    with KernelCalls() as recorder:
+        run(name, getattr(mindspeed_ops.reference, name), device="cpu")
+    assert not {kernel._opname for kernel, _, _ in recorder.calls} & set(TABLES)
+    assert {kernel._opname for kernel, _, _ in kernel_calls(name)} & set(OPERATORS[name].kernels)
+
+
+def test_a_reference_takes_its_kernels_arguments_in_their_order(name, monkeypatch):
+    chosen, choose = [], Call.choose
+    monkeypatch.setattr(Call, "choose", lambda call, *given: chosen.append(given[0]) or choose(call, *given))
+    run(name)
+    assert chosen
+    for function in chosen:
+        parameters = inspect.signature(function).parameters.values()
+        ours = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+        theirs = [argument.name for argument in overload_of(function.__name__)._schema.arguments]
+        assert ours[: len(theirs)] == theirs[: len(ours)]
 
 
 def test_the_kernel_agrees_with_the_reference(name):
     operator = OPERATORS[name]
     for dtype in operator.dtypes:
-        expected = run(name, operator.reference, dtype=dtype, device="cpu")
+        expected = run(name, getattr(mindspeed_ops.reference, name), dtype=dtype, device="cpu")
         assert_agree(run(name, dtype=dtype), expected, operator.tolerance)
         with pytest.raises(AssertionError, match="differs from the reference by 1 of its size"):
             assert_agree([torch.zeros_like(result) for result in expected], expected, operator.tolerance)
@@ -110,15 +132,19 @@ def test_float64_runs_the_reference_and_warns_once(name, monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            assert_same(run(name, dtype=torch.float64), run(name, OPERATORS[name].reference, dtype=torch.float64))
+            assert_same(
+                run(name, dtype=torch.float64), run(name, getattr(mindspeed_ops.reference, name), dtype=torch.float64)
+            )
     assert [str(warning.message).partition(":")[0] for warning in caught] == [f"{name} runs its PyTorch reference"]
 
 
 @pytest.mark.builtins
 def test_autocast_changes_nothing_in_the_reference_either(name):
     with torch.autocast(DEVICE, dtype=torch.bfloat16):
-        got = run(name, OPERATORS[name].reference, dtype=torch.float32)
-    assert_agree(got, [result.cpu() for result in run(name, OPERATORS[name].reference, dtype=torch.float32)])
+        got = run(name, getattr(mindspeed_ops.reference, name), dtype=torch.float32)
+    assert_agree(
+        got, [result.cpu() for result in run(name, getattr(mindspeed_ops.reference, name), dtype=torch.float32)]
+    )
 
 
 @pytest.mark.compiler
@@ -130,7 +156,9 @@ def test_a_call_that_runs_its_reference_compiles_to_one_graph(name, monkeypatch)
     compiled = torch.compile(OPERATORS[name].function, fullgraph=True, backend="aot_eager")
     with pytest.warns(RuntimeWarning, match="taken the kernels away"):
         got = run(name, compiled, dtype=torch.float32)
-    assert_agree(got, [result.cpu() for result in run(name, OPERATORS[name].reference, dtype=torch.float32)])
+    assert_agree(
+        got, [result.cpu() for result in run(name, getattr(mindspeed_ops.reference, name), dtype=torch.float32)]
+    )
 
 
 def test_numpy_scalars_serve_as_numbers(name):

@@ -6,10 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mindspeed_ops
-from mindspeed_ops import moe_exact_reduce, moe_w2_reduce, moe_w13, moe_weight_gather
+from mindspeed_ops import moe_exact_reduce, moe_w2_reduce, moe_w13, moe_weight_gather, reference
 from mindspeed_ops._core.operators import OPERATORS
 from mindspeed_ops._core.samples import Samples
-from mindspeed_ops.reference import experts as reference
 
 BF16, FP16, FP32 = DTYPES
 NAMES = ["moe_w13", "moe_w2_reduce", "moe_weight_gather", "moe_exact_reduce"]
@@ -165,7 +164,7 @@ def test_exact_reduce_keeps_its_order_and_its_roundings(values, weights, dtype, 
 @pytest.mark.parametrize("name", NAMES[:3])
 @pytest.mark.parametrize("bad", [5, -2, 2**32])
 def test_bad_ids_raise(name, bad):
-    for function in OPERATORS[name].function, OPERATORS[name].reference:
+    for function in OPERATORS[name].function, getattr(mindspeed_ops.reference, name):
         with pytest.raises(ValueError, match=f"{name}: expert_ids must be -1 or name one of the 5 experts, got {bad}"):
             function(**sample(name) | {"expert_ids": torch.tensor([[0, 1, 2], [3, bad, 4]])})
 
@@ -212,7 +211,7 @@ def test_bad_shapes_raise(name, argument, cut, direct):
     # The first tensor decides the sizes, so where it is the odd one out, the error names another.
     blamed = r"\w+" if argument in ("hidden", "act") else argument
     with pytest.raises(ValueError, match=f"{name}: {blamed} must have .* got"):
-        (getattr(torch.ops.mindspeed_ops, name).kernel if direct else getattr(mindspeed_ops, name))(
+        (getattr(torch.ops.mindspeed_ops, f"{name}_kernel") if direct else getattr(mindspeed_ops, name))(
             **arguments | {argument: arguments[argument][cut]}
         )
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+import mindspeed_ops
 import mindspeed_ops as ops
-from mindspeed_ops._core.operators import OPERATORS
 
 TILES = {"token": (1, 128), "block": (128, 128), "channel": (128, 1)}
 sizes = st.sampled_from([0, 1, 7, 64, 65, 128, 129, 256, 300])
@@ -31,7 +31,7 @@ def tiled_by_pytorch(x, tile, use_ue8m0):
 def assert_cast(name, x, arguments, expected, layout="contiguous"):
     for values, scales in (
         getattr(ops, name)(lay_out(x, layout), *arguments),
-        OPERATORS[name].reference(x, *arguments),
+        getattr(mindspeed_ops.reference, name)(x, *arguments),
     ):
         assert values.dtype == FP8 and values.is_contiguous()
         assert_same([values.view(torch.uint8), scales], expected)
@@ -104,7 +104,7 @@ def test_the_two_nans_decode_as_nan_and_no_other_byte_does(dtype, scale_rows, sc
     assert expected.isnan().sum() == 6
     for got in (
         ops.dequantize_fp8(place(values), lay_out(scales), dtype),
-        OPERATORS["dequantize_fp8"].reference(values, scales, dtype),
+        mindspeed_ops.reference.dequantize_fp8(values, scales, dtype),
     ):
         torch.testing.assert_close(got.cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
@@ -120,7 +120,7 @@ def test_the_two_nans_decode_as_nan_and_no_other_byte_does(dtype, scale_rows, sc
 def test_dequantize_rounds_the_float32_product_once(groups, shape, scaling, dtype, lying):
     values, scales, product = operand(*groups, *shape, rows_per_scale=scaling[0], kind=scaling[1])
     got = ops.dequantize_fp8(as_given(place(values, lying[0]), lying[2]), lay_out(scales, lying[1]), dtype)
-    assert_same([got, OPERATORS["dequantize_fp8"].reference(values, scales, dtype)], [product.float().to(dtype)] * 2)
+    assert_same([got, mindspeed_ops.reference.dequantize_fp8(values, scales, dtype)], [product.float().to(dtype)] * 2)
 
 
 def test_a_packed_exponent_of_zero_is_a_scale_of_two_to_the_minus_127():
@@ -144,4 +144,4 @@ def test_bad_arguments():
     with pytest.raises(ValueError, match=r"scales must end in the shape \[300, 2\] or \[3, 2\], got \[2, 2\]"):
         ops.dequantize_fp8(values, scales[:2])
     with pytest.raises(ValueError, match=r"the scales of values must have shape \[300, 2\]"):
-        torch.ops.mindspeed_ops.dequantize_fp8.kernel(values, scales[:2], torch.float32)
+        torch.ops.mindspeed_ops.dequantize_fp8_kernel(values, scales[:2], torch.float32)

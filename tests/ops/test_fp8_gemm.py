@@ -5,8 +5,8 @@ from harness import DEVICE, assert_accurate, assert_same, lay_out, layouts, rand
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+import mindspeed_ops
 import mindspeed_ops as ops
-from mindspeed_ops._core.operators import OPERATORS
 
 BF16 = torch.bfloat16
 sizes = st.sampled_from([0, 1, 15, 16, 100, 128, 129, 256, 300])
@@ -95,7 +95,7 @@ def test_a_nan_byte_spoils_its_own_row_or_column(kind, m):
     pairs = [pair if kind == "nt" else (pair[0].mT, pair[1].mT) for pair in ((a, a_scales), (b, b_scales))]
     d, by_reference = junk(m, 260), torch.zeros(m, 260, dtype=BF16)
     getattr(ops, f"fp8_gemm_{kind}")(*((place(values), lay_out(scales)) for values, scales in pairs), d)
-    OPERATORS[f"fp8_gemm_{kind}"].reference(*pairs, by_reference)
+    getattr(mindspeed_ops.reference, f"fp8_gemm_{kind}")(*pairs, by_reference)
     for got in (d, by_reference):
         assert_nans_as_in(got, a_value @ b_value.t())
 

@@ -5,8 +5,7 @@ from harness import assert_accurate, check, dtypes, lay_out, layouts, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_ops import gdn_beta_decay
-from mindspeed_ops.reference import gates as reference
+from mindspeed_ops import gdn_beta_decay, reference
 
 
 def call(*shape, dtype=BF16):

@@ -5,9 +5,7 @@ from harness import assert_accurate, check, dtypes, lay_out, layouts, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_ops import fused_kda_gate
-from mindspeed_ops.ops.linear_attention.gates import beta_sigmoid
-from mindspeed_ops.reference import gates as reference
+from mindspeed_ops import fused_kda_gate, reference
 
 bounds = pytest.mark.parametrize("bound", [None, -5.0])
 
@@ -75,6 +73,10 @@ def test_a_constant_gradient_sums_accurately_over_many_tokens():
 @pytest.mark.parametrize("doubled", [False, True])
 def test_the_sigmoid_of_beta(doubled):
     arguments = {"beta": randn(2, 70, 6, dtype=BF16), "allow_neg_eigval": doubled}
+
+    def beta_sigmoid(beta, allow_neg_eigval):
+        return fused_kda_gate(beta.unsqueeze(-2), lower_bound=1.0 + allow_neg_eigval).squeeze(-2)
+
     check(beta_sigmoid, lambda beta, allow_neg_eigval: (1 + allow_neg_eigval) / (1 + (-beta).exp()), arguments)
 
 

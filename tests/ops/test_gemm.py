@@ -297,7 +297,7 @@ def test_a_bad_call_names_its_cause_and_writes_nothing(message):
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="only CPU tensors have their contents checked")
-@pytest.mark.parametrize("module", [ops, ops.reference.gemm])
+@pytest.mark.parametrize("module", [ops, ops.reference])
 def test_the_kernel_and_the_reference_both_refuse_a_group_in_two_parts(module):
     with pytest.raises(ValueError, match="the rows of a group must lie together, and those of 0 do not"):
         module.m_grouped_bf16_gemm_nt_contiguous(ones(3, 4), ones(2, 5, 4), ones(3, 5), counts(0, 1, 0))

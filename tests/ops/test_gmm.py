@@ -6,8 +6,7 @@ from harness import DEVICE, assert_accurate, assert_same, check, lay_out, layout
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_ops import npu_gmm, npu_gmm_v2, npu_groupmatmul_add_fp32
-from mindspeed_ops.reference import gmm as reference
+from mindspeed_ops import npu_gmm, npu_gmm_v2, npu_groupmatmul_add_fp32, reference
 
 HALF = torch.bfloat16
 cube_types = st.sampled_from([torch.bfloat16, torch.float16])

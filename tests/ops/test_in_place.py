@@ -50,7 +50,7 @@ def test_the_old_gradient_does_not_flow_through_what_a_kernel_has_overwritten(na
             with pytest.raises(RuntimeError, match="is not implemented"):
                 torch.autograd.grad(target, leaf, upstream)
         else:
-            expected = OPERATORS[name].reference(leaf.cpu().float()[0], *(x.cpu() for x in args[1:3]))
+            expected = getattr(mindspeed_ops.reference, name)(leaf.cpu().float()[0], *(x.cpu() for x in args[1:3]))
             got, wanted = (torch.autograd.grad(y, leaf, upstream.to(y))[0].cpu() for y in (target, expected))
             torch.testing.assert_close(got, wanted)
 

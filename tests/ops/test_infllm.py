@@ -7,8 +7,7 @@ from attention_oracle import assert_lse, assert_near, check, offsets_of, on_devi
 from harness import DEVICE, LAYOUTS, assert_same, lay_out, randn
 
 import mindspeed_ops as ops
-from mindspeed_ops import infllmv2_attention, infllmv2_attn_varlen_func, infllmv2_attn_with_kvcache
-from mindspeed_ops.reference import infllm as reference
+from mindspeed_ops import infllmv2_attention, infllmv2_attn_varlen_func, infllmv2_attn_with_kvcache, reference
 
 BF16 = torch.bfloat16
 CONFIG = {"kernel_size": 32, "kernel_stride": 16, "block_size": 64, "init_blocks": 1, "use_nope": False}

@@ -7,8 +7,8 @@ from attention_oracle import offsets_of, on_device, spans
 from harness import DEVICE, DTYPES, LAYOUTS, assert_accurate, assert_same, lay_out, randn
 
 import mindspeed_ops as ops
+from mindspeed_ops import reference
 from mindspeed_ops.api.sgl_kernel import infllm_v2 as sglang
-from mindspeed_ops.reference import infllm as reference
 
 BF16 = torch.bfloat16
 both = pytest.mark.parametrize(

@@ -170,7 +170,7 @@ def test_the_reference_gives_each_chunks_entering_state(monkeypatch):
 @pytest.mark.parametrize("decay", [0.1, 20.0])
 def test_the_reference_matches_the_token_loop(decay):
     arguments = draw(80, dtype=torch.float32, states=3, decay=decay) | {"cu_seqlens": torch.tensor([0, 9, 9, 80])}
-    compare(arguments, reference.kda.chunk_kda, limit=1e-4)
+    compare(arguments, reference.chunk_kda, limit=1e-4)
 
 
 def test_the_positional_arguments_are_in_the_order_that_callers_know():

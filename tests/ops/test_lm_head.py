@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from measure import peak_bytes
 
 import mindspeed_ops
-from mindspeed_ops import linear_cross_entropy
-from mindspeed_ops.reference import lm_head as reference
+from mindspeed_ops import linear_cross_entropy, reference
 
 BF16, FP16, FP32 = DTYPES
 REFERENCE = pytest.param(reference.linear_cross_entropy, id="reference", marks=pytest.mark.builtins)
@@ -244,12 +243,6 @@ def test_bad_arguments(changes, error, message):
     arguments = dict(zip(("hidden", "weight", "labels"), inputs((3,), 8, 20), strict=True)) | changes
     with pytest.raises(error, match=f"linear_cross_entropy: {message}"):
         linear_cross_entropy(**{k: lay_out(v) if torch.is_tensor(v) else v for k, v in arguments.items()})
-
-
-def test_the_reference_is_also_where_the_cross_entropies_are():
-    from mindspeed_ops.reference.cross_entropy import linear_cross_entropy
-
-    assert linear_cross_entropy is reference.linear_cross_entropy
 
 
 @pytest.mark.builtins

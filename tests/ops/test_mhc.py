@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mindspeed_ops
-from mindspeed_ops import hc_split_sinkhorn, mhc_head, mhc_post, mhc_pre_sinkhorn
-from mindspeed_ops.reference import mhc as reference
+from mindspeed_ops import hc_split_sinkhorn, mhc_head, mhc_post, mhc_pre_sinkhorn, reference
 
 streams = st.integers(1, 8)
 leading = st.sampled_from([(), (7,), (2, 35), (2, 3, 5)])

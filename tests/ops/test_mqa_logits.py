@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import mindspeed_ops as ops
-from mindspeed_ops.reference import mqa_logits as reference
+from mindspeed_ops import reference
 
 heads = st.sampled_from([(1, 16), (5, 40), (32, 128), (64, 128), (70, 130), (128, 256)])
 index_types = st.sampled_from([torch.int32, torch.int64])
@@ -167,4 +167,4 @@ def test_bad_arguments():
     with pytest.raises(RuntimeError, match="the kernels take H from 1 to 128"):
         ops.fp8_mqa_logits(q, kv, weights, bound, bound)
     with pytest.raises(ValueError, match="the kernel takes 1 to 128 heads"):
-        torch.ops.mindspeed_ops.fp8_mqa_logits.kernel(q, *kv, weights, bound, bound, 0)
+        torch.ops.mindspeed_ops.fp8_mqa_logits_kernel(q, *kv, weights, bound, bound, 0)

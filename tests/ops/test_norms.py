@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mindspeed_ops as ops
-from mindspeed_ops.reference import norms as reference
+from mindspeed_ops import reference
 
 BF16, FP16, FP32 = DTYPES
 

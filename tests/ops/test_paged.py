@@ -8,8 +8,7 @@ from harness import DEVICE, DTYPES, assert_same, lay_out, layouts, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_ops import kv_block_transfer, paged_kv_gather
-from mindspeed_ops.reference import paged as reference
+from mindspeed_ops import kv_block_transfer, paged_kv_gather, reference
 
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="only CPU tensors have their contents checked")
 on_npu = pytest.mark.skipif(DEVICE == "cpu", reason="on CPU tensors, bad contents raise")
@@ -216,7 +215,7 @@ def test_autograd_notices_that_a_saved_cache_has_changed(layout):
     assert dst._version > version
 
 
-@pytest.mark.parametrize("gather", [paged_kv_gather, torch.ops.mindspeed_ops.paged_kv_gather.kernel])
+@pytest.mark.parametrize("gather", [paged_kv_gather, torch.ops.mindspeed_ops.paged_kv_gather_kernel])
 @pytest.mark.parametrize(
     ("name", "shape"),
     [("key_cache", (3, 4, 8)), ("value_cache", (2, 4, 1, 8)), ("block_tables", (2,)), ("context_lens", (3,))],
@@ -227,7 +226,7 @@ def test_gather_refuses_bad_shapes(gather, name, shape):
         gather(**{key: lay_out(torch.zeros(size).int()) for key, size in (shapes | {name: shape}).items()})
 
 
-@pytest.mark.parametrize("transfer", [kv_block_transfer, torch.ops.mindspeed_ops.kv_block_transfer.kernel])
+@pytest.mark.parametrize("transfer", [kv_block_transfer, torch.ops.mindspeed_ops.kv_block_transfer_kernel])
 def test_transfer_refuses_bad_arguments(transfer):
     src = lay_out(cache(3, 8))
     for dst, mapping, error, message in [

@@ -6,8 +6,7 @@ from harness import DEVICE, DTYPES, assert_same, check, dtypes, lay_out, layouts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_ops import moe_permute, npu_moe_token_permute, npu_moe_token_unpermute, sim
-from mindspeed_ops.reference import permute as reference
+from mindspeed_ops import moe_permute, npu_moe_token_permute, npu_moe_token_unpermute, reference, sim
 
 index_types = st.sampled_from([torch.int32, torch.int64])
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="only CPU tensors have their contents checked")

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import mindspeed_ops
+from mindspeed_ops import reference
 from mindspeed_ops.api.triton.inplace_rope import inplace_rope
-from mindspeed_ops.reference import rotary as reference
 
 BF16, FP16, FP32 = DTYPES
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="needs the host target")

@@ -6,8 +6,7 @@ from harness import check, dtypes, lay_out, layouts, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_ops import situ_glu
-from mindspeed_ops.reference import situ as reference
+from mindspeed_ops import reference, situ_glu
 
 REFERENCE = pytest.param(reference.situ_glu, id="reference", marks=pytest.mark.builtins)
 both = pytest.mark.parametrize("function", [pytest.param(situ_glu, id="kernel"), REFERENCE])

@@ -6,8 +6,7 @@ from harness import DTYPES, assert_same, check, dtypes, lay_out, layouts, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_ops import clipped_swiglu
-from mindspeed_ops.reference import swiglu as reference
+from mindspeed_ops import clipped_swiglu, reference
 
 
 def oracle(gate_up, swiglu_alpha=1.702, swiglu_limit=7.0, up_bias=1.0):

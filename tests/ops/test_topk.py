@@ -6,8 +6,7 @@ from harness import DEVICE, DTYPES, LAYOUTS, assert_accurate, assert_same, dtype
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_ops import moe_topk_softmax, topk_softmax
-from mindspeed_ops.reference import topk as reference
+from mindspeed_ops import moe_topk_softmax, reference, topk_softmax
 
 REFERENCE = pytest.param(reference.moe_topk_softmax, id="reference", marks=pytest.mark.builtins)
 both = pytest.mark.parametrize("function", [pytest.param(moe_topk_softmax, id="kernel"), REFERENCE])

@@ -6,8 +6,7 @@ from harness import assert_accurate, dtypes, lay_out, layouts, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_ops import moe_biased_topk
-from mindspeed_ops.reference import topk as reference
+from mindspeed_ops import moe_biased_topk, reference
 
 REFERENCE = pytest.param(reference.moe_biased_topk, id="reference", marks=pytest.mark.builtins)
 both = pytest.mark.parametrize("function", [pytest.param(moe_biased_topk, id="kernel"), REFERENCE])

@@ -1,16 +1,14 @@
-"""The public operators in `torch.ops.mindspeed_ops`, and the schemas that programs may rely on."""
+"""The public operators in `torch.ops.mindspeed_ops`."""
 
 import inspect
-from pathlib import Path
 
 import pytest
 import torch
-from every_operator import NO_KERNELS, every_operator, run, sample, through_torch_ops
+from every_operator import NO_KERNELS, every_operator, run, through_torch_ops
 from harness import assert_same, lay_out, randn
 
 import mindspeed_ops
 from mindspeed_ops._core.operators import OPERATORS
-from mindspeed_ops._core.samples import run_sample
 
 ops = torch.ops.mindspeed_ops
 
@@ -27,41 +25,20 @@ def test_it_is_there_under_its_own_name_and_signature(name):
     assert_same(run(name, through_torch_ops(name)), run(name))
 
 
-@pytest.mark.parametrize("name", [name for name, operator in OPERATORS.items() if operator.overload == "default"])
-def test_the_bare_name_reaches_the_public_form(name, monkeypatch):
+@every_operator
+def test_the_bare_name_has_one_schema_and_reaches_the_public_form(name, monkeypatch):
+    assert getattr(ops, name).overloads() == ["default"]
     monkeypatch.setattr(mindspeed_ops._core.dispatch, "_kernel_problem", lambda *_: NO_KERNELS)
     with pytest.raises(RuntimeError, match=f"{name} has no kernel for this call"):
         run(name, getattr(ops, name))
 
 
-@pytest.mark.parametrize(
-    "text",
-    (Path(__file__).parent / "released_schemas.txt").read_text().splitlines(),
-    ids=lambda text: text.partition("(")[0],
-)
-def test_a_released_schema_still_serves_its_callers(text):
-    released = torch._C.parse_schema(f"mindspeed_ops::{text}")
-    assert getattr(ops, text.partition("(")[0]).default._schema.is_backward_compatible_with(released)
-
-
-def test_where_the_signatures_differ_the_default_overload_keeps_its_meaning():
+def test_positional_arguments_mean_what_they_mean_to_the_function():
     q = lay_out(randn(3, 2, 8))
-    assert [ops.gdn_qk_map(q, q, 4)[0].shape[1], ops.gdn_qk_map.public(q, q, 4)[0].shape[1]] == [8, 4]
-    assert ops.gdn_qk_map(q, q, num_v_heads=4)[0].shape[1] == 4
-
+    assert ops.gdn_qk_map(q, q, 4)[0].shape == (3, 4, 8)
     g, offsets = lay_out(torch.ones(1, 5, 1, dtype=torch.bfloat16)), lay_out(torch.tensor([0, 2, 5]))
-    sums = ops.chunk_local_cumsum(g, 4, offsets, True, 2.0)
-    assert (sums.dtype, sums.cpu().flatten().tolist()) == (torch.bfloat16, [4, 2, 6, 4, 2])
-    assert ops.chunk_local_cumsum.public(g, 4).dtype == torch.float32
-
-    name = "causal_conv1d_update"
-    arguments = {key: value for key, value in sample(name).items() if key != "activation"}
-    assert_same(run_sample(ops.causal_conv1d_update, arguments | {"silu": True}), run(name))
-
-    name = "fused_recurrent_gated_delta_rule"
-    q, k, v, g, beta, state, _, _, offsets = sample(name).values()
-    assert_same(getattr(ops, name)(q, k, v, g, beta, state, offsets, None, True, True), run(name))
-    assert getattr(ops, name)(q, k, v, g, beta)[1].shape == (0,)
+    sums = ops.chunk_local_cumsum(g, 4, True, 2.0, offsets)
+    assert (sums.dtype, sums.cpu().flatten().tolist()) == (torch.float32, [4, 2, 6, 4, 2])
 
 
 def test_an_operator_with_two_kinds_of_result():

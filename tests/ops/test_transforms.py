@@ -33,7 +33,11 @@ def gradients(call, leaves):
 @every_differentiable
 @pytest.mark.parametrize("way", ["function", "torch.ops", "reference"])
 def test_func_grad(name, way):
-    function = {"function": None, "torch.ops": through_torch_ops(name), "reference": OPERATORS[name].reference}[way]
+    function = {
+        "function": None,
+        "torch.ops": through_torch_ops(name),
+        "reference": getattr(mindspeed_ops.reference, name),
+    }[way]
     call, leaves = of_leaves(name, function)
     got = torch.func.grad(lambda *given: energy(call(*given)), tuple(range(len(leaves))))(*leaves)
     assert_agree([gradient.detach() for gradient in got], [gradient.cpu() for gradient in gradients(call, leaves)])
@@ -43,7 +47,7 @@ def test_func_grad(name, way):
 def test_a_second_derivative_raises_along_every_input(name):
     """Each gradient depends on some input, and autograd must not take it for a constant."""
     call, leaves = of_leaves(name)
-    exact_call, exact = of_leaves(name, OPERATORS[name].reference, dtype=torch.float64, device="cpu")
+    exact_call, exact = of_leaves(name, getattr(mindspeed_ops.reference, name), dtype=torch.float64, device="cpu")
     for index in range(len(leaves)):
         first, exact_first = (
             torch.autograd.grad(energy(f(*x)), x[index], create_graph=True)

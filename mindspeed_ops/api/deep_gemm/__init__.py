@@ -1,15 +1,34 @@
 # ruff: noqa: F401
 """DeepGEMM's interface: `from mindspeed_ops.api import deep_gemm`."""
 
-from __future__ import annotations
-
-import functools
-from typing import Any
-
-from torch import Tensor
-
-from ..._cli.status import preload_kernels
+from ..._core.preload import preload_kernels
 from ...compat.deep_gemm.layouts import get_paged_mqa_logits_metadata, transform_sf_into_required_layout
+from ...compat.deep_gemm.operators import (
+    bf16_gemm_nn,
+    bf16_gemm_nt,
+    bf16_gemm_tn,
+    bf16_gemm_tt,
+    cublaslt_gemm_nn,
+    cublaslt_gemm_nt,
+    cublaslt_gemm_tn,
+    cublaslt_gemm_tt,
+    einsum,
+    fp8_gemm_nn,
+    fp8_gemm_nt,
+    fp8_gemm_nt_skip_head_mid,
+    fp8_gemm_tn,
+    fp8_gemm_tt,
+    fp8_m_grouped_gemm_nt_masked,
+    fp8_mqa_logits,
+    fp8_paged_mqa_logits,
+    k_grouped_fp8_gemm_nt_contiguous,
+    k_grouped_fp8_gemm_tn_contiguous,
+    m_grouped_bf16_gemm_nt_contiguous,
+    m_grouped_bf16_gemm_nt_masked,
+    m_grouped_fp8_gemm_nn_contiguous,
+    m_grouped_fp8_gemm_nt_contiguous,
+    m_grouped_fp8_gemm_nt_masked,
+)
 from ...compat.deep_gemm.settings import (
     get_compile_mode,
     get_num_sms,
@@ -18,41 +37,6 @@ from ...compat.deep_gemm.settings import (
     set_num_sms,
     set_tc_util,
 )
-from ...ops.gemm.einsum import einsum
 from ...ops.gemm.fp8_cast import dequantize_fp8
-from ...ops.gemm.fp8_gemm import (
-    fp8_gemm_nn,
-    fp8_gemm_nt,
-    fp8_gemm_nt_skip_head_mid,
-    fp8_gemm_tn,
-    fp8_gemm_tt,
-    k_grouped_fp8_gemm_nt_contiguous,
-    k_grouped_fp8_gemm_tn_contiguous,
-    m_grouped_fp8_gemm_nn_contiguous,
-    m_grouped_fp8_gemm_nt_contiguous,
-    m_grouped_fp8_gemm_nt_masked,
-)
-from ...ops.gemm.gemm import (
-    bf16_gemm_nn,
-    bf16_gemm_nt,
-    bf16_gemm_tn,
-    bf16_gemm_tt,
-    m_grouped_bf16_gemm_nt_contiguous,
-    m_grouped_bf16_gemm_nt_masked,
-)
-from ...ops.sparse_attention import mqa_logits as _mqa_logits
-from ...ops.sparse_attention.mqa_logits import fp8_mqa_logits
 from . import testing, utils
 from .utils import *  # noqa: F403
-
-cublaslt_gemm_nt, cublaslt_gemm_nn = bf16_gemm_nt, bf16_gemm_nn
-cublaslt_gemm_tn, cublaslt_gemm_tt = bf16_gemm_tn, bf16_gemm_tt
-fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
-
-
-@functools.wraps(_mqa_logits.fp8_paged_mqa_logits)
-def fp8_paged_mqa_logits(*args: Any, **kwargs: Any) -> Tensor:
-    # DeepSeek's own DeepGEMM has another name for the cache than SGLang's.
-    if "kv_cache" in kwargs and "fused_kv_cache" not in kwargs:
-        kwargs["fused_kv_cache"] = kwargs.pop("kv_cache")
-    return _mqa_logits.fp8_paged_mqa_logits(*args, **kwargs)

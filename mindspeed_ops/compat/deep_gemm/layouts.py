@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..._core import checks as check
-from ..._core.fp8 import SCALE_TYPES, check_scales, depth_per_word
+from ..._core.fp8 import BLOCK, SCALE_TYPES, check_scales, depth_per_word, extend
+from ..._core.indices import ceil_div
 from ..._core.tensors import type_names
-from ...ops.gemm.fp8_cast_reference import BLOCK, ceil_div, extend
 
 
 def align(x: int, y: int) -> int:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from ..._core import checks as check
-from ..._core.cube import get_num_cores, set_num_cores
-from ...utils import get_aicore_num
+from ..._core.device import get_aicore_num, get_num_cores, set_num_cores
 
 _tc_util = 0
 _compile_mode = 0
@@ -43,7 +42,3 @@ def set_compile_mode(new_compile_mode: int) -> None:
 
 def get_compile_mode() -> int:
     return _compile_mode
-
-
-def only_checks() -> bool:
-    return _compile_mode == 1

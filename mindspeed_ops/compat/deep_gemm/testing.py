@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...utils import get_available_device
+from ..._core.device import get_available_device
 
 
 def calc_diff(x: Tensor, y: Tensor) -> Tensor:

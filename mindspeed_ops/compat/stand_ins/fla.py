@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from ..._core import checks as check
+from ..._core.device import get_available_device
+from ..._core.precision import wide
 from ..._core.tensors import Tensors, floats
 from ...ops.linear_attention import convolution, decode, delta_rule, gates
-from ...ops.linear_attention.gates_reference import beta_sigmoid
 from ...ops.norm import norms
-from ...utils import get_available_device
 from . import kda, short_convolution
 
 Results = tuple[Tensor, Tensor | None]
@@ -39,7 +39,7 @@ def _gates(
         if A_log is None:
             raise ValueError(f"{op}: use_gate_in_kernel needs A_log, got None")
         g = gates.gdn_beta_decay(g, g, A_log, torch.zeros_like(A_log) if dt_bias is None else dt_bias)[1]
-    return g, beta_sigmoid(beta, allow_neg_eigval) if use_sigmoid else beta
+    return g, wide(beta).sigmoid() * gates.sigmoid_top(allow_neg_eigval) if use_sigmoid else beta
 
 
 def _with_state(rule: Callable[[Tensor | None], Results], initial_state: Tensor | None, v_first: bool) -> Results:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from ..._core.operators import OPERATORS
+from ..._core.dispatch import with_reference
 from ._foreign import owner_of, watches_calls
 from ._rebinding import Rebound, globals_called_by, plain_forward, positional_names
 from ._swap import has_hub_kernel, own_forward, replace, replace_forward, their_forward
@@ -151,10 +151,6 @@ def agree(theirs: Any, ours: Any) -> bool:
     return bool(theirs.shape == ours.shape and torch.allclose(theirs.float(), ours.float(), rtol=1e-4, atol=1e-5))
 
 
-def reference_of(operator: Callable[..., Any]) -> Any:
-    return OPERATORS[operator.__name__].reference
-
-
 class Formula(Adapter):
     """A forward that is one operator. A class's name does not tell its maths, so the two are compared on an example."""
 
@@ -180,7 +176,9 @@ class Formula(Adapter):
             attributes, inputs = self.example(module)
             twin = stand_in(module, **attributes)
             theirs = getattr(type(module), self.method)(twin, *inputs)
-            return agree(self.comparable(theirs), self.comparable(self.run(reference_of(self.operator), twin, *inputs)))
+            return agree(
+                self.comparable(theirs), self.comparable(self.run(with_reference(self.operator), twin, *inputs))
+            )
 
     def require_match(self, module: nn.Module) -> None:
         if not self.matches(module):

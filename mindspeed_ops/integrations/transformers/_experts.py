@@ -13,13 +13,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..._core.dispatch import outside_the_graph
+from ..._core.dispatch import outside_the_graph, with_reference
 from ...ops.activation.swiglu import clipped_swiglu
 from ...ops.gemm.gemm import grouped_matmul
 from ...ops.gemm.gmm import npu_gmm_v2
 from ...ops.moe.experts import moe_w2_reduce, moe_w13
 from ...ops.moe.permute import moe_permute, npu_moe_token_unpermute
-from ._adapter import Adapter, LeftAlone, Part, agree, reference_of, trial
+from ._adapter import Adapter, LeftAlone, Part, agree, trial
 from ._choice import needs_gradient, type_for
 from ._mlp import around_the_limit
 from ._rebinding import ConfigView
@@ -75,7 +75,7 @@ class Experts(Adapter):
             raise LeftAlone("its weights are not laid out as this family's are")
         with trial():
             gate_up = around_the_limit(4, 8).repeat(1, 2).roll(1, 1)
-            if not agree(experts._apply_gate(gate_up), self.activate(reference_of(clipped_swiglu), experts, gate_up)):
+            if not agree(experts._apply_gate(gate_up), self.activate(with_reference(clipped_swiglu), experts, gate_up)):
                 raise LeftAlone("its activation differs from clipped_swiglu")
 
     def apply(self, part: Part) -> str | None:

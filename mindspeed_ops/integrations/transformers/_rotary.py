@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.dispatch import with_reference
 from ...ops.rotary.rotary import apply_rotary
-from ._adapter import LeftAlone, agree, numbers, reference_of, trial
+from ._adapter import LeftAlone, agree, numbers, trial
 
 
 class Rotary:
@@ -34,7 +35,7 @@ class Rotary:
     def matching(self, theirs: Any) -> Rotary:
         """The form that gives what their function gives."""
         with trial():
-            if not agree(theirs(*self.example()), self.run(reference_of(apply_rotary), *self.example())):
+            if not agree(theirs(*self.example()), self.run(with_reference(apply_rotary), *self.example())):
                 raise LeftAlone("its rotary embedding differs from apply_rotary")
         return self
 

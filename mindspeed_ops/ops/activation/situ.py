@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from ..._core import checks as check
 from ..._core.dispatch import Call
 from ..._core.operators import operator
+from ..._core.precision import wide
 from ..._core.tensors import Tensors
-from . import situ_reference as reference
 from . import swiglu
 
 TENSORS = Tensors(swiglu.TENSORS.rules, kernels=("situ_glu_forward", "situ_glu_backward"), rows=["..."])
+
+
+def situ_glu_forward(gate_up: Tensor, beta: float, linear_beta: float | None) -> Tensor:
+    gate, up = wide(gate_up).unflatten(-1, (2, gate_up.shape[-1] // 2)).unbind(-2)
+    if linear_beta is not None:
+        up = linear_beta * (up / linear_beta).tanh()
+    y: Tensor = beta * (gate / beta).tanh() * gate.sigmoid() * up
+    return y.to(gate_up.dtype)
 
 
 def _bound(name: str, value: float) -> float:
@@ -22,9 +29,7 @@ def _bound(name: str, value: float) -> float:
     return bound
 
 
-@operator(
-    reference.situ_glu, TENSORS.kernels, lambda s: {"gate_up": s.floats(3, 21, 602), "beta": 4.0, "linear_beta": 2.5}
-)
+@operator(TENSORS.kernels, lambda s: {"gate_up": s.floats(3, 21, 602), "beta": 4.0, "linear_beta": 2.5})
 def situ_glu(gate_up: Tensor, beta: float = 1.0, linear_beta: float | None = None) -> Tensor:
     """Returns `beta * tanh(gate / beta) * sigmoid(gate) * up`, for gate_up of `[..., 2 * I]` with gate first.
 
@@ -32,7 +37,4 @@ def situ_glu(gate_up: Tensor, beta: float = 1.0, linear_beta: float | None = Non
     """
     call = Call("situ_glu", TENSORS, gate_up=gate_up)
     bounds = _bound("beta", beta), None if linear_beta is None else _bound("linear_beta", linear_beta)
-    if not call.has_kernel():
-        return reference.situ_glu(gate_up, *bounds)
-    y: Tensor = torch.ops.mindspeed_ops.situ_glu_forward(gate_up, *bounds)
-    return y
+    return call.choose(situ_glu_forward)(gate_up, *bounds)

@@ -13,7 +13,6 @@ from ..._core import checks as check
 from ..._core.dispatch import Call
 from ..._core.samples import InPlace, Samples
 from ..._core.tensors import Rule, Tensors, factors, floats, indices
-from .attention_reference import lengths_of
 from .bands import Scoring
 
 # Of a sample call's results, against the reference.
@@ -43,7 +42,7 @@ def saved(queries: str, lse: str) -> dict[str, Rule]:
 PACKED_RULES = heads("Tq", "Tk") | OFFSETS | SINKS | saved("Tq", "Hq,Tq")
 PAGED_RULES = heads("Tq", "blocks,page") | OFFSETS | {"block_table": indices("N,pages")} | SINKS
 CACHED_RULES = (
-    heads("B,Lq", "rows,room", "q k_cache v_cache")
+    heads("B,Lq", "rows,capacity", "q k_cache v_cache")
     | {
         "k": factors("B,Ln,Hk,D", like="q"),
         "v": factors("B,Ln,Hk,Dv", like="q"),
@@ -101,6 +100,11 @@ def limit_of(call: Call, q: Tensor, scoring: Scoring, slopes: Tensor | None, dro
     return "the kernels have no dropout" if dropout_p > 0 else None
 
 
+def beyond_the_kernels(slopes: Tensor | None, dropout_p: float = 0.0) -> dict[str, Any]:
+    """The options that only a reference takes, if any is given."""
+    return {} if slopes is None and dropout_p == 0 else {"slopes": slopes, "dropout_p": dropout_p}
+
+
 def cached_call(op: str, table: Tensors, **arguments: Any) -> tuple[Call, Tensor | None]:
     """Checks a call on a cache. Also returns cache_seqlens as a tensor."""
     lengths = arguments["cache_seqlens"]
@@ -133,12 +137,12 @@ def cached_call(op: str, table: Tensors, **arguments: Any) -> tuple[Call, Tensor
         raise ValueError(f"{op}: rotary_cos must have at most {sizes['D'] // 2} columns, got {sizes['pairs']}")
     if lengths is None or isinstance(lengths, Tensor):
         return call, lengths
-    room = sizes["room"] * sizes.get("pages", 1) - sizes.get("Ln", 0)
-    if not 0 <= (length := check.integer(op, "cache_seqlens", lengths)) <= room:
+    capacity = sizes["capacity"] * sizes.get("pages", 1) - sizes.get("Ln", 0)
+    if not 0 <= (length := check.integer(op, "cache_seqlens", lengths)) <= capacity:
         raise ValueError(
-            f"{op}: cache_seqlens must lie between 0 and the {room} tokens that the new ones leave, got {length}"
+            f"{op}: cache_seqlens must lie between 0 and the {capacity} tokens that the new ones leave, got {length}"
         )
-    return call, lengths_of(length, arguments["q"])
+    return call, torch.full([sizes["B"]], length, dtype=torch.int64, device=arguments["q"].device)
 
 
 def append(
@@ -151,12 +155,12 @@ def append(
     scoring: Scoring,
     interleaved: bool,
 ) -> tuple[Tensor, int]:
-    """Writes the new keys and values, if there are any. Returns q as turned, and their count."""
+    """Writes the new keys and values, if there are any. Returns q as rotated, and their count."""
     if new[0] is None:
         return q, 0
     advances = bool(scoring.left >= 0 or scoring.right >= 0)
-    turned = kernel(q, *caches, *new, *tables, *places, interleaved, advances)
-    return q if tables[0] is None else turned, new[0].shape[1]
+    rotated = kernel(q, *caches, *new, *tables, *places, interleaved, advances)
+    return q if tables[0] is None else rotated, new[0].shape[1]
 
 
 def cached_sample(s: Samples) -> dict[str, Any]:
@@ -188,3 +192,8 @@ def packed_sample(s: Samples) -> dict[str, Any]:
         "max_seqlen_k": 127,
         "causal": True,
     }
+
+
+def results_of(out: Tensor, lse: Tensor, return_attn_probs: bool) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    """The third result is flash-attention's aid for testing dropout. Ours is empty."""
+    return (out, lse, out.new_empty(0)) if return_attn_probs else out

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._core import checks as check
@@ -13,7 +12,7 @@ from ..._core.operators import operator
 from ..._core.samples import Samples
 from ..._core.tensors import CUBE_TYPES, Tensors, factors, indices
 from . import arguments as shared
-from . import attention_reference as reference
+from . import reference
 from .arguments import SINKS, TOLERANCE, heads
 
 BATCHED = Tensors(
@@ -31,7 +30,7 @@ PREFILL = Tensors(
         "value_cache": factors("blocks,Hk,Dv,page", like="query"),
         "block_table": indices("pages"),
     },
-    kernels=["fused_paged_prefill.kernel"],
+    kernels=["fused_paged_prefill_kernel"],
 )
 
 
@@ -53,7 +52,7 @@ def _prefill_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.flash_attn_func, BATCHED.kernels, _batched_sample, CUBE_TYPES, TOLERANCE, results="Any")
+@operator(BATCHED.kernels, _batched_sample, CUBE_TYPES, TOLERANCE, results="Any")
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -78,15 +77,12 @@ def flash_attn_func(
     call = Call(op, BATCHED, q=q, k=k, v=v, s_aux=s_aux)
     scoring = shared.scoring_of(call, q, softmax_scale, causal, window_size, softcap)
     dropout_p = shared.dropout_of(op, dropout_p)
-    if not call.has_kernel(shared.limit_of(call, q, scoring, alibi_slopes, dropout_p)):
-        options = (scoring.scale, False, (scoring.left, scoring.right), scoring.softcap, alibi_slopes, deterministic)
-        return reference.flash_attn_func(q, k, v, dropout_p, *options, return_attn_probs, s_aux=s_aux)
-    out, lse = torch.ops.mindspeed_ops.flash_attn_forward(q, k, v, s_aux, *scoring)
-    return reference.results_of(out, lse, return_attn_probs)
+    forward = call.choose(reference.flash_attn_forward, shared.limit_of(call, q, scoring, alibi_slopes, dropout_p))
+    out, lse = forward(q, k, v, s_aux, *scoring, **shared.beyond_the_kernels(alibi_slopes, dropout_p))
+    return shared.results_of(out, lse, return_attn_probs)
 
 
 @operator(
-    reference.flash_attn_varlen_func,
     PACKED.kernels + PAGED.kernels,
     lambda s: shared.packed_sample(s) | {"s_aux": s.floats(4, grad=False)},
     CUBE_TYPES,
@@ -125,18 +121,16 @@ def flash_attn_varlen_func(
         call = Call(op, PAGED, q=q, k=k, v=v, **offsets, block_table=block_table, s_aux=s_aux)
     scoring = shared.scoring_of(call, q, softmax_scale, causal, window_size, softcap)
     dropout_p = shared.dropout_of(op, dropout_p)
-    tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k)
-    if not call.has_kernel(shared.limit_of(call, q, scoring, alibi_slopes, dropout_p)):
-        out, lse = reference.attend_packed(op, *tensors, block_table, scoring, s_aux, alibi_slopes, dropout_p)
-    elif block_table is None:
-        out, lse = torch.ops.mindspeed_ops.flash_attn_varlen_forward(*tensors, s_aux, *scoring)
+    tensors, limit = (q, k, v, cu_seqlens_q, cu_seqlens_k), shared.limit_of(call, q, scoring, alibi_slopes, dropout_p)
+    options = shared.beyond_the_kernels(alibi_slopes, dropout_p)
+    if block_table is None:
+        out, lse = call.choose(reference.flash_attn_varlen_forward, limit)(*tensors, s_aux, *scoring, **options)
     else:
-        out, lse = torch.ops.mindspeed_ops.flash_attn_paged(*tensors, block_table, s_aux, *scoring)
-    return reference.results_of(out, lse, return_attn_probs)
+        out, lse = call.choose(reference.flash_attn_paged, limit)(*tensors, block_table, s_aux, *scoring, **options)
+    return shared.results_of(out, lse, return_attn_probs)
 
 
 @operator(
-    reference.flash_attn_with_kvcache,
     CACHED.kernels,
     shared.cached_sample,
     CUBE_TYPES,
@@ -167,10 +161,10 @@ def flash_attn_with_kvcache(
     *,
     s_aux: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Attention of q `[B, Lq, Hq, D]` over caches `[rows, room, Hk, D]`, or over pages with `block_table`.
+    """Attention of q `[B, Lq, Hq, D]` over caches `[rows, capacity, Hk, D]`, or over pages with `block_table`.
 
     `cache_seqlens` is the length before the call, and does not change. New k and v `[B, Ln, Hk, D]` are written from
-    there, in place. Rotary tables `[positions, pairs]` turn q and the new k. The shapes decide how the keys are split
+    there, in place. Rotary tables `[positions, pairs]` rotate q and the new k. The shapes decide how the keys are split
     over the cores, whatever `num_splits` says. There is no backward.
     """
     op = "flash_attn_with_kvcache"
@@ -193,19 +187,14 @@ def flash_attn_with_kvcache(
     scoring = shared.scoring_of(call, q, softmax_scale, causal, window_size, softcap)
     caches, new, tables = (k_cache, v_cache), (k, v), (rotary_cos, rotary_sin)
     places = (lengths, cache_batch_idx, cache_leftpad, block_table)
-    if call.has_kernel(shared.limit_of(call, q, scoring, alibi_slopes)):
-        q, added = shared.append(
-            torch.ops.mindspeed_ops.kv_cache_append, q, caches, new, tables, places, scoring, rotary_interleaved
-        )
-        out, lse = torch.ops.mindspeed_ops.flash_attn_cached(q, *caches, *places, s_aux, added, *scoring)
-    else:
-        out, lse = reference.attend_cached(
-            op, q, caches, new, tables, *places, scoring, rotary_interleaved, s_aux, alibi_slopes
-        )
+    limit = shared.limit_of(call, q, scoring, alibi_slopes)
+    append, attend = call.choose(reference.kv_cache_append, limit), call.choose(reference.flash_attn_cached, limit)
+    q, added = shared.append(append, q, caches, new, tables, places, scoring, rotary_interleaved)
+    out, lse = attend(q, *caches, *places, s_aux, added, *scoring, **shared.beyond_the_kernels(alibi_slopes))
     return (out, lse) if return_softmax_lse else out
 
 
-@operator(reference.fused_paged_prefill, PREFILL.kernels, _prefill_sample, CUBE_TYPES, TOLERANCE)
+@operator(PREFILL.kernels, _prefill_sample, CUBE_TYPES, TOLERANCE)
 def fused_paged_prefill(
     query: Tensor,
     key_new: Tensor,
@@ -237,8 +226,6 @@ def fused_paged_prefill(
             f"{op}: key_cache must have shape [blocks, Hk, {call.sizes['D']} / 8, page, 8], got {list(key_cache.shape)}"
         )
     context_len, scale = check.integer(op, "context_len", context_len), check.number(op, "scale", scale)
-    arguments = (query, key_new, value_new, key_cache, value_cache, block_table, context_len, scale)
-    if not call.has_kernel("the kernel takes pages of a multiple of 16 tokens" if call.sizes["page"] % 16 else None):
-        return reference.fused_paged_prefill(*arguments)
-    out, lse = torch.ops.mindspeed_ops.fused_paged_prefill.kernel(*arguments)
-    return out, lse
+    limit = "the kernel takes pages of a multiple of 16 tokens" if call.sizes["page"] % 16 else None
+    prefill = call.choose(reference.fused_paged_prefill_kernel, limit)
+    return prefill(query, key_new, value_new, key_cache, value_cache, block_table, context_len, scale)

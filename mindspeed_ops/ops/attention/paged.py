@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..._core.dispatch import Call, InPlaceError
+from ..._core.indices import blocks_at, readable, refuse, within
 from ..._core.operators import operator
 from ..._core.samples import InPlace, Samples
 from ..._core.tensors import Tensors, any_type, indices
-from . import paged_reference as reference
 
 GATHER = Tensors(
     {
@@ -20,12 +20,52 @@ GATHER = Tensors(
         "block_tables": indices("N,max_blocks"),
         "context_lens": indices("N"),
     },
-    kernels=["paged_kv_gather.kernel"],
+    kernels=["paged_kv_gather_kernel"],
 )
 TRANSFER = Tensors(
     {"src": any_type("sources,..."), "dst": any_type("targets,...", like="src"), "mapping": indices("N,2")},
-    kernels=["kv_block_transfer.kernel"],
+    kernels=["kv_block_transfer_kernel"],
 )
+
+
+def paged_kv_gather_kernel(
+    key_cache: Tensor, value_cache: Tensor, block_tables: Tensor, context_lens: Tensor
+) -> tuple[Tensor, Tensor]:
+    op = "paged_kv_gather"
+    blocks, block_size = key_cache.shape[:2]
+    tokens = block_tables.shape[1] * block_size
+    expectation = f"{op}: context_lens must lie between 0 and the {tokens} tokens that a row of block_tables holds"
+    refuse(~within(context_lens, tokens + 1), context_lens, expectation)
+    used = torch.arange(tokens, device=key_cache.device) < context_lens[:, None]
+    ids = block_tables.repeat_interleave(block_size, dim=1)
+    refuse(
+        used & ~within(ids, blocks), ids, f"{op}: within a length, block_tables must name one of the {blocks} blocks"
+    )
+
+    def gather(cache: Tensor) -> Tensor:
+        return torch.where(used[..., None, None], blocks_at(cache, block_tables).flatten(1, 2), cache.new_zeros(()))
+
+    return gather(key_cache), gather(value_cache)
+
+
+def kv_block_transfer_kernel(src: Tensor, dst: Tensor, mapping: Tensor) -> None:
+    op = "kv_block_transfer"
+    sources, targets = mapping.long().unbind(1)
+    refuse(
+        ~(within(sources + 1, src.shape[0] + 1) & within(targets + 1, dst.shape[0] + 1)),
+        mapping,
+        f"{op}: mapping must pair one of the {src.shape[0]} blocks of src with one of the {dst.shape[0]} of dst, "
+        "or hold -1",
+    )
+    live = within(sources, src.shape[0]) & within(targets, dst.shape[0])
+    if readable(mapping):
+        written, counts = targets[live].unique(return_counts=True)
+        refuse(counts > 1, written, f"{op}: mapping must write each block of dst at most once")
+    if min(mapping.shape[0], src.shape[0], dst.shape[0]) == 0:
+        return
+    # Dropping the padding would wait for the device. It repeats a live pair instead, or leaves block 0 as it is.
+    stand_in = torch.where(live, torch.arange(mapping.shape[0], device=mapping.device), live.int().argmax())
+    dst[(targets * live)[stand_in]] = torch.where(live.any(), src[(sources * live)[stand_in]], dst[:1])
 
 
 def _gather_sample(s: Samples) -> dict[str, Any]:
@@ -45,7 +85,7 @@ def _transfer_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.paged_kv_gather, GATHER.kernels, _gather_sample, results="(Tensor k, Tensor v)")
+@operator(GATHER.kernels, _gather_sample, results="(Tensor k, Tensor v)")
 def paged_kv_gather(
     key_cache: Tensor, value_cache: Tensor, block_tables: Tensor, context_lens: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -62,13 +102,10 @@ def paged_kv_gather(
         block_tables=block_tables,
         context_lens=context_lens,
     )
-    if not call.has_kernel():
-        return reference.paged_kv_gather(key_cache, value_cache, block_tables, context_lens)
-    k, v = torch.ops.mindspeed_ops.paged_kv_gather.kernel(key_cache, value_cache, block_tables, context_lens)
-    return k, v
+    return call.choose(paged_kv_gather_kernel)(key_cache, value_cache, block_tables, context_lens)
 
 
-@operator(reference.kv_block_transfer, TRANSFER.kernels, _transfer_sample, overwrites=("dst",))
+@operator(TRANSFER.kernels, _transfer_sample, overwrites=("dst",))
 def kv_block_transfer(src: Tensor, dst: Tensor, mapping: Tensor) -> None:
     """In place, `dst[mapping[i, 1]] = src[mapping[i, 0]]`, for caches `[blocks, ...]` of any type.
 
@@ -80,6 +117,4 @@ def kv_block_transfer(src: Tensor, dst: Tensor, mapping: Tensor) -> None:
     # It returns nothing that could raise in a backward.
     if torch.is_grad_enabled() and src.requires_grad:
         raise InPlaceError(f"{op} has no gradient, and src requires one: call it under torch.no_grad()")
-    if not call.has_kernel():
-        return reference.kv_block_transfer(src, dst, mapping)
-    torch.ops.mindspeed_ops.kv_block_transfer.kernel(src, dst, mapping)
+    call.choose(kv_block_transfer_kernel)(src, dst, mapping)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._core import checks as check
@@ -12,7 +11,6 @@ from ..._core.dispatch import Call
 from ..._core.operators import operator
 from ..._core.samples import InPlace, Samples
 from ..._core.tensors import CUBE_TYPES, Tensors, floats
-from ...compat.deep_gemm import settings
 from . import gemm_reference as reference
 from .gemm import product_rules
 
@@ -34,7 +32,7 @@ def _sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.einsum, (*SUMMED_KERNELS, "gemm_heads"), _sample, CUBE_TYPES, overwrites=("d",))
+@operator((*SUMMED_KERNELS, "gemm_heads"), _sample, CUBE_TYPES, overwrites=("d",))
 def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, use_cublaslt: bool = False) -> None:
     """Writes `"bmk,bnk->mn"`, `"bhr,hdr->bhd"` or `"bhd,hdr->bhr"` into d. The first can add a c, which may be d."""
     op = "einsum"
@@ -42,11 +40,7 @@ def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, 
     if expr != SUMMED and c is not None:
         raise ValueError(f"{op}: only {SUMMED!r} takes a c, got one for {expr!r}")
     call = Call(op, TABLES[expr], a=a, b=b, d=d, **({"c": c} if expr == SUMMED else {}))
-    if settings.only_checks():
-        return
-    if not call.has_kernel():
-        return reference.einsum(expr, a, b, d, c)
     if expr == SUMMED:
-        torch.ops.mindspeed_ops.gemm_summed(a, b.mT, d, None if c is d else c, c is d)
+        call.choose(reference.gemm_summed)(a, b.mT, d, None if c is d else c, c is d)
     else:
-        torch.ops.mindspeed_ops.gemm_heads(a, b.mT if expr == "bhr,hdr->bhd" else b, d)
+        call.choose(reference.gemm_heads)(a, b.mT if expr == "bhr,hdr->bhd" else b, d)

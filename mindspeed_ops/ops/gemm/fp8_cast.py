@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,22 +11,67 @@ from torch import Tensor
 
 from ..._core import checks as check
 from ..._core.dispatch import Call
-from ..._core.fp8 import FP8, as_bytes, depth_per_word, fp8_bytes, fp8_scales, sample_pair
+from ..._core.fp8 import (
+    BLOCK,
+    FP8,
+    as_bytes,
+    ceil_to_ue8m0,
+    decode,
+    depth_per_word,
+    extend,
+    fp8_bytes,
+    fp8_scales,
+    sample_pair,
+)
+from ..._core.indices import ceil_div
 from ..._core.operators import operator
 from ..._core.samples import Samples
 from ..._core.tensors import FLOAT_TYPES, Tensors, floats
-from . import fp8_cast_reference as reference
-from .fp8_cast_reference import BLOCK, ceil_div
 
 CAST = Tensors({"x": floats("M,K")}, kernels=["fp8_cast"])
 DEQUANTIZE = Tensors(
-    {"values": fp8_bytes("...,M,K"), "scales": fp8_scales("...,Ms,Ks")}, kernels=["dequantize_fp8.kernel"]
+    {"values": fp8_bytes("...,M,K"), "scales": fp8_scales("...,Ms,Ks")}, kernels=["dequantize_fp8_kernel"]
 )
 
 
+def _encode(x: Tensor) -> Tensor:
+    magnitude = x.abs()
+    # As float32 stores it. The subnormals have the spacing of the least normal exponent.
+    exponent = (magnitude.view(torch.int32) >> 23).clamp(min=121)
+    steps = (magnitude * ((257 - exponent) << 23).view(torch.float32)).round().int()
+    return ((exponent - 121) * 8 + steps + 128 * x.signbit()).to(torch.uint8)
+
+
+def fp8_cast(x: Tensor, tile_rows: int, tile_cols: int, use_ue8m0: bool) -> tuple[Tensor, Tensor]:
+    """Gives the values as bytes. A tile with no columns is a whole row."""
+    (rows, cols), tile_cols = x.shape, tile_cols or max(x.shape[1], 1)
+    down, across = ceil_div(rows, tile_rows), ceil_div(cols, tile_cols)
+    padded = extend(extend(x.detach().float(), 0, down * tile_rows - rows), 1, across * tile_cols - cols)
+    tiles = padded.reshape(down, tile_rows, across, tile_cols)
+    largest = tiles.abs().amax((1, 3), keepdim=True).clamp(min=1e-4)
+    # Some devices would multiply by the inverse of a Python number.
+    scales = largest / torch.full_like(largest, 448)
+    scales = ceil_to_ue8m0(scales) if use_ue8m0 else scales
+    values = _encode(tiles * scales.reciprocal()).reshape(padded.shape)[:rows, :cols].contiguous()
+    return values, scales.reshape(down, across)
+
+
+def _unpack(words: Tensor) -> Tensor:
+    exponents = torch.stack([words >> shift & 0xFF for shift in (0, 8, 16, 24)], -1).flatten(-2)
+    return (exponents << 23).clamp(min=2**22).view(torch.float32)
+
+
+def dequantize_fp8_kernel(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    rows, cols = values.shape[-2:]
+    scales = _unpack(scales) if scales.dtype == torch.int32 else scales
+    if scales.shape[-2] != rows:
+        scales = scales.repeat_interleave(BLOCK, -2)[..., :rows, :]
+    wider = torch.promote_types(dtype, torch.float32)
+    return (decode(values).to(wider) * scales.repeat_interleave(BLOCK, -1)[..., :cols]).to(dtype).contiguous()
+
+
 def _cast(op: str, x: Tensor, tile_rows: int, tile_cols: int, use_ue8m0: bool) -> tuple[Tensor, Tensor]:
-    cast = torch.ops.mindspeed_ops.fp8_cast if Call(op, CAST, x=x).has_kernel() else reference.cast
-    values, scales = cast(x, tile_rows, tile_cols, bool(use_ue8m0))
+    values, scales = Call(op, CAST, x=x).choose(fp8_cast)(x, tile_rows, tile_cols, bool(use_ue8m0))
     return values.view(FP8), scales
 
 
@@ -33,26 +79,25 @@ def _cast_sample(rows: int, use_ue8m0: bool) -> Callable[[Samples], dict[str, An
     return lambda s: {"x": s.floats(rows, 150, grad=False), "use_ue8m0": use_ue8m0}
 
 
-@operator(reference.per_token_cast_to_fp8, CAST.kernels, _cast_sample(21, False))
+@operator(CAST.kernels, _cast_sample(21, False))
 def per_token_cast_to_fp8(x: Tensor, use_ue8m0: bool) -> tuple[Tensor, Tensor]:
     """The FP8 values of x `[M, K]`, and a float32 scale for each 1x128. With `use_ue8m0` those are powers of two."""
     return _cast("per_token_cast_to_fp8", x, 1, BLOCK, use_ue8m0)
 
 
-@operator(reference.per_block_cast_to_fp8, CAST.kernels, _cast_sample(140, True))
+@operator(CAST.kernels, _cast_sample(140, True))
 def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool) -> tuple[Tensor, Tensor]:
     """As `per_token_cast_to_fp8`, with a scale for each 128x128."""
     return _cast("per_block_cast_to_fp8", x, BLOCK, BLOCK, use_ue8m0)
 
 
-@operator(reference.per_channel_cast_to_fp8, CAST.kernels, _cast_sample(128, False))
+@operator(CAST.kernels, _cast_sample(128, False))
 def per_channel_cast_to_fp8(x: Tensor, use_ue8m0: bool) -> tuple[Tensor, Tensor]:
     """As `per_token_cast_to_fp8`, with a scale for each 128x1."""
     return _cast("per_channel_cast_to_fp8", x, BLOCK, 1, use_ue8m0)
 
 
 @operator(
-    reference.per_custom_dims_cast_to_fp8,
     CAST.kernels,
     lambda s: {"x": s.floats(3, 5, 60, grad=False), "dims": (1,), "use_ue8m0": False},
 )
@@ -66,14 +111,17 @@ def per_custom_dims_cast_to_fp8(x: Tensor, dims: Sequence[int], use_ue8m0: bool)
     if not all(-x.dim() <= check.integer(op, "each of dims", dim) < x.dim() for dim in dims):
         raise ValueError(f"{op}: dims must be among the {x.dim()} dimensions of x, got {dims}")
 
-    def cast(rows: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-        if rows.shape[1] == 0 and rows.shape[0] > 0:
-            raise ValueError(f"{op}: each index of dims must have an element to scale, and x has shape {list(x.shape)}")
-        run = torch.ops.mindspeed_ops.fp8_cast if Call(op, CAST, x=rows).has_kernel() else reference.cast
-        values, scales = run(rows, *options)
-        return values, scales
-
-    return reference.cast_as_rows(x, dims, bool(use_ue8m0), cast)
+    # Each index of dims becomes a row. Under torch.compile, `in` finds no symbolic integer.
+    kept = [dim for dim in range(x.dim()) if any(dim == given % x.dim() for given in dims)]
+    order = [*kept, *(dim for dim in range(x.dim()) if dim not in kept)]
+    moved = x.permute(order)
+    leading, rest = moved.shape[: len(kept)], moved.shape[len(kept) :]
+    rows = moved.reshape(math.prod(leading), math.prod(rest))
+    if rows.shape[1] == 0 and rows.shape[0] > 0:
+        raise ValueError(f"{op}: each index of dims must have an element to scale, and x has shape {list(x.shape)}")
+    values, scales = Call(op, CAST, x=rows).choose(fp8_cast)(rows, 1, 0, bool(use_ue8m0))
+    values = values.view(moved.shape).permute([order.index(dim) for dim in range(x.dim())]).contiguous()
+    return values.view(FP8), scales.view(leading).squeeze()
 
 
 def _dequantize_sample(s: Samples) -> dict[str, Any]:
@@ -81,7 +129,7 @@ def _dequantize_sample(s: Samples) -> dict[str, Any]:
     return {"values": values, "scales": scales, "dtype": s.floats(0).dtype}
 
 
-@operator(reference.dequantize_fp8, DEQUANTIZE.kernels, _dequantize_sample)
+@operator(DEQUANTIZE.kernels, _dequantize_sample)
 def dequantize_fp8(values: Tensor, scales: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """FP8 values `[..., M, K]` times their scales, which are one for each 128x128 or for each 1x128."""
     op = "dequantize_fp8"
@@ -94,7 +142,4 @@ def dequantize_fp8(values: Tensor, scales: Tensor, dtype: torch.dtype = torch.bf
         raise ValueError(
             f"{op}: scales must end in the shape {' or '.join(map(str, shapes))}, got {list(scales.shape)}"
         )
-    if not call.has_kernel(check.output_limit(op, dtype)):
-        return reference.dequantize_fp8(values, scales, dtype)
-    result: Tensor = torch.ops.mindspeed_ops.dequantize_fp8.kernel(values, scales, dtype)
-    return result
+    return call.choose(dequantize_fp8_kernel, check.output_limit(op, dtype))(values, scales, dtype)

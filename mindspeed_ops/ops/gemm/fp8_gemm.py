@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..._core import checks as check
-from ..._core.cube import call_kernel_as
-from ..._core.dispatch import Call
+from ..._core.dispatch import Call, call_kernel_as
 from ..._core.fp8 import (
+    BLOCK,
     check_scales,
     depth_per_word,
     fp8_bytes,
@@ -22,13 +22,11 @@ from ..._core.fp8 import (
     sample_values,
     unpair,
 )
-from ..._core.indices import entries, readable
+from ..._core.indices import ceil_div, entries, readable
 from ..._core.operators import Function, operator
 from ..._core.samples import InPlace, Samples
 from ..._core.tensors import Rule, Tensors, floats, indices
-from ...compat.deep_gemm import settings
 from . import fp8_gemm_reference as reference
-from .fp8_cast_reference import BLOCK, ceil_div
 
 # Each value times its scale is rounded to bfloat16.
 TOLERANCE = 4e-3
@@ -51,7 +49,7 @@ def _by_depth(a: str, sfa: str, b: str, sfb: str) -> dict[str, Rule]:
     return rules | {"d c": floats("G,M,N"), "ks_tensor": indices("G")}
 
 
-# The kernels take each factor as [(G,) M or N, K], as a view, and read it where it lies.
+# The kernels take each factor as [(G,) M or N, K], as a view, and read it without a copy.
 PLAIN = {layout: Tensors(_plain(layout), ["fp8_gemm"] * (layout == "nt")) for layout in ("nt", "nn", "tn", "tt")}
 SPLIT_HEADS = Tensors(_product("M,K", "N,K", "M,W"), ["fp8_gemm_split_heads"])
 INDEXED = {
@@ -71,22 +69,18 @@ def _factors(
     (a, sfa), (b, sfb) = unpair(op, "a", a), unpair(op, "b", b)
     call = Call(op, table, a=a, sfa=sfa, b=b, sfb=sfb, **others)
     m, n, k = call.sizes["M"], call.sizes["N"], call.sizes["K"]
-    turns_a, turns_b = layout[0] == "t", layout[1] == "n"
-    check_scales(op, "sfa", sfa, m, ceil_div(k, depth_per_word(sfa)), turns_a)
+    transposes_a, transposes_b = layout[0] == "t", layout[1] == "n"
+    check_scales(op, "sfa", sfa, m, ceil_div(k, depth_per_word(sfa)), transposes_a)
     check_scales(
-        op, "sfb", sfb, ceil_div(n, rows_per_scale(op, recipe, sfb)), ceil_div(k, depth_per_word(sfb)), turns_b
+        op, "sfb", sfb, ceil_div(n, rows_per_scale(op, recipe, sfb)), ceil_div(k, depth_per_word(sfb)), transposes_b
     )
-    return call, (a.mT, sfa.mT) if turns_a else (a, sfa), (b.mT, sfb.mT) if turns_b else (b, sfb)
+    return call, (a.mT, sfa.mT) if transposes_a else (a, sfa), (b.mT, sfb.mT) if transposes_b else (b, sfb)
 
 
 def _gemm(layout: str, a: Any, b: Any, d: Tensor, c: Tensor | None, recipe: Sequence[int] | None) -> None:
     op = f"fp8_gemm_{layout}"
     call, a, b = _factors(op, PLAIN[layout], layout, a, b, recipe, d=d, c=c)
-    if settings.only_checks():
-        return
-    if not call.has_kernel():
-        return reference.fp8_gemm_nt(a, b, d, c)
-    call_kernel_as({"fp8_gemm": op}, torch.ops.mindspeed_ops.fp8_gemm, *a, *b, d, None if c is d else c, c is d)
+    call_kernel_as({"fp8_gemm": op}, call.choose(reference.fp8_gemm), *a, *b, d, None if c is d else c, c is d)
 
 
 def _gemm_sample(layout: str) -> Callable[[Samples], dict[str, Any]]:
@@ -98,11 +92,11 @@ def _gemm_sample(layout: str) -> Callable[[Samples], dict[str, Any]]:
     }
 
 
-def _operator(function: Callable[..., None], kernels: Sequence[str], sample: Any) -> Callable[[Function], Function]:
-    return operator(function, kernels, sample, tolerance=TOLERANCE, overwrites=("d",))
+def _operator(kernels: Sequence[str], sample: Any) -> Callable[[Function], Function]:
+    return operator(kernels, sample, tolerance=TOLERANCE, overwrites=("d",))
 
 
-@_operator(reference.fp8_gemm_nt, PLAIN["nt"].kernels, _gemm_sample("nt"))
+@_operator(PLAIN["nt"].kernels, _gemm_sample("nt"))
 def fp8_gemm_nt(
     a: tuple[Tensor, Tensor],
     b: tuple[Tensor, Tensor],
@@ -119,7 +113,7 @@ def fp8_gemm_nt(
     _gemm("nt", a, b, d, c, recipe)
 
 
-@_operator(reference.fp8_gemm_nn, PLAIN["nt"].kernels, _gemm_sample("nn"))
+@_operator(PLAIN["nt"].kernels, _gemm_sample("nn"))
 def fp8_gemm_nn(
     a: tuple[Tensor, Tensor],
     b: tuple[Tensor, Tensor],
@@ -133,7 +127,7 @@ def fp8_gemm_nn(
     _gemm("nn", a, b, d, c, recipe)
 
 
-@_operator(reference.fp8_gemm_tn, PLAIN["nt"].kernels, _gemm_sample("tn"))
+@_operator(PLAIN["nt"].kernels, _gemm_sample("tn"))
 def fp8_gemm_tn(
     a: tuple[Tensor, Tensor],
     b: tuple[Tensor, Tensor],
@@ -147,7 +141,7 @@ def fp8_gemm_tn(
     _gemm("tn", a, b, d, c, recipe)
 
 
-@_operator(reference.fp8_gemm_tt, PLAIN["nt"].kernels, _gemm_sample("tt"))
+@_operator(PLAIN["nt"].kernels, _gemm_sample("tt"))
 def fp8_gemm_tt(
     a: tuple[Tensor, Tensor],
     b: tuple[Tensor, Tensor],
@@ -177,7 +171,7 @@ def _skip_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@_operator(reference.fp8_gemm_nt_skip_head_mid, SPLIT_HEADS.kernels, _skip_sample)
+@_operator(SPLIT_HEADS.kernels, _skip_sample)
 def fp8_gemm_nt_skip_head_mid(
     a: tuple[Tensor, Tensor],
     b: tuple[Tensor, Tensor],
@@ -198,21 +192,13 @@ def fp8_gemm_nt_skip_head_mid(
         )
     if call.sizes["W"] != (width := n // (splits[0] + splits[2]) * sum(splits)):
         raise ValueError(f"{op}: d must have shape [{call.sizes['M']}, {width}], got {list(d.shape)}")
-    if settings.only_checks():
-        return
-    if not call.has_kernel():
-        return reference.fp8_gemm_nt_skip_head_mid(a, b, d, splits)
-    torch.ops.mindspeed_ops.fp8_gemm_split_heads(*a, *b, d, *splits)
+    call.choose(reference.fp8_gemm_split_heads)(*a, *b, d, *splits)
 
 
 def _indexed(layout: str, a: Any, b: Any, d: Tensor, m_indices: Tensor, recipe: Sequence[int] | None) -> None:
     op = f"m_grouped_fp8_gemm_{layout}_contiguous"
     call, a, b = _factors(op, INDEXED[layout], layout, a, b, recipe, d=d, m_indices=m_indices)
-    if settings.only_checks():
-        return
-    if not call.has_kernel():
-        return reference.indexed(op, a, b, d, m_indices)
-    call_kernel_as({"fp8_gemm_indexed": op}, torch.ops.mindspeed_ops.fp8_gemm_indexed, *a, *b, d, m_indices)
+    call_kernel_as({"fp8_gemm_indexed": op}, call.choose(reference.fp8_gemm_indexed), *a, *b, d, m_indices)
 
 
 def _indexed_sample(*b: int) -> Callable[[Samples], dict[str, Any]]:
@@ -224,7 +210,7 @@ def _indexed_sample(*b: int) -> Callable[[Samples], dict[str, Any]]:
     }
 
 
-@_operator(reference.m_grouped_fp8_gemm_nt_contiguous, INDEXED["nt"].kernels, _indexed_sample(50, 150))
+@_operator(INDEXED["nt"].kernels, _indexed_sample(50, 150))
 def m_grouped_fp8_gemm_nt_contiguous(
     a: tuple[Tensor, Tensor],
     b: tuple[Tensor, Tensor],
@@ -238,7 +224,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     _indexed("nt", a, b, d, m_indices, recipe)
 
 
-@_operator(reference.m_grouped_fp8_gemm_nn_contiguous, INDEXED["nt"].kernels, _indexed_sample(150, 50))
+@_operator(INDEXED["nt"].kernels, _indexed_sample(150, 50))
 def m_grouped_fp8_gemm_nn_contiguous(
     a: tuple[Tensor, Tensor],
     b: tuple[Tensor, Tensor],
@@ -262,7 +248,7 @@ def _masked_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@_operator(reference.m_grouped_fp8_gemm_nt_masked, MASKED.kernels, _masked_sample)
+@_operator(MASKED.kernels, _masked_sample)
 def m_grouped_fp8_gemm_nt_masked(
     a: tuple[Tensor, Tensor],
     b: tuple[Tensor, Tensor],
@@ -280,11 +266,7 @@ def m_grouped_fp8_gemm_nt_masked(
     op = "m_grouped_fp8_gemm_nt_masked"
     call, a, b = _factors(op, MASKED, "nt", a, b, recipe, d=d, masked_m=masked_m)
     check.unsupported(op, {"enable_overlap": enable_overlap}, {"enable_overlap": False})
-    if settings.only_checks():
-        return
-    if not call.has_kernel():
-        return reference.m_grouped_fp8_gemm_nt_masked(a, b, d, masked_m, expected_m)
-    torch.ops.mindspeed_ops.fp8_gemm_masked(*a, *b, d, masked_m)
+    call.choose(reference.fp8_gemm_masked)(*a, *b, d, masked_m)
 
 
 def _k_grouped(
@@ -304,15 +286,11 @@ def _k_grouped(
         if list(values.shape) != shape:
             raise ValueError(f"{op}: {name} must have shape {shape} for these ks, got {list(values.shape)}")
         check_scales(op, f"sf{name}", scales, rows, sum([ceil_div(k, depth_per_word(scales)) for k in ks]), not flat)
-    if settings.only_checks():
-        return
-    if not call.has_kernel():
-        return reference.by_depth((a, sfa), (b, sfb), d, ks, c, flat)
     rest = (d, ks, None if c is d else c, c is d)
     if flat:
-        torch.ops.mindspeed_ops.fp8_gemm_by_depth_flat(a, sfa, b, sfb, *rest)
+        call.choose(reference.fp8_gemm_by_depth_flat)(a, sfa, b, sfb, *rest)
     else:
-        torch.ops.mindspeed_ops.fp8_gemm_by_depth(a.t(), sfa.t(), b.t(), sfb.t(), *rest)
+        call.choose(reference.fp8_gemm_by_depth)(a.t(), sfa.t(), b.t(), sfb.t(), *rest)
 
 
 def _k_grouped_sample(flat: bool) -> Callable[[Samples], dict[str, Any]]:
@@ -331,7 +309,7 @@ def _k_grouped_sample(flat: bool) -> Callable[[Samples], dict[str, Any]]:
     }
 
 
-@_operator(reference.k_grouped_fp8_gemm_tn_contiguous, BY_DEPTH_KERNELS, _k_grouped_sample(False))
+@_operator(BY_DEPTH_KERNELS, _k_grouped_sample(False))
 def k_grouped_fp8_gemm_tn_contiguous(
     a: tuple[Tensor, Tensor],
     b: tuple[Tensor, Tensor],
@@ -346,7 +324,7 @@ def k_grouped_fp8_gemm_tn_contiguous(
     _k_grouped(False, a, b, d, ks, ks_tensor, c, recipe)
 
 
-@_operator(reference.k_grouped_fp8_gemm_nt_contiguous, BY_DEPTH_FLAT.kernels, _k_grouped_sample(True))
+@_operator(BY_DEPTH_FLAT.kernels, _k_grouped_sample(True))
 def k_grouped_fp8_gemm_nt_contiguous(
     a: tuple[Tensor, Tensor],
     b: tuple[Tensor, Tensor],

@@ -1,4 +1,4 @@
-"""GEMMs of scaled FP8 factors in plain PyTorch. The shape of the scales tells the recipe."""
+"""GEMMs of scaled FP8 factors `[..., M or N, K]` in plain PyTorch. The shape of the scales tells the recipe."""
 
 from __future__ import annotations
 
@@ -7,169 +7,61 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import gemm_reference as gemm
-from .fp8_cast_reference import BLOCK, ceil_div, dequantize_fp8
+from ..._core.fp8 import depth_per_word
+from ..._core.indices import ceil_div
+from .fp8_cast import dequantize_fp8_kernel
+from .gemm_reference import gemm, gemm_indexed, gemm_masked
 
 
-def _factor(pair: Sequence[Tensor], d: Tensor, transposed: bool = False) -> Tensor:
-    """As `[..., M or N, K]`."""
-    values, scales = pair[0].view(torch.uint8), pair[1]
-    if transposed:
-        values, scales = values.mT, scales.mT
-    return dequantize_fp8(values, scales, torch.promote_types(d.dtype, torch.float32))
+def _factors(a: Tensor, sfa: Tensor, b: Tensor, sfb: Tensor, d: Tensor) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(d.dtype, torch.float32)
+    return dequantize_fp8_kernel(a, sfa, dtype), dequantize_fp8_kernel(b, sfb, dtype).mT
 
 
-def fp8_gemm_nt(
-    a: tuple[Tensor, Tensor],
-    b: tuple[Tensor, Tensor],
-    d: Tensor,
-    c: Tensor | None = None,
-    recipe: Sequence[int] | None = None,
-    compiled_dims: str = "nk",
-    disable_ue8m0_cast: bool = False,
-) -> None:
-    gemm.bf16_gemm_nt(_factor(a, d), _factor(b, d), d, c)
-
-
-def fp8_gemm_nn(
-    a: tuple[Tensor, Tensor],
-    b: tuple[Tensor, Tensor],
-    d: Tensor,
-    c: Tensor | None = None,
-    recipe: Sequence[int] | None = None,
-    compiled_dims: str = "nk",
-    disable_ue8m0_cast: bool = False,
-) -> None:
-    gemm.bf16_gemm_nt(_factor(a, d), _factor(b, d, True), d, c)
-
-
-def fp8_gemm_tn(
-    a: tuple[Tensor, Tensor],
-    b: tuple[Tensor, Tensor],
-    d: Tensor,
-    c: Tensor | None = None,
-    recipe: Sequence[int] | None = None,
-    compiled_dims: str = "mn",
-    disable_ue8m0_cast: bool = False,
-) -> None:
-    gemm.bf16_gemm_nt(_factor(a, d, True), _factor(b, d, True), d, c)
-
-
-def fp8_gemm_tt(
-    a: tuple[Tensor, Tensor],
-    b: tuple[Tensor, Tensor],
-    d: Tensor,
-    c: Tensor | None = None,
-    recipe: Sequence[int] | None = None,
-    compiled_dims: str = "mn",
-    disable_ue8m0_cast: bool = False,
-) -> None:
-    gemm.bf16_gemm_nt(_factor(a, d, True), _factor(b, d), d, c)
+def fp8_gemm(a: Tensor, sfa: Tensor, b: Tensor, sfb: Tensor, d: Tensor, c: Tensor | None, accumulate: bool) -> None:
+    gemm(*_factors(a, sfa, b, sfb, d), d, c, accumulate)
 
 
 @torch.no_grad()
-def fp8_gemm_nt_skip_head_mid(
-    a: tuple[Tensor, Tensor],
-    b: tuple[Tensor, Tensor],
-    d: Tensor,
-    head_splits: Sequence[int],
-    recipe: Sequence[int] | None = None,
-    compiled_dims: str = "nk",
-    disable_ue8m0_cast: bool = False,
+def fp8_gemm_split_heads(
+    a: Tensor, sfa: Tensor, b: Tensor, sfb: Tensor, d: Tensor, left: int, gap: int, right: int
 ) -> None:
-    left, gap, right = head_splits
-    product = d.new_empty(len(d), len(b[0]))
-    fp8_gemm_nt(a, b, product)
+    product = d.new_empty(len(d), len(b))
+    gemm(*_factors(a, sfa, b, sfb, d), product)
     heads = product.unflatten(1, (-1, left + right))
     stored = d.unflatten(1, (-1, left + gap + right))
     stored[..., :left], stored[..., left + gap :] = heads[..., :left], heads[..., left:]
 
 
-def indexed(op: str, a: Sequence[Tensor], b: Sequence[Tensor], d: Tensor, m_indices: Tensor) -> None:
-    gemm.indexed(op, _factor(a, d), _factor(b, d), d, m_indices)
+def fp8_gemm_indexed(a: Tensor, sfa: Tensor, b: Tensor, sfb: Tensor, d: Tensor, m_indices: Tensor) -> None:
+    gemm_indexed(*_factors(a, sfa, b, sfb, d), d, m_indices, "fp8_gemm_indexed")
 
 
-def m_grouped_fp8_gemm_nt_contiguous(
-    a: tuple[Tensor, Tensor],
-    b: tuple[Tensor, Tensor],
-    d: Tensor,
-    m_indices: Tensor,
-    recipe: Sequence[int] | None = None,
-    compiled_dims: str = "nk",
-    disable_ue8m0_cast: bool = False,
-) -> None:
-    indexed("m_grouped_fp8_gemm_nt_contiguous", a, b, d, m_indices)
+def fp8_gemm_masked(a: Tensor, sfa: Tensor, b: Tensor, sfb: Tensor, d: Tensor, masked_m: Tensor) -> None:
+    gemm_masked(*_factors(a, sfa, b, sfb, d), d, masked_m, "m_grouped_fp8_gemm_nt_masked")
 
 
-def m_grouped_fp8_gemm_nn_contiguous(
-    a: tuple[Tensor, Tensor],
-    b: tuple[Tensor, Tensor],
-    d: Tensor,
-    m_indices: Tensor,
-    recipe: Sequence[int] | None = None,
-    compiled_dims: str = "nk",
-    disable_ue8m0_cast: bool = False,
-) -> None:
-    indexed("m_grouped_fp8_gemm_nn_contiguous", a, (b[0].mT, b[1].mT), d, m_indices)
-
-
-def m_grouped_fp8_gemm_nt_masked(
-    a: tuple[Tensor, Tensor],
-    b: tuple[Tensor, Tensor],
-    d: Tensor,
-    masked_m: Tensor,
-    expected_m: int,
-    recipe: Sequence[int] | None = None,
-    compiled_dims: str = "nk",
-    disable_ue8m0_cast: bool = False,
-    max_block_n: int = 256,
-    enable_overlap: bool = False,
-    signal: Tensor | None = None,
-) -> None:
-    gemm.masked("m_grouped_fp8_gemm_nt_masked", _factor(a, d), _factor(b, d), d, masked_m)
-
-
-def _by_depth(pair: Sequence[Tensor], ks: Sequence[int], d: Tensor, flat: bool) -> list[Tensor]:
-    values, scales = pair[0].view(torch.uint8), pair[1] if flat else pair[1].t()
-    rows, per_word = len(scales), 4 * BLOCK if scales.dtype == torch.int32 else BLOCK
-    factors, front, first = [], 0, 0
+def _groups(values: Tensor, scales: Tensor, ks: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
+    """Each group's values and scales. Flat values hold one group after the other."""
+    rows, groups, front, first = len(scales), [], 0, 0
     for k in ks:
-        words = ceil_div(k, per_word)
-        part = values[front * rows : (front + k) * rows].view(rows, k) if flat else values[front : front + k].t()
-        factors.append(_factor((part, scales[:, first : first + words]), d))
+        words = ceil_div(k, depth_per_word(scales))
+        is_flat = values.dim() == 1
+        part = values[front * rows : (front + k) * rows].view(rows, k) if is_flat else values[:, front : front + k]
+        groups.append((part, scales[:, first : first + words]))
         front, first = front + k, first + words
-    return factors
+    return groups
 
 
 @torch.no_grad()
-def by_depth(
-    a: Sequence[Tensor], b: Sequence[Tensor], d: Tensor, ks: Sequence[int], c: Tensor | None, flat: bool
+def fp8_gemm_by_depth(
+    a: Tensor, sfa: Tensor, b: Tensor, sfb: Tensor, d: Tensor, ks: Sequence[int], c: Tensor | None, accumulate: bool
 ) -> None:
-    for group, (left, right) in enumerate(zip(_by_depth(a, ks, d, flat), _by_depth(b, ks, d, flat), strict=True)):
-        gemm.bf16_gemm_nt(left, right, d[group], None if c is None else c[group])
+    for group, (left, right) in enumerate(zip(_groups(a, sfa, ks), _groups(b, sfb, ks), strict=True)):
+        fp8_gemm(*left, *right, d[group], None if c is None else c[group], accumulate)
 
 
-def k_grouped_fp8_gemm_tn_contiguous(
-    a: tuple[Tensor, Tensor],
-    b: tuple[Tensor, Tensor],
-    d: Tensor,
-    ks: Sequence[int],
-    ks_tensor: Tensor,
-    c: Tensor | None = None,
-    recipe: Sequence[int] = (1, 1, 128),
-    compiled_dims: str = "mn",
+def fp8_gemm_by_depth_flat(
+    a: Tensor, sfa: Tensor, b: Tensor, sfb: Tensor, d: Tensor, ks: Sequence[int], c: Tensor | None, accumulate: bool
 ) -> None:
-    by_depth(a, b, d, ks, c, False)
-
-
-def k_grouped_fp8_gemm_nt_contiguous(
-    a: tuple[Tensor, Tensor],
-    b: tuple[Tensor, Tensor],
-    d: Tensor,
-    ks: Sequence[int],
-    ks_tensor: Tensor,
-    c: Tensor | None = None,
-    recipe: Sequence[int] = (1, 1, 128),
-    compiled_dims: str = "mn",
-) -> None:
-    by_depth(a, b, d, ks, c, True)
+    fp8_gemm_by_depth(a, sfa, b, sfb, d, ks, c, accumulate)

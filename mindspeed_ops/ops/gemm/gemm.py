@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.cube import as_autocast_would, call_kernel_as
-from ..._core.dispatch import Call
+from ..._core.dispatch import Call, call_kernel_as
 from ..._core.operators import operator
+from ..._core.precision import as_autocast_would
 from ..._core.samples import InPlace, Samples
 from ..._core.tensors import CUBE_TYPES, Rule, Tensors, factors, floats, indices
-from ...compat.deep_gemm import settings
 from . import gemm_reference as reference
 
 
@@ -36,7 +35,7 @@ def _masked(b: str) -> dict[str, Rule]:
     return product_rules("G,M,K", b, "G,M,N") | {"masked_m": indices("G")}
 
 
-# The kernels take each factor untransposed, as a view, and read it where it lies.
+# The kernels take each factor untransposed, as a view, and read it without a copy.
 GEMM = Tensors(_plain("nn"), kernels=["gemm"]).kernels
 GEMM_INDEXED = Tensors(_indexed("G,K,N"), kernels=["gemm_indexed"]).kernels
 GEMM_MASKED = Tensors(_masked("G,K,N"), kernels=["gemm_masked"]).kernels
@@ -56,15 +55,11 @@ GROUPED = Tensors(
 
 def _multiply(call: Call, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None, names: dict[str, str]) -> None:
     """`names` are the caller's for the kernel's arguments."""
-    if not call.has_kernel():
-        return reference.gemm(a, b, d, c)
-    call_kernel_as(names | {"gemm": call.op}, torch.ops.mindspeed_ops.gemm, a, b, d, None if c is d else c, c is d)
+    call_kernel_as(names | {"gemm": call.op}, call.choose(reference.gemm), a, b, d, None if c is d else c, c is d)
 
 
 def _gemm(layout: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
     call = Call(f"bf16_gemm_{layout}", PLAIN[layout], a=a, b=b, d=d, c=c)
-    if settings.only_checks():
-        return
     _multiply(call, a.t() if layout[0] == "t" else a, b.t() if layout[1] == "t" else b, d, c, {})
 
 
@@ -77,25 +72,25 @@ def _gemm_sample(a: tuple[int, int], b: tuple[int, int], adds: bool) -> Callable
     }
 
 
-@operator(reference.bf16_gemm_nt, GEMM, _gemm_sample((150, 300), (70, 300), False), CUBE_TYPES, overwrites=("d",))
+@operator(GEMM, _gemm_sample((150, 300), (70, 300), False), CUBE_TYPES, overwrites=("d",))
 def bf16_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
     """`d = c + a @ b.T`, for a `[M, K]` and b `[N, K]`. d has their type or float32, and c may be d."""
     _gemm("nt", a, b, d, c)
 
 
-@operator(reference.bf16_gemm_nn, GEMM, _gemm_sample((150, 40), (40, 70), True), CUBE_TYPES, overwrites=("d",))
+@operator(GEMM, _gemm_sample((150, 40), (40, 70), True), CUBE_TYPES, overwrites=("d",))
 def bf16_gemm_nn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
     """`d = c + a @ b`, for a `[M, K]` and b `[K, N]`."""
     _gemm("nn", a, b, d, c)
 
 
-@operator(reference.bf16_gemm_tn, GEMM, _gemm_sample((40, 150), (40, 70), False), CUBE_TYPES, overwrites=("d",))
+@operator(GEMM, _gemm_sample((40, 150), (40, 70), False), CUBE_TYPES, overwrites=("d",))
 def bf16_gemm_tn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
     """`d = c + a.T @ b`, for a `[K, M]` and b `[K, N]`."""
     _gemm("tn", a, b, d, c)
 
 
-@operator(reference.bf16_gemm_tt, GEMM, _gemm_sample((40, 150), (70, 40), True), CUBE_TYPES, overwrites=("d",))
+@operator(GEMM, _gemm_sample((40, 150), (70, 40), True), CUBE_TYPES, overwrites=("d",))
 def bf16_gemm_tt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
     """`d = c + a.T @ b.T`, for a `[K, M]` and b `[N, K]`."""
     _gemm("tt", a, b, d, c)
@@ -115,13 +110,13 @@ def _matmul_add_sample(dtype: torch.dtype | None) -> Callable[[Samples], dict[st
     }
 
 
-@operator(reference.npu_matmul_add_fp32, GEMM, _matmul_add_sample(torch.float32), CUBE_TYPES, overwrites=("grad",))
+@operator(GEMM, _matmul_add_sample(torch.float32), CUBE_TYPES, overwrites=("grad",))
 def npu_matmul_add_fp32(total_input: Tensor, grad_output: Tensor, grad: Tensor) -> None:
     """`grad [N, K] += grad_output [M, N].T @ total_input [M, K]`, in place. Leading dimensions count as rows."""
     _matmul_add("npu_matmul_add_fp32", total_input, grad_output, grad)
 
 
-@operator(reference.npu_matmul_add_fp16, GEMM, _matmul_add_sample(None), CUBE_TYPES, overwrites=("grad",))
+@operator(GEMM, _matmul_add_sample(None), CUBE_TYPES, overwrites=("grad",))
 def npu_matmul_add_fp16(total_input: Tensor, grad_output: Tensor, grad: Tensor) -> None:
     """As `npu_matmul_add_fp32`, for a 16-bit `grad`. The sum is rounded once."""
     _matmul_add("npu_matmul_add_fp16", total_input, grad_output, grad)
@@ -136,17 +131,13 @@ def _contiguous_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.m_grouped_bf16_gemm_nt_contiguous, GEMM_INDEXED, _contiguous_sample, CUBE_TYPES, overwrites=("d",))
+@operator(GEMM_INDEXED, _contiguous_sample, CUBE_TYPES, overwrites=("d",))
 def m_grouped_bf16_gemm_nt_contiguous(
     a: Tensor, b: Tensor, d: Tensor, m_indices: Tensor, compiled_dims: str = ""
 ) -> None:
     """`d[i] = a[i] @ b[m_indices[i]].T`, and zero where the index is -1. A group's rows lie together."""
     call = Call("m_grouped_bf16_gemm_nt_contiguous", INDEXED, a=a, b=b, d=d, m_indices=m_indices)
-    if settings.only_checks():
-        return
-    if not call.has_kernel():
-        return reference.m_grouped_bf16_gemm_nt_contiguous(a, b, d, m_indices)
-    torch.ops.mindspeed_ops.gemm_indexed(a, b.transpose(1, 2), d, m_indices)
+    call.choose(reference.gemm_indexed)(a, b.transpose(1, 2), d, m_indices)
 
 
 def _masked_sample(s: Samples) -> dict[str, Any]:
@@ -159,31 +150,25 @@ def _masked_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.m_grouped_bf16_gemm_nt_masked, GEMM_MASKED, _masked_sample, CUBE_TYPES, overwrites=("d",))
+@operator(GEMM_MASKED, _masked_sample, CUBE_TYPES, overwrites=("d",))
 def m_grouped_bf16_gemm_nt_masked(
     a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = ""
 ) -> None:
     """`d[g, :m] = a[g, :m] @ b[g].T` with `m = masked_m[g]`. The other rows stay, and `expected_m` is not needed."""
     call = Call("m_grouped_bf16_gemm_nt_masked", MASKED, a=a, b=b, d=d, masked_m=masked_m)
-    if settings.only_checks():
-        return
-    if not call.has_kernel():
-        return reference.m_grouped_bf16_gemm_nt_masked(a, b, d, masked_m, expected_m)
-    torch.ops.mindspeed_ops.gemm_masked(a, b.transpose(1, 2), d, masked_m)
+    call.choose(reference.gemm_masked)(a, b.transpose(1, 2), d, masked_m)
 
 
 def _grouped_sample(s: Samples) -> dict[str, Any]:
     return {"x": s.floats(160, 40), "weight": s.floats(4, 50, 40), "group_sizes": s.indices(130, 0, 1, 20)}
 
 
-@operator(reference.grouped_matmul, GROUPED.kernels, _grouped_sample, CUBE_TYPES)
+@operator(GROUPED.kernels, _grouped_sample, CUBE_TYPES)
 def grouped_matmul(x: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:
     """Multiplies each group's rows of x `[M, K]` by its `weight[g].T`. Rows past the last group give zero.
 
     weight is `[G, N, K]`. One in float32 is first rounded to the type of x, as autocast would round it.
     """
     x, weight = as_autocast_would(x, weight)
-    if not Call("grouped_matmul", GROUPED, x=x, weight=weight, group_sizes=group_sizes).has_kernel():
-        return reference.grouped_matmul(x, weight, group_sizes)
-    y: Tensor = torch.ops.mindspeed_ops.grouped_matmul_forward(x, weight.to(x.dtype), group_sizes)
-    return y
+    call = Call("grouped_matmul", GROUPED, x=x, weight=weight, group_sizes=group_sizes)
+    return call.choose(reference.grouped_matmul_forward)(x, weight.to(x.dtype), group_sizes)

@@ -17,66 +17,44 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def gemm(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
+def gemm(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, accumulate: bool = False) -> None:
+    c = d if accumulate else c
     d.copy_(_product(a, b) if c is None else _product(a, b) + c)
 
 
-def bf16_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
-    gemm(a, b.t(), d, c)
-
-
-def bf16_gemm_nn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
-    gemm(a, b, d, c)
-
-
-def bf16_gemm_tn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
-    gemm(a.t(), b, d, c)
-
-
-def bf16_gemm_tt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
-    gemm(a.t(), b.t(), d, c)
-
-
 @torch.no_grad()
-def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, use_cublaslt: bool = False) -> None:
+def gemm_summed(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None, accumulate: bool) -> None:
+    c = d if accumulate else c
     with no_autocast(a):
-        product = torch.einsum(expr, wide(a), wide(b))
+        product = torch.einsum("gmk,gkn->mn", wide(a), wide(b))
     d.copy_(product if c is None else product + c)
 
 
-def npu_matmul_add_fp32(total_input: Tensor, grad_output: Tensor, grad: Tensor) -> None:
-    gemm(grad_output.flatten(0, -2).t(), total_input.flatten(0, -2), grad, grad)
+@torch.no_grad()
+def gemm_heads(a: Tensor, b: Tensor, d: Tensor) -> None:
+    with no_autocast(a):
+        d.copy_(torch.einsum("mgk,gkn->mgn", wide(a), wide(b)))
 
 
-def npu_matmul_add_fp16(total_input: Tensor, grad_output: Tensor, grad: Tensor) -> None:
-    npu_matmul_add_fp32(total_input, grad_output, grad)
-
-
-@opaque(lambda a, b, dtype, **_: a.new_empty(a.shape[0], b.shape[1], dtype=dtype))
+@opaque(lambda a, b, dtype, **_: a.new_empty(a.shape[0], b.shape[2], dtype=dtype))
 def _indexed_products(a: Tensor, b: Tensor, m_indices: Tensor, dtype: torch.dtype, op: str) -> Tensor:
     groups, counts = m_indices.unique_consecutive(return_counts=True)
-    products, seen = [a.new_zeros(0, b.shape[1], dtype=dtype)], set()
+    products, seen = [a.new_zeros(0, b.shape[2], dtype=dtype)], set()
     for group, rows in zip(groups.tolist(), a.split(counts.tolist()) if len(a) else (), strict=True):
         if not -1 <= group < len(b):
             raise ValueError(f"{op}: m_indices must be -1 or a group below {len(b)}, got {group}")
         if group != -1 and group in seen:
             raise ValueError(f"{op}: in m_indices the rows of a group must lie together, and those of {group} do not")
         seen.add(group)
-        products.append(
-            (rows.new_zeros(len(rows), b.shape[1]) if group == -1 else _product(rows, b[group].t())).to(dtype)
-        )
+        products.append((rows.new_zeros(len(rows), b.shape[2]) if group == -1 else _product(rows, b[group])).to(dtype))
     return torch.cat(products)
 
 
 @torch.no_grad()
-def indexed(op: str, a: Tensor, b: Tensor, d: Tensor, m_indices: Tensor) -> None:
-    d.copy_(_indexed_products(a, b, m_indices, d.dtype, op))
-
-
-def m_grouped_bf16_gemm_nt_contiguous(
-    a: Tensor, b: Tensor, d: Tensor, m_indices: Tensor, compiled_dims: str = ""
+def gemm_indexed(
+    a: Tensor, b: Tensor, d: Tensor, m_indices: Tensor, op: str = "m_grouped_bf16_gemm_nt_contiguous"
 ) -> None:
-    indexed("m_grouped_bf16_gemm_nt_contiguous", a, b, d, m_indices)
+    d.copy_(_indexed_products(a, b, m_indices, d.dtype, op))
 
 
 @opaque(lambda d, **_: d.new_empty(d.shape))
@@ -85,23 +63,17 @@ def _masked_products(a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, op: str)
     if wrong := [rows for rows in limits if not 0 <= rows <= a.shape[1]]:
         raise ValueError(f"{op}: masked_m must be 0 to {a.shape[1]}, got {wrong[0]}")
     for group, rows in enumerate(limits):
-        gemm(a[group, :rows], b[group].t(), result[group, :rows], None)
+        gemm(a[group, :rows], b[group], result[group, :rows])
     return result
 
 
 @torch.no_grad()
-def masked(op: str, a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor) -> None:
+def gemm_masked(a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, op: str = "m_grouped_bf16_gemm_nt_masked") -> None:
     d.copy_(_masked_products(a, b, d, masked_m, op))
 
 
-def m_grouped_bf16_gemm_nt_masked(
-    a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = ""
-) -> None:
-    masked("m_grouped_bf16_gemm_nt_masked", a, b, d, masked_m)
-
-
 @opaque(lambda x, weight, **_: x.new_empty(x.shape[0], weight.shape[1]))
-def grouped_matmul(x: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:
+def grouped_matmul_forward(x: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:
     sizes = entries(group_sizes)
     if min(sizes, default=0) < 0 or sum(sizes) > len(x):
         raise ValueError(

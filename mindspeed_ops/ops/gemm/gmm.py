@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from ..._core import checks as check
-from ..._core.cube import as_autocast_would
-from ..._core.dispatch import Call
+from ..._core.dispatch import Call, with_reference
+from ..._core.indices import entries
+from ..._core.opaque import opaque
 from ..._core.operators import operator
+from ..._core.precision import as_autocast_would, beside, wide
 from ..._core.samples import InPlace, Samples
 from ..._core.tensors import CUBE_TYPES, Tensors, factors, floats, indices
-from ..._core.widen import beside
-from . import gmm_reference as reference
 from .main_grad import into_main_grad
 
 _RULES = {
@@ -38,6 +38,43 @@ ADD = Tensors(_RULES, kernels=["npu_groupmatmul_add"]).kernels
 FLAT = Tensors(_RULES | {"grad": floats("...", (torch.float32,))})
 
 
+def _split(rows: Tensor, groups: Tensor, totals: bool, subject: str) -> Sequence[Tensor]:
+    """Each group's rows, and then those that are left."""
+    counts, done = [], 0
+    for entry in entries(groups):
+        counts.append(entry - done if totals else entry)
+        if not 0 <= counts[-1] <= len(rows) - done:
+            rule = "running totals, which do not decrease" if totals else "counts, none negative"
+            raise ValueError(
+                f"{subject} must hold {rule}, of at most the {len(rows)} rows of x, got {entry} after {done} rows"
+            )
+        done += counts[-1]
+    return rows.split_with_sizes([*counts, len(rows) - done])
+
+
+@opaque(lambda x, weight, **_: x.new_empty(x.shape[0], weight.shape[2]))
+def npu_gmm_forward(x: Tensor, weight: Tensor, bias: Tensor | None, group_list: Tensor, running_totals: bool) -> Tensor:
+    *parts, rest = _split(wide(x), group_list, running_totals, f"npu_gmm{'' if running_totals else '_v2'}: group_list")
+    if not parts:
+        # A rank with no experts still runs its backward.
+        return (rest[:, :0] @ weight.flatten(0, 1).to(rest.dtype) + (0 if bias is None else bias.sum(0))).to(x.dtype)
+    products = [part @ matrix.to(part.dtype) for part, matrix in zip(parts, weight.unbind(), strict=True)]
+    if bias is not None:
+        products = [product + row for product, row in zip(products, bias.unbind(), strict=True)]
+    return torch.cat([*products, rest.new_zeros(len(rest), weight.shape[2])]).to(x.dtype)
+
+
+@opaque(lambda x, dy, groups, **_: wide(x).new_empty(groups.shape[0], x.shape[1], dy.shape[1]))
+def _group_gradients(x: Tensor, dy: Tensor, groups: Tensor, totals: bool) -> Tensor:
+    parts = (_split(wide(rows), groups, totals, "npu_groupmatmul_add_fp32: grouplist") for rows in (x, dy))
+    return torch.stack([inputs.t() @ upstream for inputs, upstream in zip(*parts, strict=True)])[:-1]
+
+
+@torch.no_grad()
+def npu_groupmatmul_add(x: Tensor, dy: Tensor, grouplist: Tensor, grad: Tensor, running_totals: bool) -> None:
+    grad.add_(_group_gradients(x, dy, grouplist, running_totals))
+
+
 def _add_products(x: Tensor, dy: Tensor, grouplist: Tensor, grad: Tensor, totals: bool) -> None:
     op = "npu_groupmatmul_add_fp32"
     call = Call(op, FLAT, x=x, dy=dy, grouplist=grouplist, grad=grad)
@@ -47,9 +84,10 @@ def _add_products(x: Tensor, dy: Tensor, grouplist: Tensor, grad: Tensor, totals
             expected = f"have shape {shape}, or be contiguous and view as that"
             raise ValueError(f"{op}: grad must {expected}, got {list(grad.shape)} with strides {list(grad.stride())}")
         grad = grad.view(shape)
-    if not call.has_kernel():
-        return reference.add_group_products(x, dy, grouplist, grad, totals)
-    torch.ops.mindspeed_ops.npu_groupmatmul_add(x, dy, grouplist, grad, totals)
+    call.choose(npu_groupmatmul_add)(x, dy, grouplist, grad, totals)
+
+
+_add_products_by_reference = with_reference(_add_products)
 
 
 def _add_sample(s: Samples) -> dict[str, Any]:
@@ -61,7 +99,7 @@ def _add_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.npu_groupmatmul_add_fp32, ADD, _add_sample, CUBE_TYPES, overwrites=("grad",))
+@operator(ADD, _add_sample, CUBE_TYPES, overwrites=("grad",))
 def npu_groupmatmul_add_fp32(x: Tensor, dy: Tensor, grouplist: Tensor, grad: Tensor) -> None:
     """`grad[g] += x[rows].T @ dy[rows]` for each group's rows, in place. `grouplist` holds running totals.
 
@@ -76,10 +114,12 @@ def _groups(op: str, x: Tensor, weight: Tensor, group_list: object) -> Tensor:
     check.rank(op, "x", x, ["M,K"])
     check.rank(op, "weight", weight, ["G,K,N"])
     if isinstance(group_list, (list, tuple)):
-        return reference.groups_as_tensor([check.integer(op, "each of group_list", entry) for entry in group_list], x)
-    if group_list is not None or weight.shape[0] != 1:
+        listed = [check.integer(op, "each of group_list", entry) for entry in group_list]
+    elif group_list is None and weight.shape[0] == 1:
+        listed = [x.shape[0]]
+    else:
         raise TypeError(f"{op}: group_list must be a tensor or a list, got {type(group_list).__name__}")
-    return reference.groups_as_tensor(None, x)
+    return torch.tensor(listed, dtype=torch.int64, device=x.device)
 
 
 def _gmm(
@@ -92,12 +132,12 @@ def _gmm(
     if fuses and not isinstance(owner, Tensor):
         raise TypeError(f"{op}: with gemm_fusion, original_weight must be a tensor, got {type(owner).__name__}")
     matrices = weight.detach() if fuses else weight
-    if call.has_kernel():
-        offsets = None if bias is None else beside(x, bias)[0]
-        y: Tensor = torch.ops.mindspeed_ops.npu_gmm_forward(x, matrices.to(x.dtype), offsets, groups, totals)
-    else:
-        y = reference.group_products(x, matrices, bias, groups, totals)
-    return into_main_grad(y, x, weight, groups, owner, functools.partial(_add_products, totals=totals)) if fuses else y
+    offsets = None if bias is None else beside(x, bias)[0]
+    y = call.choose(npu_gmm_forward)(x, matrices.to(x.dtype), offsets, groups, totals)
+    if not fuses:
+        return y
+    add = _add_products if call.has_kernel(stacklevel=5) else _add_products_by_reference
+    return into_main_grad(y, x, weight, groups, owner, functools.partial(add, totals=totals))
 
 
 def _sample(s: Samples, *groups: int) -> dict[str, Any]:
@@ -105,7 +145,7 @@ def _sample(s: Samples, *groups: int) -> dict[str, Any]:
     return {"x": s.floats(160, 40), "weight": s.floats(4, 40, 50), "bias": bias, "group_list": s.indices(*groups)}
 
 
-@operator(reference.npu_gmm, PRODUCT, lambda s: _sample(s, 130, 130, 131, 151), CUBE_TYPES)
+@operator(PRODUCT, lambda s: _sample(s, 130, 130, 131, 151), CUBE_TYPES)
 def npu_gmm(
     x: Tensor,
     weight: Tensor,
@@ -124,7 +164,7 @@ def npu_gmm(
     return _gmm("npu_gmm", x, weight, bias, group_list, group_type, gemm_fusion, original_weight)
 
 
-@operator(reference.npu_gmm_v2, PRODUCT, lambda s: _sample(s, 130, 0, 1, 20), CUBE_TYPES)
+@operator(PRODUCT, lambda s: _sample(s, 130, 0, 1, 20), CUBE_TYPES)
 def npu_gmm_v2(
     x: Tensor,
     weight: Tensor,

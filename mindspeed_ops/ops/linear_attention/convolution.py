@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..._core import checks as check
 from ..._core.dispatch import Call
+from ..._core.indices import readable, spans_of
 from ..._core.operators import operator
+from ..._core.precision import differs, parameters_for, wide, widen
 from ..._core.samples import Samples
 from ..._core.tensors import CU_SEQLENS, Tensors, floats, indices
-from ..._core.widen import differs, parameters_for, widen
-from . import convolution_reference as reference
 
 TENSORS = Tensors(
     {
@@ -48,6 +48,56 @@ REFUSED = {"return_final_states": False, "dilation": 1, "stride": 1} | dict.from
 HINTS = ("backend", "cu_seqlens_cpu", "chunk_indices")
 
 
+def _offsets(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """Where each sequence starts among the flattened tokens, and where the last one ends."""
+    if cu_seqlens is None:
+        return torch.arange(x.shape[0] + 1, device=x.device) * x.shape[1]
+    if readable(cu_seqlens):
+        spans_of("causal_conv1d", cu_seqlens, x.shape[1])
+    return cu_seqlens.long().contiguous()
+
+
+def causal_conv1d_forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    silu: bool,
+    keep_final_state: bool,
+    seq_idx: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    taps, channels = weight.shape
+    offsets = _offsets(x, cu_seqlens)
+    count, tokens = offsets.shape[0] - 1, x.shape[0] * x.shape[1]
+    state = x.new_zeros(count, channels, taps) if initial_state is None else initial_state
+    rows = torch.cat([wide(x).flatten(0, 1), wide(state).transpose(1, 2).flatten(0, 1)])
+
+    def row_at(position: Tensor, sequence: Tensor) -> Tensor:
+        """A position before its sequence's start lies in the initial state."""
+        before = position - offsets[sequence]
+        return rows[torch.where(before >= 0, position, tokens + (sequence + 1) * taps + before)]
+
+    position = torch.arange(tokens, device=x.device)
+    sequence = torch.searchsorted(offsets, position, right=True) - 1
+    y = row_at(position, sequence) * weight[-1]
+    labels = None if seq_idx is None else seq_idx.reshape(tokens, 1)
+    in_run = torch.ones(tokens, 1, dtype=torch.bool, device=x.device)
+    for back in range(1, taps):
+        if labels is not None:
+            in_run = in_run & (labels.roll(back, 0) == labels)
+        y = y + row_at(position - back, sequence).where(in_run, 0) * weight[-1 - back]
+    y = y if bias is None else y + bias
+    y = torch.nn.functional.silu(y) if silu else y
+    y = (y if labels is None else y.where(labels >= 0, 0)).view(x.shape)
+    y = (y if residual is None else y + residual).to(x.dtype)
+    if not keep_final_state:
+        return y, y.new_empty(0)
+    last = offsets[1:, None] + torch.arange(-taps, 0, device=x.device)
+    return y, row_at(last, torch.arange(count, device=x.device)[:, None]).transpose(1, 2).to(x.dtype).contiguous()
+
+
 def _labels_within(seq_idx: Tensor, cu_seqlens: Tensor) -> Tensor:
     """Labels that change wherever those of seq_idx do, and also at each of cu_seqlens."""
     # A search, or a running sum of int64, would run on the chip's AI CPU.
@@ -69,7 +119,7 @@ def _sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.causal_conv1d, TENSORS.kernels, _sample)
+@operator(TENSORS.kernels, _sample)
 def causal_conv1d(
     x: Tensor,
     weight: Tensor,
@@ -109,14 +159,10 @@ def causal_conv1d(
     if seq_idx is not None and cu_seqlens is not None:
         seq_idx, cu_seqlens = _labels_within(seq_idx, cu_seqlens), None
 
-    if not call.has_kernel():
-        return reference.causal_conv1d(
-            x, weight, bias, residual, initial_state, activation, cu_seqlens, output_final_state, seq_idx=seq_idx
-        )
     dtype = x.dtype
     if differs(residual, dtype) or differs(initial_state, dtype):
-        x, residual, initial_state = x.float(), widen(residual), widen(initial_state)
-    y, final_state = torch.ops.mindspeed_ops.causal_conv1d_forward(
+        x, residual, initial_state = wide(x), widen(residual), widen(initial_state)
+    y, final_state = call.choose(causal_conv1d_forward)(
         x,
         *parameters_for(x, weight, bias),
         residual,

@@ -9,34 +9,40 @@ from torch import Tensor
 
 from ..._core import checks as check
 from ..._core.dispatch import Call
+from ..._core.indices import spans_of
+from ..._core.opaque import opaque
 from ..._core.operators import operator
+from ..._core.precision import wide
 from ..._core.tensors import CU_SEQLENS, Tensors, floats
-from . import cumsum_reference as reference
 
-TENSORS = Tensors({"g": floats("B,T,H,D"), "cu_seqlens": CU_SEQLENS}, kernels=["chunk_local_cumsum.kernel"])
+TENSORS = Tensors({"g": floats("B,T,H,D"), "cu_seqlens": CU_SEQLENS}, kernels=["chunk_local_cumsum_kernel"])
 
 
-def _default_overload(
+@opaque(lambda g, head_first, dtype, **_: g.new_empty((g.transpose(1, 2) if head_first else g).shape, dtype=dtype))
+def chunk_local_cumsum_kernel(
     g: Tensor,
     chunk_size: int,
-    cu_seqlens: Tensor | None = None,
-    reverse: bool = False,
-    scale: float = 1.0,
-    head_first: bool = False,
-    output_dtype: torch.dtype | None = None,
+    cu_seqlens: Tensor | None,
+    reverse: bool,
+    scale: float,
+    head_first: bool,
+    dtype: torch.dtype,
 ) -> Tensor:
-    return chunk_local_cumsum(g, chunk_size, reverse, scale, cu_seqlens, head_first, output_dtype)
+    values = wide(g).movedim(1, 0)
+    parts = [values[:0]]
+    for begin, end in spans_of("chunk_local_cumsum", cu_seqlens, values.shape[0]):
+        size = max(1, min(chunk_size, end - begin))
+        padding = values.new_zeros(-(end - begin) % size, *values.shape[1:])
+        padded = torch.cat([values[begin:end], padding])
+        chunks = padded.unflatten(0, (padded.shape[0] // size, size))
+        sums = chunks.flip(1).cumsum(1).flip(1) if reverse else chunks.cumsum(1)
+        parts.append(sums.flatten(0, 1)[: end - begin])
+    return (torch.cat(parts).movedim(0, 2 if head_first else 1) * scale).to(dtype).contiguous()
 
 
 @operator(
-    reference.chunk_local_cumsum,
     TENSORS.kernels,
     lambda s: {"g": s.floats(1, 300, 24, grad=False), "chunk_size": 64, "cu_seqlens": s.indices(0, 2, 2, 175, 300)},
-    default_overload=(
-        _default_overload,
-        "(Tensor g, int chunk_size, Tensor? cu_seqlens=None, bool reverse=False, float scale=1.0, "
-        "bool head_first=False, ScalarType? output_dtype=None) -> Tensor",
-    ),
 )
 def chunk_local_cumsum(
     g: Tensor,
@@ -62,9 +68,7 @@ def chunk_local_cumsum(
     call = Call(op, TENSORS, g=by_token, cu_seqlens=cu_seqlens)
     chunk_size, scale = check.count(op, "chunk_size", chunk_size), check.optional_number(op, "scale", scale)
     check.keywords(op, kwargs, {"cp_context": None}, ["cu_seqlens_cpu"])
-    if not call.has_kernel(check.output_limit(op, output_dtype)):
-        return reference.chunk_local_cumsum(g, chunk_size, reverse, scale, cu_seqlens, head_first, output_dtype)
-    sums: Tensor = torch.ops.mindspeed_ops.chunk_local_cumsum.kernel(
+    sums = call.choose(chunk_local_cumsum_kernel, check.output_limit(op, output_dtype))(
         by_token, chunk_size, cu_seqlens, reverse, 1.0 if scale is None else scale, head_first, output_dtype or g.dtype
     )
     return sums if has_channels else sums.squeeze(3)

@@ -10,9 +10,9 @@ from torch import Tensor
 from ..._core import checks as check
 from ..._core.dispatch import Call
 from ..._core.operators import operator
+from ..._core.precision import beside, of_one_type, parameters_for, widen
 from ..._core.samples import InPlace, Samples
 from ..._core.tensors import Tensors, floats, indices
-from ..._core.widen import beside, of_one_type, parameters_for, widen
 from . import decode_reference as reference
 from .convolution import ACTIVATIONS
 from .delta_rule import rule_tensors
@@ -25,9 +25,9 @@ CONVOLUTION = Tensors(
         "bias": floats("D"),
         "state_indices": indices("N"),
     },
-    kernels=["causal_conv1d_update.kernel"],
+    kernels=["causal_conv1d_update_kernel"],
 )
-RECURRENT = Tensors(rule_tensors(floats), kernels=["fused_recurrent_gated_delta_rule.kernel"])
+RECURRENT = Tensors(rule_tensors(floats), kernels=["fused_recurrent_gated_delta_rule_kernel"])
 PACKED = Tensors(
     {
         "state": floats("S,Hv,K,V", (torch.float32, torch.float64), above_zero=("K",)),
@@ -36,9 +36,9 @@ PACKED = Tensors(
         "A_log dt_bias": floats("Hv"),
         "state_indices": indices("N"),
     },
-    kernels=["gdn_packed_decode.kernel"],
+    kernels=["gdn_packed_decode_kernel"],
 )
-QK_MAP = Tensors({"q k": floats("...,Hk,K", above_zero=("Hk",))}, kernels=["gdn_qk_map.kernel"], rows=["..."])
+QK_MAP = Tensors({"q k": floats("...,Hk,K", above_zero=("Hk",))}, kernels=["gdn_qk_map_kernel"], rows=["..."])
 
 
 def _check_slots(call: Call, name: str, state_indices: Tensor | None) -> None:
@@ -61,27 +61,10 @@ def _conv_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-def _conv_default_overload(
-    x: Tensor,
-    conv_state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    state_indices: Tensor | None = None,
-    silu: bool = False,
-) -> Tensor:
-    return causal_conv1d_update(x, conv_state, weight, bias, "silu" if silu else None, state_indices)
-
-
 @operator(
-    reference.causal_conv1d_update,
     CONVOLUTION.kernels,
     _conv_sample,
     overwrites=("conv_state",),
-    default_overload=(
-        _conv_default_overload,
-        "(Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias=None, Tensor? state_indices=None, "
-        "bool silu=False) -> Tensor",
-    ),
 )
 def causal_conv1d_update(
     x: Tensor,
@@ -109,12 +92,19 @@ def causal_conv1d_update(
     check.one_of(op, "activation", activation, ACTIVATIONS)
     _check_slots(call, "conv_state", state_indices)
 
-    if not call.has_kernel():
-        return reference.causal_conv1d_update(x, conv_state, weight, bias, activation, state_indices)
-    y: Tensor = torch.ops.mindspeed_ops.causal_conv1d_update.kernel(
+    y = call.choose(reference.causal_conv1d_update_kernel)(
         tokens, conv_state, *parameters_for(x, weight, bias), state_indices, activation is not None
     )
     return y.squeeze(1) if is_one_token else y
+
+
+def recurrent_inputs(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """In types that the kernels take together."""
+    q, k, v = of_one_type(q, k, v)
+    g, beta = beside(q, g, beta)
+    return q, k, v, g, beta
 
 
 def recurrent_sample(s: Samples) -> dict[str, Any]:
@@ -131,33 +121,9 @@ def recurrent_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-def _recurrent_default_overload(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    initial_state: Tensor | None = None,
-    cu_seqlens: Tensor | None = None,
-    scale: float | None = None,
-    normalise: bool = False,
-    keep_final_state: bool = False,
-) -> tuple[Tensor, Tensor]:
-    o, state = fused_recurrent_gated_delta_rule(
-        q, k, v, g, beta, scale, initial_state, keep_final_state, normalise, cu_seqlens
-    )
-    return o, q.new_empty(0, dtype=torch.float32) if state is None else state
-
-
 @operator(
-    reference.fused_recurrent_gated_delta_rule,
     RECURRENT.kernels,
     recurrent_sample,
-    default_overload=(
-        _recurrent_default_overload,
-        "(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None, Tensor? cu_seqlens=None, "
-        "float? scale=None, bool normalise=False, bool keep_final_state=False) -> (Tensor o, Tensor final_state)",
-    ),
 )
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
@@ -179,20 +145,9 @@ def fused_recurrent_gated_delta_rule(
     op = "fused_recurrent_gated_delta_rule"
     call = Call(op, RECURRENT, q=q, k=k, v=v, g=g, beta=beta, cu_seqlens=cu_seqlens, initial_state=initial_state)
     scale = check.optional_number(op, "scale", scale)
-    if not call.has_kernel():
-        return reference.fused_recurrent_gated_delta_rule(
-            q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
-        )
-    qkv = of_one_type(q, k, v)
-    o, final_state = torch.ops.mindspeed_ops.fused_recurrent_gated_delta_rule.kernel(
-        *qkv,
-        *beside(qkv[0], g, beta),
-        widen(initial_state),
-        cu_seqlens,
-        scale,
-        use_qk_l2norm_in_kernel,
-        output_final_state,
-    )
+    recurrence = call.choose(reference.fused_recurrent_gated_delta_rule_kernel)
+    options = scale, use_qk_l2norm_in_kernel, output_final_state
+    o, final_state = recurrence(*recurrent_inputs(q, k, v, g, beta), widen(initial_state), cu_seqlens, *options)
     return o.to(v.dtype), final_state if output_final_state else None
 
 
@@ -208,7 +163,7 @@ def _packed_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.gdn_packed_decode, PACKED.kernels, _packed_sample, overwrites=("state",))
+@operator(PACKED.kernels, _packed_sample, overwrites=("state",))
 def gdn_packed_decode(
     state: Tensor,
     packed_qkv: Tensor,
@@ -241,27 +196,15 @@ def gdn_packed_decode(
         raise ValueError(f"{op}: packed_qkv must have Hk a divisor of {heads}, got {key_heads} key heads")
     _check_slots(call, "state", state_indices)
 
-    if not call.has_kernel():
-        return reference.gdn_packed_decode(state, packed_qkv, b, a, A_log, dt_bias, state_indices)
-    token = of_one_type(packed_qkv, b, a)
-    o: Tensor = torch.ops.mindspeed_ops.gdn_packed_decode.kernel(
-        state, *token, *beside(token[0], A_log, dt_bias), state_indices
-    )
+    qkv, b, a = of_one_type(packed_qkv, b, a)
+    A_log, dt_bias = beside(qkv, A_log, dt_bias)
+    o = call.choose(reference.gdn_packed_decode_kernel)(state, qkv, b, a, A_log, dt_bias, state_indices)
     return o.to(packed_qkv.dtype)
 
 
-def _map_default_overload(q: Tensor, k: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    return gdn_qk_map(q, k, group * q.shape[-2])
-
-
 @operator(
-    reference.gdn_qk_map,
     QK_MAP.kernels,
     lambda s: {"q": s.floats(2, 9, 3, 72, grad=False), "k": s.floats(2, 9, 3, 72, grad=False), "num_v_heads": 6},
-    default_overload=(
-        _map_default_overload,
-        "(Tensor q, Tensor k, SymInt group) -> (Tensor, Tensor)",
-    ),
 )
 def gdn_qk_map(q: Tensor, k: Tensor, num_v_heads: int) -> tuple[Tensor, Tensor]:
     """Normalises each head of q and k `[..., Hk, K]`, and repeats it for its value heads: `[..., num_v_heads, K]`."""
@@ -271,7 +214,6 @@ def gdn_qk_map(q: Tensor, k: Tensor, num_v_heads: int) -> tuple[Tensor, Tensor]:
     if num_v_heads % q.shape[-2] != 0:
         raise ValueError(f"{op}: num_v_heads must be a multiple of the {q.shape[-2]} key heads, got {num_v_heads}")
 
-    if not call.has_kernel():
-        return reference.gdn_qk_map(q, k, num_v_heads)
-    q_mapped, k_mapped = torch.ops.mindspeed_ops.gdn_qk_map.kernel(*of_one_type(q, k), num_v_heads // q.shape[-2])
+    wide_q, wide_k = of_one_type(q, k)
+    q_mapped, k_mapped = call.choose(reference.gdn_qk_map_kernel)(wide_q, wide_k, num_v_heads // q.shape[-2])
     return q_mapped.to(q.dtype), k_mapped.to(k.dtype)

@@ -10,20 +10,20 @@ from torch import Tensor
 from ..._core import checks as check
 from ..._core.dispatch import Call
 from ..._core.operators import operator
+from ..._core.precision import widen
 from ..._core.samples import Samples
 from ..._core.tensors import Tensors, floats
-from ..._core.widen import beside, of_one_type, widen
 from . import decode_reference as reference
-from .decode import recurrent_sample
+from .decode import recurrent_inputs, recurrent_sample
 from .delta_rule import rule_tensors
-from .gates import check_beta_flags, check_gate_flag, gate_parameters
+from .gates import check_beta_flags, check_gate_flag, gate_parameters, sigmoid_top
 
 _RULES = Tensors(rule_tensors(floats)).rules | {
     "g": floats("B,T,G*Hk,K"),
     "A_log": floats("G*Hk"),
     "dt_bias": floats("G*Hk,K"),
 }
-KEYS_FIRST = Tensors(_RULES, kernels=["fused_recurrent_kda.kernel"])
+KEYS_FIRST = Tensors(_RULES, kernels=["fused_recurrent_kda_kernel"])
 VALUES_FIRST = Tensors(_RULES | {"initial_state": floats("N,G*Hk,V,K")})
 _REFUSED = {"cp_context": None, "head_first": False, "ssm_state_indices": None, "inplace_final_state": False}
 
@@ -38,7 +38,7 @@ def _sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.fused_recurrent_kda, KEYS_FIRST.kernels, _sample)
+@operator(KEYS_FIRST.kernels, _sample)
 def fused_recurrent_kda(
     q: Tensor,
     k: Tensor,
@@ -85,28 +85,8 @@ def fused_recurrent_kda(
     )
     scale, bound = check.optional_number(op, "scale", scale), check.optional_number(op, "lower_bound", lower_bound)
     check_beta_flags(op, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    if not call.has_kernel():
-        flags = use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval
-        return reference.fused_recurrent_kda(
-            q,
-            k,
-            v,
-            g,
-            beta,
-            A_log,
-            dt_bias,
-            scale,
-            initial_state,
-            output_final_state,
-            *flags,
-            bound,
-            v_first,
-            cu_seqlens,
-        )
-    qkv = of_one_type(q, k, v)
-    o, state = torch.ops.mindspeed_ops.fused_recurrent_kda.kernel(
-        *qkv,
-        *beside(qkv[0], g, beta),
+    o, state = call.choose(reference.fused_recurrent_kda_kernel)(
+        *recurrent_inputs(q, k, v, g, beta),
         widen(A_log),
         widen(dt_bias),
         widen(initial_state.mT if v_first and initial_state is not None else initial_state),
@@ -116,8 +96,8 @@ def fused_recurrent_kda(
         output_final_state,
         use_gate_in_kernel,
         bound,
-        (2.0 if allow_neg_eigval else 1.0) if use_beta_sigmoid_in_kernel else None,
+        sigmoid_top(allow_neg_eigval) if use_beta_sigmoid_in_kernel else None,
     )
-    if not output_final_state:
+    if state is None or not output_final_state:
         return o.to(v.dtype), None
     return o.to(v.dtype), state.mT.contiguous() if v_first else state

@@ -1,15 +1,15 @@
-from __future__ import annotations
+"""The decoding steps in plain PyTorch. Unlike the kernels, they can be differentiated."""
 
-from typing import Any
+from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from ..._core.indices import blocks_at, readable, refuse, within
+from ..._core.indices import blocks_at, readable, refuse, spans_of, within
 from ..._core.opaque import opaque
 from ..._core.precision import wide
-from ..._core.sequences import empty_rule_results, spans_of
-from .gates_reference import beta_sigmoid, fused_kda_gate, gdn_beta_decay
+from .delta_rule_reference import empty_rule_results
+from .gates import gdn_beta_decay_forward, kda_gate_forward
 
 
 def slots_of(op: str, pool: Tensor, state_indices: Tensor | None) -> Tensor:
@@ -38,23 +38,17 @@ def _unit(x: Tensor) -> Tensor:
     return x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt()
 
 
-def causal_conv1d_update(
-    x: Tensor,
-    conv_state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    state_indices: Tensor | None = None,
+def causal_conv1d_update_kernel(
+    x: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None, state_indices: Tensor | None, silu: bool
 ) -> Tensor:
     slots = slots_of("causal_conv1d_update", conv_state, state_indices)
-    tokens = x[:, None] if x.dim() == 2 else x
-    length, taps, count = conv_state.shape[2], weight.shape[0], tokens.shape[1]
-    inputs = torch.cat([wide(blocks_at(conv_state, slots)).mT, wide(tokens)], dim=1)
+    length, taps, count = conv_state.shape[2], weight.shape[0], x.shape[1]
+    inputs = torch.cat([wide(blocks_at(conv_state, slots)).mT, wide(x)], dim=1)
     first = length + 1 - taps
     y = torch.stack([inputs[:, first + tap : first + tap + count] * weight[tap] for tap in range(taps)], dim=-1).sum(-1)
     y = y if bias is None else y + bias
-    y = y if activation is None else torch.nn.functional.silu(y)
-    return store_in_slots(conv_state, slots, inputs[:, count:].mT, y.to(x.dtype).reshape(x.shape))
+    y = torch.nn.functional.silu(y) if silu else y
+    return store_in_slots(conv_state, slots, inputs[:, count:].mT, y.to(x.dtype))
 
 
 def _token_loop(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,23 +62,24 @@ def _token_loop(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta:
     return torch.cat(outputs, dim=1), state
 
 
+@opaque(empty_rule_results)
 def _recurrence(
-    op: str,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     g: Tensor,
     beta: Tensor,
-    scale: float | None,
     initial_state: Tensor | None,
-    output_final_state: bool,
-    use_qk_l2norm_in_kernel: bool,
     cu_seqlens: Tensor | None,
+    scale: float | None,
+    normalise: bool,
+    output_final_state: bool,
+    op: str,
 ) -> tuple[Tensor, Tensor | None]:
     """The last dimension of g has a value for each channel, or one for all."""
     dtype, heads = v.dtype, v.shape[2]
     q, k, v, g, beta = map(wide, (q, k, v, g, beta))
-    if use_qk_l2norm_in_kernel:
+    if normalise:
         q, k = _unit(q), _unit(k)
     q = q * (q.shape[3] ** -0.5 if scale is None else scale)
     q, k = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (q, k))
@@ -102,107 +97,77 @@ def _recurrence(
     return o.to(dtype), states if output_final_state else None
 
 
-@opaque(empty_rule_results)
-def fused_recurrent_gated_delta_rule(
+def fused_recurrent_gated_delta_rule_kernel(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     g: Tensor,
     beta: Tensor,
-    scale: float | None = None,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
-    cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """The token loop. Unlike the kernel, it can be differentiated."""
-    op = "fused_recurrent_gated_delta_rule"
-    return _recurrence(
-        op, q, k, v, g[..., None], beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
-    )
-
-
-@opaque(empty_rule_results)
-def _recurrent_kda(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    scale: float | None,
     initial_state: Tensor | None,
-    output_final_state: bool,
-    use_qk_l2norm_in_kernel: bool,
     cu_seqlens: Tensor | None,
+    scale: float | None,
+    normalise: bool,
+    output_final_state: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    op = "fused_recurrent_kda"
-    return _recurrence(
-        op, q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
-    )
+    op = "fused_recurrent_gated_delta_rule"
+    return _recurrence(q, k, v, g[..., None], beta, initial_state, cu_seqlens, scale, normalise, output_final_state, op)
 
 
-def fused_recurrent_kda(
+def fused_recurrent_kda_kernel(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     g: Tensor,
     beta: Tensor,
-    A_log: Tensor | None = None,
-    dt_bias: Tensor | None = None,
-    scale: float | None = None,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
-    use_gate_in_kernel: bool = False,
-    use_beta_sigmoid_in_kernel: bool = False,
-    allow_neg_eigval: bool = False,
-    lower_bound: float | None = None,
-    state_v_first: bool = False,
-    cu_seqlens: Tensor | None = None,
-    **kwargs: Any,
+    A_log: Tensor | None,
+    dt_bias: Tensor | None,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float | None,
+    normalise: bool,
+    output_final_state: bool,
+    gate: bool,
+    lower_bound: float | None,
+    beta_top: float | None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The token loop. Unlike the kernel, it can be differentiated."""
-    v_first = state_v_first or kwargs.get("transpose_state_layout", False)
-    if use_gate_in_kernel:
-        g = fused_kda_gate(wide(g), A_log, dt_bias, lower_bound, None)
-    if use_beta_sigmoid_in_kernel:
-        beta = beta_sigmoid(beta, allow_neg_eigval)
-    if v_first and initial_state is not None:
-        initial_state = initial_state.mT
-    o, state = _recurrent_kda(
-        q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
-    )
-    return o, state.mT.contiguous() if v_first and state is not None else state
+    if gate:
+        g = kda_gate_forward(g, A_log, dt_bias, lower_bound, torch.promote_types(g.dtype, torch.float32))
+    if beta_top is not None:
+        beta = wide(beta).sigmoid() * beta_top
+    op = "fused_recurrent_kda"
+    return _recurrence(q, k, v, g, beta, initial_state, cu_seqlens, scale, normalise, output_final_state, op)
 
 
-def gdn_packed_decode(
+def gdn_packed_decode_kernel(
     state: Tensor,
     packed_qkv: Tensor,
     b: Tensor,
     a: Tensor,
     A_log: Tensor,
     dt_bias: Tensor,
-    state_indices: Tensor | None = None,
+    state_indices: Tensor | None,
 ) -> Tensor:
     slots = slots_of("gdn_packed_decode", state, state_indices)
     _, heads, key_dim, value_dim = state.shape
     key_cols = (packed_qkv.shape[1] - heads * value_dim) // 2
     q, k, v = packed_qkv[:, None].split([key_cols, key_cols, heads * value_dim], dim=-1)
-    beta, g = gdn_beta_decay(wide(b)[:, None], a[:, None], A_log, dt_bias)
-    o, states = fused_recurrent_gated_delta_rule(
+    beta, g = gdn_beta_decay_forward(wide(b)[:, None], a[:, None], A_log, dt_bias)
+    o, states = fused_recurrent_gated_delta_rule_kernel(
         q.unflatten(-1, (-1, key_dim)),
         k.unflatten(-1, (-1, key_dim)),
         v.unflatten(-1, (heads, value_dim)),
         g,
         beta,
         initial_state=blocks_at(state, slots),
+        cu_seqlens=None,
+        scale=None,
+        normalise=True,
         output_final_state=True,
-        use_qk_l2norm_in_kernel=True,
     )
     assert states is not None
     return store_in_slots(state, slots, states, o[:, 0])
 
 
-def gdn_qk_map(q: Tensor, k: Tensor, num_v_heads: int) -> tuple[Tensor, Tensor]:
-    q, k = (_unit(wide(x)).to(x.dtype).repeat_interleave(num_v_heads // x.shape[-2], dim=-2) for x in (q, k))
+def gdn_qk_map_kernel(q: Tensor, k: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    q, k = (_unit(wide(x)).to(x.dtype).repeat_interleave(group, dim=-2) for x in (q, k))
     return q, k

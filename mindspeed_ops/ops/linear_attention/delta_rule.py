@@ -11,9 +11,9 @@ from torch import Tensor
 from ..._core import checks as check
 from ..._core.dispatch import Call
 from ..._core.operators import operator
+from ..._core.precision import widen
 from ..._core.samples import Samples
 from ..._core.tensors import CU_SEQLENS, CUBE_TYPES, FLOAT_TYPES, Rule, Tensors, factors, floats
-from ..._core.widen import widen
 from . import delta_rule_reference as reference
 
 
@@ -45,7 +45,7 @@ def kept_tensors(gates: str, inverses: int) -> dict[str, Rule]:
 
 RULE = Tensors(
     rule_tensors(factors, kernel_like="q") | kept_tensors("2", 128),
-    kernels=("delta_rule_chunks", "delta_rule_chunks_backward", "delta_rule_forward", "delta_rule_backward"),
+    kernels=("delta_rule_chunks", "delta_rule_chunks_backward"),
 )
 PRODUCTS = Tensors(
     {
@@ -75,7 +75,7 @@ def rule_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.chunk_gated_delta_rule, RULE.kernels, rule_sample, CUBE_TYPES, 2e-2)
+@operator(RULE.kernels, rule_sample, CUBE_TYPES, 2e-2)
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -105,28 +105,11 @@ def chunk_gated_delta_rule(
             check.rank(op, name, tensor, ["B,H,T" if name in ("g", "beta") else "B,H,T,D"])
         q, k, v, g, beta = (tensor.transpose(1, 2) for tensor in (q, k, v, g, beta))
     call = Call(op, RULE, q=q, k=k, v=v, g=g, beta=beta, cu_seqlens=cu_seqlens, initial_state=initial_state)
-    chunk_size, scale = check.count(op, "chunk_size", chunk_size), check.optional_number(op, "scale", scale)
-
-    if call.has_kernel():
-        factor = q.shape[3] ** -0.5 if scale is None else scale
-        keep = skip_recompute and torch.is_grad_enabled()
-        o, final_state, *_ = torch.ops.mindspeed_ops.delta_rule_chunks(
-            q,
-            k,
-            v,
-            g,
-            beta,
-            widen(initial_state),
-            cu_seqlens,
-            factor,
-            output_final_state,
-            use_qk_l2norm_in_kernel,
-            keep,
-        )
-    else:
-        o, final_state = reference.chunk_gated_delta_rule(
-            q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens, chunk_size
-        )
+    check.count(op, "chunk_size", chunk_size)
+    scale = q.shape[3] ** -0.5 if scale is None else check.number(op, "scale", scale)
+    flags = output_final_state, use_qk_l2norm_in_kernel, skip_recompute and torch.is_grad_enabled()
+    chunks = call.choose(reference.delta_rule_chunks)
+    o, final_state = chunks(q, k, v, g, beta, widen(initial_state), cu_seqlens, scale, *flags)[:2]
     return o.transpose(1, 2) if head_first else o, final_state if output_final_state else None
 
 
@@ -139,7 +122,7 @@ def _products_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.chunk_scaled_dot_kkt_fwd, PRODUCTS.kernels, _products_sample, CUBE_TYPES)
+@operator(PRODUCTS.kernels, _products_sample, CUBE_TYPES)
 def chunk_scaled_dot_kkt_fwd(
     k: Tensor,
     g: Tensor | None = None,
@@ -159,21 +142,20 @@ def chunk_scaled_dot_kkt_fwd(
     call.sizes["chunk_size"] = chunk_size = check.count(op, "chunk_size", chunk_size)
     check.one_of(op, "output_dtype", output_dtype, FLOAT_TYPES)
     limit = check.output_limit(op, output_dtype) if gk is None else "the kernel has no gate for each channel"
-    if not call.has_kernel(limit):
-        return reference.chunk_scaled_dot_kkt_fwd(k, g, gk, beta, cu_seqlens, chunk_size, output_dtype)
-    products: Tensor = torch.ops.mindspeed_ops.key_products(k, g, beta, cu_seqlens, chunk_size, output_dtype)
-    return products
+    beyond_the_kernel = () if gk is None else (gk,)
+    return call.choose(reference.key_products, limit)(
+        k, g, beta, cu_seqlens, chunk_size, output_dtype, *beyond_the_kernel
+    )
 
 
 def _solve_sample(s: Samples) -> dict[str, Any]:
     return {"A": s.floats(1, 75, 2, 64, grad=False, through=lambda x: x / 8), "cu_seqlens": s.indices(0, 5, 5, 75)}
 
 
-@operator(reference.solve_tril, TRIANGLES.kernels, _solve_sample)
+@operator(TRIANGLES.kernels, _solve_sample)
 def solve_tril(A: Tensor, cu_seqlens: Tensor | None = None, output_dtype: torch.dtype | None = torch.float) -> Tensor:
     """The inverse of `I + A` for each chunk of A `[B, T, H, chunk]`, which is read below the diagonal. No gradient."""
     op = "solve_tril"
-    if not Call(op, TRIANGLES, A=A, cu_seqlens=cu_seqlens).has_kernel(check.output_limit(op, output_dtype)):
-        return reference.solve_tril(A, cu_seqlens, output_dtype)
-    inverse: Tensor = torch.ops.mindspeed_ops.invert_triangles(A, cu_seqlens, output_dtype or A.dtype)
-    return inverse
+    call = Call(op, TRIANGLES, A=A, cu_seqlens=cu_seqlens)
+    invert = call.choose(reference.invert_triangles, check.output_limit(op, output_dtype))
+    return invert(A, cu_seqlens, output_dtype or A.dtype)

@@ -1,4 +1,4 @@
-"""The chunked gated delta rule and its stages, in plain PyTorch. Reading cu_seqlens waits for the device."""
+"""The chunked gated delta rule, its stages and KDA, in plain PyTorch. Reading cu_seqlens waits for the device."""
 
 from __future__ import annotations
 
@@ -7,13 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._core.indices import spans_of
 from ..._core.opaque import opaque
 from ..._core.precision import clip, wide
-from ..._core.sequences import empty_rule_results, spans_of
-from ..norm.norms_reference import l2norm
-
-# A chunk costs the square of its tokens, and the result does not depend on where chunks end.
-MOST_TOKENS = 64
 
 
 def _chunks(op: str, cu_seqlens: Tensor | None, tokens: int, size: int) -> list[list[slice]]:
@@ -59,7 +55,7 @@ def _run_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: 
 def run_chunks(
     op: str,
     inputs: Sequence[Tensor],
-    scale: float | None,
+    scale: float,
     initial_state: Tensor | None,
     normalise: bool,
     cu_seqlens: Tensor | None,
@@ -71,16 +67,16 @@ def run_chunks(
     """
     q, k, v, g, beta = inputs
     if normalise:
-        q, k = l2norm(wide(q)), l2norm(wide(k))
+        q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (wide(q), wide(k)))
     heads, dtype = v.shape[2], wide(v).dtype
-    q = wide(q) * (q.shape[3] ** -0.5 if scale is None else scale)
+    q = wide(q) * scale
     inputs = [_by_head(x, heads).to(dtype) for x in (q, k, v, g, beta)]
     count = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     states = (
         inputs[2].new_zeros(count, heads, q.shape[3], v.shape[3]) if initial_state is None else initial_state.to(dtype)
     )
     outputs, finals, entering = [inputs[2][:, :, :0]], [states[:0]], []
-    for index, chunks in enumerate(_chunks(op, cu_seqlens, q.shape[1], min(chunk_size, MOST_TOKENS))):
+    for index, chunks in enumerate(_chunks(op, cu_seqlens, q.shape[1], chunk_size)):
         state = states if cu_seqlens is None else states[index : index + 1]
         for chunk in chunks:
             entering.append(state)
@@ -90,29 +86,65 @@ def run_chunks(
     return torch.cat(outputs, dim=2).to(v.dtype).transpose(1, 2), torch.cat(finals), entering
 
 
+def empty_rule_results(
+    q: Tensor, v: Tensor, output_final_state: bool, cu_seqlens: Tensor | None, **_: object
+) -> tuple[Tensor, Tensor | None]:
+    """Of the gated delta rule, chunked or recurrent."""
+    count = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    state = wide(v.new_empty(count, v.shape[2], q.shape[3], v.shape[3]))
+    return v.new_empty(v.shape), state if output_final_state else None
+
+
 @opaque(empty_rule_results)
-def chunk_gated_delta_rule(
+def delta_rule_chunks(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     g: Tensor,
     beta: Tensor,
-    scale: float | None = None,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
-    cu_seqlens: Tensor | None = None,
-    chunk_size: int = 64,
-    head_first: bool = False,
-    skip_recompute: bool = False,
-    cu_seqlens_cpu: Tensor | None = None,
-    chunk_indices: Tensor | None = None,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float,
+    output_final_state: bool,
+    normalise: bool,
+    keep: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    if head_first:
-        q, k, v, g, beta = (x.transpose(1, 2) for x in (q, k, v, g, beta))
-    inputs, normalise = (q, k, v, g[..., None], beta[..., None]), use_qk_l2norm_in_kernel
-    o, final, _ = run_chunks("chunk_gated_delta_rule", inputs, scale, initial_state, normalise, cu_seqlens, chunk_size)
-    return (o.transpose(1, 2) if head_first else o).contiguous(), final if output_final_state else None
+    inputs = (q, k, v, g[..., None], beta[..., None])
+    o, final, _ = run_chunks("chunk_gated_delta_rule", inputs, scale, initial_state, normalise, cu_seqlens, 64)
+    return o.contiguous(), final if output_final_state else None
+
+
+@opaque(empty_rule_results)
+def kda_chunks(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float,
+    output_final_state: bool,
+    normalise: bool,
+    keep: bool,
+) -> tuple[Tensor, Tensor | None]:
+    inputs = (q, k, v, g, beta[..., None])
+    # A chunk holds a decay for each pair of its tokens and each channel, so small ones are quicker.
+    o, final, _ = run_chunks("chunk_kda", inputs, scale, initial_state, normalise, cu_seqlens, 16)
+    return o.contiguous(), final if output_final_state else None
+
+
+@torch.no_grad()
+def entering_states(
+    inputs: Sequence[Tensor], initial_state: Tensor | None, cu_seqlens: Tensor | None, normalise: bool, chunk_size: int
+) -> Tensor:
+    """`[B, chunks, Hv, K, V]`, for q, k, v, g and beta."""
+    q, k, v, g, beta = inputs
+    *_, states = run_chunks(
+        "chunk_kda", (q, k, v, g, beta[..., None]), 1.0, initial_state, normalise, cu_seqlens, chunk_size
+    )
+    none = v.new_empty(v.shape[0], 0, v.shape[2], k.shape[3], v.shape[3], dtype=torch.bfloat16)
+    return torch.cat([none, *(state[:, None].bfloat16() for state in states)], dim=1)
 
 
 def _heads_of(k: Tensor, g: Tensor | None, beta: Tensor | None) -> int:
@@ -120,18 +152,16 @@ def _heads_of(k: Tensor, g: Tensor | None, beta: Tensor | None) -> int:
 
 
 @opaque(
-    lambda k, g, beta, chunk_size, output_dtype, **_: k.new_empty(
-        *k.shape[:2], _heads_of(k, g, beta), chunk_size, dtype=output_dtype
-    )
+    lambda k, g, beta, chunk_size, dtype, **_: k.new_empty(*k.shape[:2], _heads_of(k, g, beta), chunk_size, dtype=dtype)
 )
-def chunk_scaled_dot_kkt_fwd(
+def key_products(
     k: Tensor,
-    g: Tensor | None = None,
+    g: Tensor | None,
+    beta: Tensor | None,
+    cu_seqlens: Tensor | None,
+    chunk_size: int,
+    dtype: torch.dtype,
     gk: Tensor | None = None,
-    beta: Tensor | None = None,
-    cu_seqlens: Tensor | None = None,
-    chunk_size: int = 64,
-    output_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     heads = _heads_of(k, g, beta)
     keys = _by_head(k, heads)
@@ -145,16 +175,16 @@ def chunk_scaled_dot_kkt_fwd(
             products = _pairs(own, own, _decay(sums[:, :, chunk]))
             rows.append(torch.nn.functional.pad(products, (0, chunk_size - own.shape[2])))
     products = torch.cat(rows, dim=2).transpose(1, 2)
-    return (products if beta is None else products * beta[..., None]).to(output_dtype).contiguous()
+    return (products if beta is None else products * beta[..., None]).to(dtype).contiguous()
 
 
-@opaque(lambda A, output_dtype, **_: A.new_empty(A.shape, dtype=output_dtype))
-def solve_tril(A: Tensor, cu_seqlens: Tensor | None = None, output_dtype: torch.dtype | None = torch.float) -> Tensor:
-    by_head, size = wide(A).transpose(1, 2), A.shape[3]
+@opaque(lambda a, dtype, **_: a.new_empty(a.shape, dtype=dtype))
+def invert_triangles(a: Tensor, cu_seqlens: Tensor | None, dtype: torch.dtype) -> Tensor:
+    by_head, size = wide(a).transpose(1, 2), a.shape[3]
     rows = [by_head[:, :, :0]]
-    for chunks in _chunks("solve_tril", cu_seqlens, A.shape[1], size):
+    for chunks in _chunks("solve_tril", cu_seqlens, a.shape[1], size):
         for chunk in chunks:
             tokens = chunk.stop - chunk.start
-            identity = torch.eye(tokens, size, dtype=by_head.dtype, device=A.device)
+            identity = torch.eye(tokens, size, dtype=by_head.dtype, device=a.device)
             rows.append(_solve(by_head[:, :, chunk, :tokens].tril(-1), identity))
-    return torch.cat(rows, dim=2).transpose(1, 2).to(output_dtype or A.dtype).contiguous()
+    return torch.cat(rows, dim=2).transpose(1, 2).to(dtype).contiguous()

@@ -10,9 +10,8 @@ from torch import Tensor
 from ..._core import checks as check
 from ..._core.dispatch import Call
 from ..._core.operators import operator
+from ..._core.precision import beside, of_one_type, wide, widen
 from ..._core.tensors import Tensors, floats
-from ..._core.widen import beside, of_one_type, widen
-from . import gates_reference as reference
 
 TENSORS = Tensors(
     {"b a g dbeta dg": floats("...,H"), "A_log dt_bias": floats("H")},
@@ -26,8 +25,24 @@ CHANNELS = Tensors(
 )
 
 
+def gdn_beta_decay_forward(b: Tensor, a: Tensor, A_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
+    g = -wide(A_log).exp() * torch.nn.functional.softplus(wide(a) + dt_bias, threshold=40)
+    return wide(b).sigmoid().to(b.dtype), g
+
+
+def kda_gate_forward(
+    g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None, output_dtype: torch.dtype
+) -> Tensor:
+    x = wide(g) if dt_bias is None else wide(g) + dt_bias
+    rate = 1.0 if A_log is None else wide(A_log)[:, None].exp()
+    if lower_bound is None:
+        y = -rate * torch.nn.functional.softplus(x, threshold=40)
+    else:
+        y = lower_bound * (rate * x).sigmoid()
+    return y.to(output_dtype)
+
+
 @operator(
-    reference.gdn_beta_decay,
     TENSORS.kernels,
     lambda s: {"b": s.floats(2, 150, 24), "a": s.floats(2, 150, 24), "A_log": s.floats(24), "dt_bias": s.floats(24)},
 )
@@ -36,10 +51,9 @@ def gdn_beta_decay(b: Tensor, a: Tensor, A_log: Tensor, dt_bias: Tensor) -> tupl
 
     b and a are `[..., H]`, and A_log and dt_bias `[H]`.
     """
-    if not Call("gdn_beta_decay", TENSORS, b=b, a=a, A_log=A_log, dt_bias=dt_bias).has_kernel():
-        return reference.gdn_beta_decay(b, a, A_log, dt_bias)
-    inputs = of_one_type(b, a)
-    beta, g = torch.ops.mindspeed_ops.gdn_beta_decay_forward(*inputs, *beside(inputs[0], A_log, dt_bias))
+    call = Call("gdn_beta_decay", TENSORS, b=b, a=a, A_log=A_log, dt_bias=dt_bias)
+    wide_b, wide_a = of_one_type(b, a)
+    beta, g = call.choose(gdn_beta_decay_forward)(wide_b, wide_a, *beside(wide_b, A_log, dt_bias))
     return beta.to(b.dtype), g
 
 
@@ -66,7 +80,6 @@ def gate_parameters(op: str, g: Any, A_log: Any, dt_bias: Any) -> tuple[Any, Any
 
 
 @operator(
-    reference.fused_kda_gate,
     CHANNELS.kernels,
     lambda s: {"g": s.floats(2, 50, 6, 40), "A_log": s.floats(1, 1, 6, 1), "dt_bias": s.floats(240)},
 )
@@ -86,17 +99,13 @@ def fused_kda_gate(
     A_log, dt_bias = gate_parameters(op, g, A_log, dt_bias)
     call = Call(op, CHANNELS, g=g, A_log=A_log, dt_bias=dt_bias)
     bound = check.optional_number(op, "lower_bound", lower_bound)
-    if not call.has_kernel(check.output_limit(op, output_dtype)):
-        return reference.fused_kda_gate(g, A_log, dt_bias, bound, output_dtype)
-    y: Tensor = torch.ops.mindspeed_ops.kda_gate_forward(
-        g, widen(A_log), widen(dt_bias), bound, output_dtype or g.dtype
-    )
-    return y
+    forward = call.choose(kda_gate_forward, check.output_limit(op, output_dtype))
+    return forward(g, widen(A_log), widen(dt_bias), bound, output_dtype or g.dtype)
 
 
-def beta_sigmoid(beta: Tensor, allow_neg_eigval: bool = False) -> Tensor:
-    """The float32 sigmoid of beta `[..., H]`, doubled for negative eigenvalues. The bounded gate is just that."""
-    return fused_kda_gate(beta.unsqueeze(-2), lower_bound=2.0 if allow_neg_eigval else 1.0).squeeze(-2)
+def sigmoid_top(allow_neg_eigval: bool) -> float:
+    """The sigmoid of beta is doubled for negative eigenvalues."""
+    return 2.0 if allow_neg_eigval else 1.0
 
 
 def check_gate_flag(op: str, use_gate_in_kernel: bool, **parameters: object) -> None:

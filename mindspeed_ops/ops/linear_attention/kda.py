@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +11,11 @@ from torch import Tensor
 from ..._core import checks as check
 from ..._core.dispatch import Call
 from ..._core.operators import operator
+from ..._core.precision import widen
 from ..._core.samples import Samples
 from ..._core.tensors import CUBE_TYPES, Tensors, factors, floats
-from ..._core.widen import widen
+from . import delta_rule_reference as reference
 from . import gates
-from . import gates_reference as reference_gates
-from . import kda_reference as reference
 from .delta_rule import kept_tensors, rule_sample, rule_tensors
 
 _RULES = Tensors(rule_tensors(factors, kernel_like="q") | kept_tensors("K+1", 192)).rules | {
@@ -25,6 +25,18 @@ _RULES = Tensors(rule_tensors(factors, kernel_like="q") | kept_tensors("K+1", 19
 }
 KEYS_FIRST = Tensors(_RULES, kernels=("kda_chunks", "kda_chunks_backward"))
 VALUES_FIRST = Tensors(_RULES | {"initial_state": floats("N,G*Hk,V,K")})
+
+
+def _with_idle_tail(
+    inputs: Sequence[Tensor], initial_state: Tensor | None, cu_seqlens: Tensor
+) -> tuple[list[Tensor], Tensor | None, Tensor]:
+    """Makes the tokens past the last offset one more sequence, of zeros, without reading the offsets on the host."""
+    tokens = inputs[0].shape[1]
+    live = torch.arange(tokens, device=cu_seqlens.device) < cu_seqlens[-1]
+    zeroed = [x.where(live.view(tokens, *[1] * (x.dim() - 2)), 0) for x in inputs]
+    if initial_state is not None:
+        initial_state = torch.nn.functional.pad(initial_state, (0, 0, 0, 0, 0, 0, 0, 1))
+    return zeroed, initial_state, torch.nn.functional.pad(cu_seqlens, (0, 1), value=tokens)
 
 
 def _sample(s: Samples) -> dict[str, Any]:
@@ -37,7 +49,6 @@ def _sample(s: Samples) -> dict[str, Any]:
 
 
 @operator(
-    reference.chunk_kda,
     KEYS_FIRST.kernels + gates.CHANNELS.kernels,
     _sample,
     CUBE_TYPES,
@@ -88,27 +99,28 @@ def chunk_kda(
     A_log, dt_bias = gates.gate_parameters(op, g, A_log, dt_bias)
     tensors = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "cu_seqlens": cu_seqlens, "initial_state": initial_state}
     call = Call(op, VALUES_FIRST if v_first else KEYS_FIRST, **tensors, A_log=A_log, dt_bias=dt_bias)
-    scale = check.optional_number(op, "scale", scale)
+    scale = q.shape[3] ** -0.5 if scale is None else check.number(op, "scale", scale)
     lower_bound = check.optional_number(op, "lower_bound", lower_bound)
     check.one_of(op, "chunk_size", chunk_size, (32, 64))
     gates.check_beta_flags(op, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    has_kernel = call.has_kernel("the kernels do not return each chunk's state" if return_intermediate_states else None)
+    limit = "the kernels do not return each chunk's state" if return_intermediate_states else None
+    gate: Callable[..., Tensor] = gates.fused_kda_gate if call.has_kernel(limit) else gates.kda_gate_forward
 
+    state = initial_state.mT if v_first and initial_state is not None else initial_state
+    has_idle_tail = use_graph and cu_seqlens is not None
+    if use_graph and cu_seqlens is not None:
+        (q, k, v, g, beta), state, cu_seqlens = _with_idle_tail((q, k, v, g, beta), state, cu_seqlens)
+    if use_gate_in_kernel:
+        g = gate(g, A_log, dt_bias, lower_bound, torch.promote_types(g.dtype, torch.float32))
+    if use_beta_sigmoid_in_kernel:
+        # The bounded gate, with no parameters, is a sigmoid.
+        top, dtype = gates.sigmoid_top(allow_neg_eigval), torch.promote_types(beta.dtype, torch.float32)
+        beta = gate(beta.unsqueeze(-2), None, None, top, dtype).squeeze(-2)
+    inputs, normalise = (q, k, v, g, beta), use_qk_l2norm_in_kernel
     keep = (disable_recompute or skip_recompute) and torch.is_grad_enabled()
-
-    def kernel(*arguments: Any) -> Any:
-        return torch.ops.mindspeed_ops.kda_chunks(*arguments[:5], widen(arguments[5]), *arguments[6:], keep)[:2]
-
-    return reference.around_chunks(
-        kernel if has_kernel else reference.kda_chunks,
-        gates if has_kernel else reference_gates,
-        (q, k, v, g, beta),
-        initial_state,
-        cu_seqlens,
-        (scale, output_final_state, use_qk_l2norm_in_kernel),
-        gate=(A_log, dt_bias, lower_bound) if use_gate_in_kernel else None,
-        doubles_sigmoid=allow_neg_eigval if use_beta_sigmoid_in_kernel else None,
-        v_first=v_first,
-        idle_tail=use_graph,
-        states_every=chunk_size if return_intermediate_states else None,
-    )
+    chunks = call.choose(reference.kda_chunks, limit)
+    o, final = chunks(*inputs, widen(state), cu_seqlens, scale, output_final_state, normalise, keep)[:2]
+    states = [None if final is None or not output_final_state else final[:-1] if has_idle_tail else final]
+    if return_intermediate_states:
+        states.append(reference.entering_states(inputs, state, cu_seqlens, normalise, chunk_size))
+    return o, *(s.mT.contiguous() if v_first and s is not None else s for s in states)

@@ -14,7 +14,7 @@ from ..._core.precision import wide
 from ..._core.samples import Samples
 from ..._core.tensors import Tensors, floats, indices
 from ...distributed.vocabulary import share_of
-from . import cross_entropy_reference as reference
+from .reference import cross_entropy_forward
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -44,7 +44,7 @@ def _sample(s: Samples) -> dict[str, Any]:
     return {"logits": s.floats(2, 5, 1001), "labels": sample_labels(s)}
 
 
-@operator(reference.fused_cross_entropy, TENSORS.kernels, _sample)
+@operator(TENSORS.kernels, _sample)
 def fused_cross_entropy(
     logits: Tensor,
     labels: Tensor,
@@ -62,16 +62,11 @@ def fused_cross_entropy(
     ignore_index = check.integer(op, "ignore_index", ignore_index)
     check.one_of(op, "reduction", reduction, REDUCTIONS)
     share = share_of(op, process_group, logits)
-    if not call.has_kernel():
-        return reference.fused_cross_entropy(logits, labels, ignore_index, reduction, process_group)
-    results: tuple[Tensor, ...] = torch.ops.mindspeed_ops.cross_entropy_forward(
-        logits, labels, None, ignore_index, reduction, *share
-    )
+    results = call.choose(cross_entropy_forward)(logits, labels, None, ignore_index, reduction, *share)
     return results[1] if reduction == "none" else results[0]
 
 
 @operator(
-    reference.fused_cross_entropy_loss,
     TENSORS.kernels + SCALING.kernels,
     lambda s: _sample(s) | {"loss_weight": s.floats(2, 5, through=torch.abs)},
 )
@@ -83,12 +78,8 @@ def fused_cross_entropy_loss(logits: Tensor, loss_weight: Tensor, labels: Tensor
     if isinstance(loss_weight, Tensor) and isinstance(labels, Tensor) and loss_weight.dim() == 0:
         # Widened first, so that its gradient is summed in float32.
         loss_weight = (wide(loss_weight) if loss_weight.is_floating_point() else loss_weight).expand(labels.shape)
-    if not Call(
-        "fused_cross_entropy_loss", TENSORS, logits=logits, labels=labels, loss_weight=loss_weight
-    ).has_kernel():
-        return reference.fused_cross_entropy_loss(logits, loss_weight, labels)
-    total: Tensor = torch.ops.mindspeed_ops.cross_entropy_forward(logits, labels, loss_weight.float(), -100, "sum")[0]
-    return total
+    call = Call("fused_cross_entropy_loss", TENSORS, logits=logits, labels=labels, loss_weight=loss_weight)
+    return call.choose(cross_entropy_forward)(logits, labels, wide(loss_weight), -100, "sum")[0]
 
 
 class FusedCrossEntropyLossFunction:

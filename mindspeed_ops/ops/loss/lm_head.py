@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from ..._core import checks as check
-from ..._core.cube import as_autocast_would
 from ..._core.dispatch import Call
 from ..._core.operators import operator
+from ..._core.precision import as_autocast_would
 from ..._core.samples import Samples
 from ..._core.tensors import CUBE_TYPES, Tensors, factors, floats, indices
 from ...distributed.vocabulary import share_of
 from ..gemm.gemm import GEMM
-from . import lm_head_reference as reference
 from .cross_entropy import REDUCTIONS, SCALARS, SCALING, sample_labels
+from .reference import linear_cross_entropy_forward
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -49,7 +49,7 @@ def _sample(s: Samples) -> dict[str, Any]:
     return {"hidden": s.floats(2, 5, 40), "weight": weight, "labels": sample_labels(s), "chunk_size": 6}
 
 
-@operator(reference.linear_cross_entropy, TENSORS.kernels + GEMM + SCALING.kernels, _sample, CUBE_TYPES)
+@operator(TENSORS.kernels + GEMM + SCALING.kernels, _sample, CUBE_TYPES)
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -74,12 +74,8 @@ def linear_cross_entropy(
     )
     check.one_of(op, "reduction", reduction, REDUCTIONS)
     share = share_of(op, process_group, weight)
-    if not call.has_kernel():
-        return reference.linear_cross_entropy(
-            hidden, weight, labels, ignore_index, reduction, chunk_size, process_group
-        )
     early = torch.is_grad_enabled() and reduction != "none"
-    results: tuple[Tensor, ...] = torch.ops.mindspeed_ops.linear_cross_entropy_forward(
+    results = call.choose(linear_cross_entropy_forward)(
         hidden,
         weight,
         labels,

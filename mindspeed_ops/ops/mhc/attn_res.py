@@ -10,16 +10,25 @@ from torch import Tensor
 from ..._core import checks as check
 from ..._core.dispatch import Call
 from ..._core.operators import operator
+from ..._core.precision import of_one_type, parameters_for, wide
 from ..._core.samples import Samples
 from ..._core.tensors import Tensors, floats
-from ..._core.widen import of_one_type, parameters_for
-from . import attn_res_reference as reference
 
 TENSORS = Tensors(
     {"prefix_sum dy": floats("...,H"), "block_residual": floats("...,n,H"), "proj_weight norm_weight": floats("H")},
     kernels=("attn_res_forward", "attn_res_backward"),
     rows=["..."],
 )
+
+
+def attn_res_forward(
+    prefix_sum: Tensor, block_residual: Tensor, proj_weight: Tensor, norm_weight: Tensor, eps: float
+) -> Tensor:
+    """It uses no matmul, which autocast would narrow."""
+    sources = torch.cat([wide(block_residual), wide(prefix_sum).unsqueeze(-2)], dim=-2)
+    dots = (sources * (wide(norm_weight) * wide(proj_weight))).sum(-1, keepdim=True)
+    scores = dots * (sources.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (scores.softmax(-2) * sources).sum(-2).to(torch.promote_types(prefix_sum.dtype, block_residual.dtype))
 
 
 def _sample(s: Samples) -> dict[str, Any]:
@@ -32,7 +41,7 @@ def _sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.attn_res, TENSORS.kernels, _sample)
+@operator(TENSORS.kernels, _sample)
 def attn_res(
     prefix_sum: Tensor, block_residual: Tensor, proj_weight: Tensor, norm_weight: Tensor, variance_epsilon: float
 ) -> Tensor:
@@ -48,8 +57,6 @@ def attn_res(
         op, TENSORS, prefix_sum=prefix_sum, block_residual=block_residual, proj_weight=proj, norm_weight=norm_weight
     )
     eps = check.not_negative(op, "variance_epsilon", variance_epsilon)
-    if not call.has_kernel():
-        return reference.attn_res(prefix_sum, block_residual, proj, norm_weight, eps)
     last, blocks = of_one_type(prefix_sum, block_residual)
-    y: Tensor = torch.ops.mindspeed_ops.attn_res_forward(last, blocks, *parameters_for(last, proj, norm_weight), eps)
-    return y
+    weights = parameters_for(last, proj, norm_weight)
+    return call.choose(attn_res_forward)(last, blocks, *weights, eps)

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..._core import checks as check
 from ..._core.dispatch import Call
+from ..._core.opaque import opaque
 from ..._core.operators import operator
+from ..._core.precision import beside, of_one_type, wide, widen
 from ..._core.samples import Samples
 from ..._core.tensors import CUBE_TYPES, Tensors, factors, floats
-from ..._core.widen import beside, of_one_type, widen
-from . import mhc_reference as reference
 
 SINKHORN = Tensors(
     {
@@ -56,8 +56,58 @@ PRE = _collapse_tensors("mhc_pre", "2*N+N*N", 3)
 HEAD = _collapse_tensors("mhc_head", "N", 1)
 
 
+@opaque(lambda x, phi, **_: wide(x.new_empty(*x.shape[:-2], phi.shape[0])))
+def _hyper_mixes(x: Tensor, phi: Tensor, norm_eps: float) -> Tensor:
+    row = wide(x).flatten(-2)
+    return (row @ phi.to(row.dtype).T) * (row.square().mean(-1, keepdim=True) + norm_eps).rsqrt()
+
+
+def _collapse(x: Tensor, pre: Tensor) -> Tensor:
+    return (pre[..., None] * x).sum(-2)
+
+
+def sinkhorn_forward(
+    mixes: Tensor, hc_scale: Tensor, hc_base: Tensor, hc_mult: int, iterations: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    widths = [hc_mult, hc_mult, hc_mult * hc_mult]
+    groups = zip(wide(mixes).split(widths, -1), wide(hc_scale), wide(hc_base).split(widths), strict=True)
+    pre, post, comb = (scale * group + base for group, scale, base in groups)
+    comb = comb.unflatten(-1, (hc_mult, hc_mult)).softmax(-1) + eps
+    for step in range(2 * iterations - 1):
+        comb = comb / (comb.sum(-1 if step % 2 else -2, keepdim=True) + eps)
+    return (pre.sigmoid() + eps).to(mixes.dtype), (2 * post.sigmoid()).to(mixes.dtype), comb.to(mixes.dtype)
+
+
+def mhc_pre_forward(
+    x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, iterations: int, hc_eps: float, norm_eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    streams = wide(x)
+    pre, post, comb = sinkhorn_forward(
+        _hyper_mixes(streams, phi, norm_eps), alpha, bias, x.shape[-2], iterations, hc_eps
+    )
+    return _collapse(streams, pre).to(x.dtype), post, comb.flatten(-2)
+
+
+def mhc_post_forward(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor) -> Tensor:
+    y = wide(h_post)[..., None] * wide(h_out)[..., None, :]
+    if h_res is None:
+        return (y + x).to(x.dtype)
+    # A sum of products, since autocast would narrow a matmul.
+    rows = wide(h_res).unbind(-2)
+    for weights, stream in zip(rows, wide(x).unbind(-2), strict=True):
+        y = y + weights[..., None] * stream[..., None, :]
+    return y.to(x.dtype)
+
+
+def mhc_head_forward(
+    x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, hc_eps: float, norm_eps: float
+) -> tuple[Tensor]:
+    streams = wide(x)
+    pre = torch.sigmoid(alpha * _hyper_mixes(streams, phi, norm_eps) + bias) + hc_eps
+    return (_collapse(streams, pre).to(x.dtype),)
+
+
 @operator(
-    reference.hc_split_sinkhorn,
     SINKHORN.kernels,
     lambda s: {"mixes": s.floats(2, 70, 24), "hc_scale": s.floats(3), "hc_base": s.floats(24), "sinkhorn_iters": 3},
 )
@@ -75,12 +125,7 @@ def hc_split_sinkhorn(
     iterations, eps = check.count(op, "sinkhorn_iters", sinkhorn_iters), check.not_negative(op, "eps", eps)
     if mixes.shape[-1] != (width := (2 + streams) * streams):
         raise ValueError(f"{op}: mixes must have shape [..., {width}] for hc_mult={streams}, got {list(mixes.shape)}")
-    if not call.has_kernel():
-        return reference.hc_split_sinkhorn(mixes, hc_scale, hc_base, streams, iterations, eps)
-    pre, post, comb = torch.ops.mindspeed_ops.sinkhorn_forward(
-        mixes, *beside(mixes, hc_scale, hc_base), streams, iterations, eps
-    )
-    return pre, post, comb
+    return call.choose(sinkhorn_forward)(mixes, *beside(mixes, hc_scale, hc_base), streams, iterations, eps)
 
 
 def _collapse_sample(s: Samples, mixes: int, scales: int) -> dict[str, Any]:
@@ -93,7 +138,6 @@ def _collapse_sample(s: Samples, mixes: int, scales: int) -> dict[str, Any]:
 
 
 @operator(
-    reference.mhc_pre_sinkhorn,
     PRE.kernels,
     lambda s: _collapse_sample(s, 24, 3) | {"hc_mult": 4, "num_iters": 3},
     CUBE_TYPES,
@@ -120,13 +164,10 @@ def mhc_pre_sinkhorn(
         raise ValueError(f"{op}: x must have shape [..., {streams}, D] for hc_mult={streams}, got {list(x.shape)}")
     call = Call(op, PRE, x=x, phi=phi, alpha=alpha, bias=bias)
     hc_eps, norm_eps = check.not_negative(op, "hc_eps", hc_eps), check.not_negative(op, "norm_eps", norm_eps)
-    if not call.has_kernel():
-        return reference.mhc_pre_sinkhorn(x, phi, alpha, bias, streams, iterations, hc_eps, norm_eps)
-    h_in, h_post, h_res, _ = torch.ops.mindspeed_ops.mhc_pre_forward(x, phi, alpha, bias, iterations, hc_eps, norm_eps)
-    return h_in, h_post, h_res
+    return call.choose(mhc_pre_forward)(x, phi, alpha, bias, iterations, hc_eps, norm_eps)[:3]
 
 
-@operator(reference.mhc_head, HEAD.kernels, lambda s: _collapse_sample(s, 4, 1), CUBE_TYPES)
+@operator(HEAD.kernels, lambda s: _collapse_sample(s, 4, 1), CUBE_TYPES)
 def mhc_head(
     x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, hc_eps: float = 1e-6, norm_eps: float = 1e-6
 ) -> Tensor:
@@ -134,10 +175,7 @@ def mhc_head(
     op = "mhc_head"
     call = Call(op, HEAD, x=x, phi=phi, alpha=alpha, bias=bias)
     hc_eps, norm_eps = check.not_negative(op, "hc_eps", hc_eps), check.not_negative(op, "norm_eps", norm_eps)
-    if not call.has_kernel():
-        return reference.mhc_head(x, phi, alpha, bias, hc_eps, norm_eps)
-    h_in: Tensor = torch.ops.mindspeed_ops.mhc_head_forward(x, phi, alpha, bias, hc_eps, norm_eps)[0]
-    return h_in
+    return call.choose(mhc_head_forward)(x, phi, alpha, bias, hc_eps, norm_eps)[0]
 
 
 def _post_sample(s: Samples) -> dict[str, Any]:
@@ -149,7 +187,7 @@ def _post_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.mhc_post, POST.kernels, _post_sample)
+@operator(POST.kernels, _post_sample)
 def mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor) -> Tensor:
     """The streams after a block: `y[j] = h_post[j] * h_out + sum(h_res[i, j] * x[i] for i)`, like x `[..., N, D]`.
 
@@ -158,8 +196,6 @@ def mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor) -> 
     if isinstance(x, Tensor) and isinstance(h_res, Tensor) and x.dim() == h_res.dim() + 1 >= 2:
         streams = x.shape[-2]
         h_res = h_res.unflatten(-1, (streams, streams)) if h_res.shape[-1] == streams * streams else h_res
-    if not Call("mhc_post", POST, x=x, h_res=h_res, h_out=h_out, h_post=h_post).has_kernel():
-        return reference.mhc_post(x, h_res, h_out, h_post)
+    call = Call("mhc_post", POST, x=x, h_res=h_res, h_out=h_out, h_post=h_post)
     wide_x, wide_out = of_one_type(x, h_out)
-    y: Tensor = torch.ops.mindspeed_ops.mhc_post_forward(wide_x, widen(h_res), wide_out, widen(h_post))
-    return y.to(x.dtype)
+    return call.choose(mhc_post_forward)(wide_x, widen(h_res), wide_out, widen(h_post)).to(x.dtype)

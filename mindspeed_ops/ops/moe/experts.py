@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..._core.dispatch import Call
+from ..._core.indices import blocks_at, refuse, within
 from ..._core.operators import operator
+from ..._core.precision import beside, wide
 from ..._core.samples import Samples
 from ..._core.tensors import Tensors, any_type, floats, indices
-from ..._core.widen import beside
-from . import experts_reference as reference
 
 PRODUCTS = Tensors(
     {
@@ -24,13 +24,46 @@ PRODUCTS = Tensors(
         "expert_ids": indices("T,K"),
         "weights": floats("T,K"),
     },
-    kernels=("moe_w13.kernel", "moe_w2_reduce.kernel", "moe_exact_reduce.kernel"),
+    kernels=("moe_w13_kernel", "moe_w2_reduce_kernel", "moe_exact_reduce_kernel"),
     rows=["T"],
 )
 GATHER = Tensors(
     {"w13": any_type("E,rows13,cols13"), "w2": any_type("E,rows2,cols2"), "expert_ids": indices("...")},
-    kernels=["moe_weight_gather.kernel"],
+    kernels=["moe_weight_gather_kernel"],
 )
+
+
+def _check_ids(op: str, ids: Tensor, experts: int) -> None:
+    refuse((ids < -1) | (ids >= experts), ids, f"{op}: expert_ids must be -1 or name one of the {experts} experts")
+
+
+def _products(op: str, x: Tensor, matrices: Tensor, ids: Tensor) -> Tensor:
+    """`matrices[ids[t, k]] @ x[t, k]`. It is no matmul, which autocast would narrow."""
+    _check_ids(op, ids, matrices.shape[0])
+    return (blocks_at(matrices, ids) * wide(x)[:, :, None]).sum(-1)
+
+
+def moe_w13_kernel(hidden: Tensor, w13: Tensor, expert_ids: Tensor) -> Tensor:
+    products = _products("moe_w13", hidden[:, None], w13, expert_ids)
+    return torch.where(within(expert_ids, w13.shape[0])[..., None], products, 0).to(hidden.dtype)
+
+
+def moe_w2_reduce_kernel(act: Tensor, w2: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+    products = _products("moe_w2_reduce", act, w2, expert_ids) * weights[..., None]
+    return torch.where(within(expert_ids, w2.shape[0])[..., None], products, 0).sum(1).to(act.dtype)
+
+
+def moe_weight_gather_kernel(w13: Tensor, w2: Tensor, expert_ids: Tensor) -> tuple[Tensor, Tensor]:
+    _check_ids("moe_weight_gather", expert_ids, w13.shape[0])
+    return blocks_at(w13, expert_ids), blocks_at(w2, expert_ids)
+
+
+def moe_exact_reduce_kernel(expert_out: Tensor, weights: Tensor) -> Tensor:
+    products = wide(expert_out) * weights[..., None]
+    total = products.new_zeros(products.shape[0], products.shape[2])
+    for product in products.unbind(1):
+        total = total + product
+    return total.to(expert_out.dtype)
 
 
 def _sample(s: Samples, *names: str) -> dict[str, Any]:
@@ -51,47 +84,39 @@ def _sample(s: Samples, *names: str) -> dict[str, Any]:
 
 def _for_matrices(x: Tensor, matrices: Tensor) -> Tensor:
     """x in a type that the kernel takes beside these matrices, which are too large to convert."""
-    return x if matrices.dtype in (x.dtype, torch.float32) else x.float()
+    return x if matrices.dtype in (x.dtype, torch.float32) else wide(x)
 
 
-@operator(reference.moe_w13, ["moe_w13.kernel"], lambda s: _sample(s, "hidden", "w13", "expert_ids"))
+@operator(["moe_w13_kernel"], lambda s: _sample(s, "hidden", "w13", "expert_ids"))
 def moe_w13(hidden: Tensor, w13: Tensor, expert_ids: Tensor) -> Tensor:
     """Returns `w13[expert_ids[t, k]] @ hidden[t]` as `[T, K, 2I]`, in the type of hidden. An id of -1 gives zeros."""
-    if not Call("moe_w13", PRODUCTS, hidden=hidden, w13=w13, expert_ids=expert_ids).has_kernel():
-        return reference.moe_w13(hidden, w13, expert_ids)
-    y: Tensor = torch.ops.mindspeed_ops.moe_w13.kernel(_for_matrices(hidden, w13), w13, expert_ids)
-    return y.to(hidden.dtype)
+    call = Call("moe_w13", PRODUCTS, hidden=hidden, w13=w13, expert_ids=expert_ids)
+    return call.choose(moe_w13_kernel)(_for_matrices(hidden, w13), w13, expert_ids).to(hidden.dtype)
 
 
-@operator(reference.moe_w2_reduce, ["moe_w2_reduce.kernel"], lambda s: _sample(s, "act", "w2", "expert_ids", "weights"))
+@operator(["moe_w2_reduce_kernel"], lambda s: _sample(s, "act", "w2", "expert_ids", "weights"))
 def moe_w2_reduce(act: Tensor, w2: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
     """Returns the sum over k of `weights[t, k] * w2[expert_ids[t, k]] @ act[t, k]` as `[T, H]`, in the type of act.
 
     An id of -1 adds nothing, whatever its weight and its row of act hold.
     """
-    if not Call("moe_w2_reduce", PRODUCTS, act=act, w2=w2, expert_ids=expert_ids, weights=weights).has_kernel():
-        return reference.moe_w2_reduce(act, w2, expert_ids, weights)
+    call = Call("moe_w2_reduce", PRODUCTS, act=act, w2=w2, expert_ids=expert_ids, weights=weights)
     x = _for_matrices(act, w2)
-    y: Tensor = torch.ops.mindspeed_ops.moe_w2_reduce.kernel(x, w2, expert_ids, *beside(x, weights))
-    return y.to(act.dtype)
+    return call.choose(moe_w2_reduce_kernel)(x, w2, expert_ids, *beside(x, weights)).to(act.dtype)
 
 
-@operator(reference.moe_weight_gather, ["moe_weight_gather.kernel"], lambda s: _sample(s, "w13", "w2", "expert_ids"))
+@operator(["moe_weight_gather_kernel"], lambda s: _sample(s, "w13", "w2", "expert_ids"))
 def moe_weight_gather(w13: Tensor, w2: Tensor, expert_ids: Tensor) -> tuple[Tensor, Tensor]:
     """Returns `(w13[expert_ids], w2[expert_ids])`, for any types and any shape of ids. An id of -1 gives zeros."""
-    if not Call("moe_weight_gather", GATHER, w13=w13, w2=w2, expert_ids=expert_ids).has_kernel():
-        return reference.moe_weight_gather(w13, w2, expert_ids)
-    first, second = torch.ops.mindspeed_ops.moe_weight_gather.kernel(w13, w2, expert_ids)
-    return first, second
+    call = Call("moe_weight_gather", GATHER, w13=w13, w2=w2, expert_ids=expert_ids)
+    return call.choose(moe_weight_gather_kernel)(w13, w2, expert_ids)
 
 
-@operator(reference.moe_exact_reduce, ["moe_exact_reduce.kernel"], lambda s: _sample(s, "expert_out", "weights"))
+@operator(["moe_exact_reduce_kernel"], lambda s: _sample(s, "expert_out", "weights"))
 def moe_exact_reduce(expert_out: Tensor, weights: Tensor) -> Tensor:
     """Returns the sum over k of `weights[t, k] * expert_out[t, k]` as `[T, H]`, in the type of expert_out.
 
     The products are rounded to float32 and added in the order of k, and the sum is rounded once.
     """
-    if not Call("moe_exact_reduce", PRODUCTS, expert_out=expert_out, weights=weights).has_kernel():
-        return reference.moe_exact_reduce(expert_out, weights)
-    y: Tensor = torch.ops.mindspeed_ops.moe_exact_reduce.kernel(expert_out, *beside(expert_out, weights))
-    return y
+    call = Call("moe_exact_reduce", PRODUCTS, expert_out=expert_out, weights=weights)
+    return call.choose(moe_exact_reduce_kernel)(expert_out, *beside(expert_out, weights))

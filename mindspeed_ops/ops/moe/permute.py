@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ..._core import checks as check
 from ..._core.dispatch import Call
+from ..._core.indices import blocks_at, refuse, within
 from ..._core.operators import operator
+from ..._core.precision import beside, wide
 from ..._core.samples import Samples
 from ..._core.tensors import Tensors, floats, indices
-from ..._core.widen import beside
-from . import permute_reference as reference
 
 PERMUTE = Tensors(
     {"tokens": floats("T,H"), "dpermuted": floats("rows,H"), "indices sources": indices("T,K")},
@@ -34,6 +34,43 @@ UNPERMUTE = Tensors(
 LISTED = Tensors(UNPERMUTE.rules | {"sorted_indices": indices("slots")})
 
 
+# Ids lie below this, as they must for CANN's operator.
+ID_END = 2**24 - 1
+
+
+def _kept_rows(slots: int, num_out_tokens: int | None) -> int:
+    if num_out_tokens is None or num_out_tokens == 0:
+        return slots
+    return min(num_out_tokens, slots) if num_out_tokens > 0 else max(slots + num_out_tokens, 0)
+
+
+def moe_permute_forward(
+    tokens: Tensor, indices: Tensor, kept_rows: int, num_experts: int | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    if num_experts is None:
+        refuse(indices >= ID_END, indices, f"npu_moe_token_permute: indices must be below {ID_END}")
+    ids, experts = indices.flatten().long(), ID_END if num_experts is None else num_experts
+    keys = torch.where(within(ids, experts), ids, experts)
+    sorted_keys, order = keys.sort(stable=True)
+    token_of_row = torch.where(sorted_keys < experts, order // max(indices.shape[1], 1), -1)
+    # The tokens are widened, so that the backward adds a token's rows in float32.
+    permuted, rows = blocks_at(wide(tokens), token_of_row[:kept_rows]).to(tokens.dtype), order.argsort().int()
+    counts = rows[:0] if num_experts is None else rows.new_zeros(experts + 1).index_add(0, keys, torch.ones_like(rows))
+    return permuted, rows, torch.where(keys < experts, rows, -1 - rows), counts[:-1]
+
+
+def moe_unpermute_forward(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None) -> Tensor:
+    count = permuted_tokens.shape[0]
+    if sorted_indices.is_cpu and not torch.compiler.is_compiling():
+        end = max(count, sorted_indices.numel())
+        expectation = f"npu_moe_token_unpermute: sorted_indices must be rows below {end}"
+        refuse(~within(sorted_indices, end), sorted_indices, expectation)
+    if probs is None:
+        return blocks_at(permuted_tokens, sorted_indices[:, 0])
+    weights = torch.where(within(sorted_indices, count), wide(probs), 0)
+    return (blocks_at(permuted_tokens, sorted_indices) * weights[..., None]).sum(1).to(permuted_tokens.dtype)
+
+
 def _permute_call(op: str, tokens: Tensor, ids: Tensor, num_experts: int) -> tuple[Call, Tensor]:
     """Also returns the ids as `[T, K]`."""
     ids = ids[:, None] if check.rank(op, "indices", ids, ("T,K", "T")) == 1 else ids
@@ -46,7 +83,7 @@ def _permute_sample(s: Samples) -> dict[str, Any]:
     return {"tokens": s.floats(40, 900), "indices": s.indices(*[[t % 7, t * t % 5 - 1, 8] for t in range(40)])}
 
 
-@operator(reference.npu_moe_token_permute, PERMUTE.kernels, lambda s: _permute_sample(s) | {"num_out_tokens": 115})
+@operator(PERMUTE.kernels, lambda s: _permute_sample(s) | {"num_out_tokens": 115})
 def npu_moe_token_permute(
     tokens: Tensor, indices: Tensor, num_out_tokens: int | None = None, padded_mode: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -59,14 +96,11 @@ def npu_moe_token_permute(
     call, ids = _permute_call(op, tokens, indices, 0)
     check.unsupported(op, {"padded_mode": padded_mode}, {"padded_mode": False})
     wanted = None if num_out_tokens is None else check.integer(op, "num_out_tokens", num_out_tokens)
-    if not call.has_kernel():
-        return reference.npu_moe_token_permute(tokens, ids, wanted)
-    kept = reference.kept_rows(ids.numel(), wanted)
-    permuted, rows, _, _ = torch.ops.mindspeed_ops.moe_permute_forward(tokens, ids, kept, None)
+    permuted, rows, _, _ = call.choose(moe_permute_forward)(tokens, ids, _kept_rows(ids.numel(), wanted), None)
     return permuted, rows.flatten()
 
 
-@operator(reference.moe_permute, PERMUTE.kernels, lambda s: _permute_sample(s) | {"num_experts": 6})
+@operator(PERMUTE.kernels, lambda s: _permute_sample(s) | {"num_experts": 6})
 def moe_permute(tokens: Tensor, indices: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """As `npu_moe_token_permute`, and also returns int32 `counts [num_experts]`: the group sizes of `grouped_matmul`.
 
@@ -75,9 +109,7 @@ def moe_permute(tokens: Tensor, indices: Tensor, num_experts: int) -> tuple[Tens
     op = "moe_permute"
     experts = check.count(op, "num_experts", num_experts)
     call, ids = _permute_call(op, tokens, indices, experts)
-    if not call.has_kernel():
-        return reference.moe_permute(tokens, ids, experts)
-    permuted, rows, _, counts = torch.ops.mindspeed_ops.moe_permute_forward(tokens, ids, ids.numel(), experts)
+    permuted, rows, _, counts = call.choose(moe_permute_forward)(tokens, ids, ids.numel(), experts)
     return permuted, rows.flatten(), counts
 
 
@@ -94,7 +126,7 @@ def _unpermute_sample(s: Samples) -> dict[str, Any]:
     return {"permuted_tokens": s.floats(115, 900), "sorted_indices": rows, "probs": s.floats(40, 3)}
 
 
-@operator(reference.npu_moe_token_unpermute, UNPERMUTE.kernels, _unpermute_sample)
+@operator(UNPERMUTE.kernels, _unpermute_sample)
 def npu_moe_token_unpermute(
     permuted_tokens: Tensor,
     sorted_indices: Tensor,
@@ -115,8 +147,6 @@ def npu_moe_token_unpermute(
         raise ValueError(f"{op}: probs must have an entry for each of the {slots} sorted_indices, got {[tokens, k]}")
     if restore_shape is not None:
         _check_restore_shape(op, restore_shape, tokens, width)
-    if not call.has_kernel():
-        return reference.npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs, False, restore_shape)
     weights = None if probs is None else beside(permuted_tokens, probs)[0]
-    y: Tensor = torch.ops.mindspeed_ops.moe_unpermute_forward(permuted_tokens, sorted_indices.view(tokens, k), weights)
+    y = call.choose(moe_unpermute_forward)(permuted_tokens, sorted_indices.view(tokens, k), weights)
     return y if restore_shape is None else y.view(restore_shape)

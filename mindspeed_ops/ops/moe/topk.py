@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -10,10 +11,9 @@ from torch import Tensor
 from ..._core import checks as check
 from ..._core.dispatch import Call
 from ..._core.operators import operator
+from ..._core.precision import wide, widen
 from ..._core.samples import InPlace, Samples
 from ..._core.tensors import Tensors, floats, indices
-from ..._core.widen import widen
-from . import topk_reference as reference
 
 TENSORS = Tensors(
     {"logits": floats("T,E"), "weights dweights": floats("T,K"), "ids": indices("T,K")},
@@ -26,13 +26,80 @@ FILLED = Tensors(
         "topk_weights": floats("T,K", (torch.float32,)),
         "topk_ids token_expert_indices": TENSORS.rules["ids"],
     },
-    kernels=["topk_softmax.kernel"],
+    kernels=["topk_softmax_kernel"],
 )
 BIASED = Tensors(
     TENSORS.rules | {"bias": floats("E")}, kernels=("moe_biased_topk_forward", "moe_biased_topk_backward"), rows=["T"]
 )
 # The kernels take a score's index here.
 SCORES = ("sigmoid", "softmax", "sqrtsoftplus")
+
+
+def _best(ranks: Tensor, k: int) -> Tensor:
+    """Unlike torch.topk, a stable sort says who wins a tie. NaN ranks as -inf."""
+    return ranks.masked_fill(ranks.isnan(), -math.inf).sort(descending=True, stable=True).indices[..., :k]
+
+
+def moe_topk_softmax_forward(logits: Tensor, k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    x = wide(logits)
+    ids = _best(x, k)
+    if renormalize:
+        weights = x.gather(1, ids).masked_fill(x.isnan().any(1, keepdim=True), math.nan).softmax(1)
+    else:
+        weights = x.softmax(1).gather(1, ids)
+    return weights, ids.int()
+
+
+def topk_softmax_kernel(
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    token_expert_indices: Tensor | None,
+    gating_output: Tensor,
+    renormalize: bool,
+) -> None:
+    tokens, k = topk_weights.shape
+    weights, ids = moe_topk_softmax_forward(gating_output.detach(), k, renormalize)
+    topk_weights.copy_(weights)
+    topk_ids.copy_(ids)
+    if token_expert_indices is not None:
+        token_expert_indices.copy_(torch.arange(k * tokens, device=ids.device).view(k, tokens).T)
+
+
+def _scores(x: Tensor, score: str) -> Tensor:
+    if score == "softmax":
+        return x.softmax(1)
+    if score == "sigmoid":
+        return x.sigmoid()
+    # Far below zero the softplus is exp(x). It would underflow there, and its root's gradient would be NaN.
+    is_low = x < -40
+    roots = torch.nn.functional.softplus(x.masked_fill(is_low, 0), threshold=40).sqrt()
+    return torch.where(is_low, (x.masked_fill(~is_low, 0) / 2).exp(), roots)
+
+
+def moe_biased_topk_forward(
+    logits: Tensor,
+    bias: Tensor | None,
+    k: int,
+    score: int,
+    n_group: int,
+    topk_group: int,
+    renormalize: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    scores = _scores(wide(logits), SCORES[score])
+    ranks = (scores if bias is None else scores + bias).detach()
+    if topk_group < n_group:
+        size = ranks.shape[1] // n_group
+        members = ranks.masked_fill(ranks.isnan(), -math.inf).unflatten(1, (n_group, size))
+        groups = _best(members.topk(2).values.sum(2), topk_group).sort().values
+        candidates = (groups[..., None] * size + torch.arange(size, device=ranks.device)).flatten(1)
+        ids = candidates.gather(1, _best(ranks.gather(1, candidates), k))
+    else:
+        ids = _best(ranks, k)
+    weights = scores.gather(1, ids)
+    if renormalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return weights * scale, ids.int()
 
 
 def _check_k(call: Call, name: str) -> None:
@@ -51,9 +118,7 @@ def _sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(
-    reference.topk_softmax, FILLED.kernels, _sample, overwrites=("topk_weights", "topk_ids", "token_expert_indices")
-)
+@operator(FILLED.kernels, _sample, overwrites=("topk_weights", "topk_ids", "token_expert_indices"))
 def topk_softmax(
     topk_weights: Tensor,
     topk_ids: Tensor,
@@ -78,15 +143,10 @@ def topk_softmax(
         shape = list(token_expert_indices.shape)
         raise ValueError(f"{op}: token_expert_indices must have fewer than 2**31 elements, got shape {shape}")
     _check_k(call, "the K of topk_weights")
-    if not call.has_kernel():
-        return reference.topk_softmax(topk_weights, topk_ids, token_expert_indices, gating_output, renormalize)
-    torch.ops.mindspeed_ops.topk_softmax.kernel(
-        topk_weights, topk_ids, token_expert_indices, gating_output, renormalize
-    )
-    return None
+    call.choose(topk_softmax_kernel)(topk_weights, topk_ids, token_expert_indices, gating_output, renormalize)
 
 
-@operator(reference.moe_topk_softmax, TENSORS.kernels, lambda s: {"logits": s.floats(40, 512), "k": 10})
+@operator(TENSORS.kernels, lambda s: {"logits": s.floats(40, 512), "k": 10})
 def moe_topk_softmax(logits: Tensor, k: int, renormalize: bool = False) -> tuple[Tensor, Tensor]:
     """Returns float32 weights and int32 ids, both `[T, k]`: the k largest of `softmax(logits)`, for logits of `[T, E]`.
 
@@ -96,10 +156,7 @@ def moe_topk_softmax(logits: Tensor, k: int, renormalize: bool = False) -> tuple
     call = Call(op, TENSORS, logits=logits)
     call.sizes["K"] = k = check.integer(op, "k", k)
     _check_k(call, "k")
-    if not call.has_kernel():
-        return reference.moe_topk_softmax(logits, k, renormalize)
-    weights, ids = torch.ops.mindspeed_ops.moe_topk_softmax_forward(logits, k, renormalize)
-    return weights, ids
+    return call.choose(moe_topk_softmax_forward)(logits, k, renormalize)
 
 
 def _check_groups(call: Call, groups: int, kept: int) -> None:
@@ -119,7 +176,7 @@ def _biased_sample(s: Samples) -> dict[str, Any]:
     return {"logits": s.floats(40, 160), "bias": bias, "k": 6, "n_group": 8, "topk_group": 3, "scale": 2.5}
 
 
-@operator(reference.moe_biased_topk, BIASED.kernels, _biased_sample)
+@operator(BIASED.kernels, _biased_sample)
 def moe_biased_topk(
     logits: Tensor,
     bias: Tensor | None,
@@ -144,9 +201,5 @@ def moe_biased_topk(
     _check_k(call, "k")
     _check_groups(call, groups, kept)
     call.sizes["n_group"] = groups if kept < groups else 1
-    if not call.has_kernel():
-        return reference.moe_biased_topk(logits, bias, k, score, groups, kept, renormalize, scale)
-    weights, ids = torch.ops.mindspeed_ops.moe_biased_topk_forward(
-        logits, widen(bias), k, SCORES.index(score), groups, kept, renormalize, scale
-    )
-    return weights, ids
+    route = call.choose(moe_biased_topk_forward)
+    return route(logits, widen(bias), k, SCORES.index(score), groups, kept, renormalize, scale)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ..._core import checks as check
 from ..._core.dispatch import Call
 from ..._core.operators import operator
+from ..._core.precision import differs, parameters_for, wide, widen
 from ..._core.tensors import Tensors, floats
-from ..._core.widen import differs, parameters_for, widen
-from . import norms_reference as reference
 
 # One pair of kernels serves every norm.
 KERNELS = ("norm_forward", "norm_backward")
@@ -26,7 +27,46 @@ TENSORS = Tensors(
 GATES = ("swish", "silu", "sigmoid")
 
 
+def norm_forward(
+    x: Tensor,
+    residual: Tensor | None,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    mean: bool = True,
+    silu_gate: bool = True,
+    y_dtype: torch.dtype | None = None,
+    sum_dtype: torch.dtype | None = None,
+    round_sum: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    total = wide(x) if residual is None else wide(x) + residual
+    stored = x.new_empty(0) if sum_dtype is None else total.to(sum_dtype, copy=True)
+    if round_sum:
+        # The norm sees the rounded sum, and its gradient skips the rounding.
+        total = total + (stored - total).detach()
+    squares = total.square().sum(-1, keepdim=True)
+    rstd = torch.rsqrt((squares / max(x.shape[-1], 1) if mean else squares) + eps)
+    y = total * rstd
+    y = y if weight is None else y * weight
+    y = y if bias is None else y + bias
+    if gate is not None:
+        y = y * (torch.nn.functional.silu(wide(gate)) if silu_gate else wide(gate).sigmoid())
+    return y.to(y_dtype or x.dtype), rstd.detach().squeeze(-1), stored
+
+
+def norm_backward(dy: Tensor, x: Tensor, rstd: Tensor, *, mean: bool, x_is_normalised: bool) -> tuple[Tensor]:
+    unit = x if x_is_normalised else x * rstd.unsqueeze(-1)
+    along_unit = (wide(dy) * unit).sum(-1, keepdim=True) / (max(x.shape[-1], 1) if mean else 1)
+    return ((rstd.unsqueeze(-1) * (dy - unit * along_unit)).to(x.dtype),)
+
+
+def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
 def _norm(
+    forward: Callable[..., tuple[Tensor, Tensor, Tensor]],
     x: Tensor,
     *,
     eps: float,
@@ -43,17 +83,14 @@ def _norm(
     """Returns y, rstd and x + residual, which is empty without a `sum_dtype`."""
     mixed = differs(gate, x.dtype) or differs(residual, x.dtype, torch.float32)
     if mixed or (y_dtype != x.dtype and residual is not None):
-        x, residual, gate = x.float(), widen(residual), widen(gate)
+        x, residual, gate = wide(x), widen(residual), widen(gate)
     weight, bias = parameters_for(x, weight, bias)
-    stored_sum = torch.float32 if sum_dtype is not None and x.dtype == torch.float32 else sum_dtype
-    y, rstd, total = torch.ops.mindspeed_ops.norm_forward.default(
-        x, residual, gate, weight, bias, eps, mean, silu_gate, y_dtype, stored_sum, round_sum
-    )
+    stored_sum = _at_least_float32(sum_dtype) if sum_dtype is not None and x.dtype == torch.float32 else sum_dtype
+    y, rstd, total = forward(x, residual, gate, weight, bias, eps, mean, silu_gate, y_dtype, stored_sum, round_sum)
     return y, rstd, total if sum_dtype is None else total.to(sum_dtype)
 
 
 @operator(
-    reference.npu_add_rms_norm_bias,
     KERNELS,
     lambda s: {"x1": s.floats(2, 9, 600), "x2": s.floats(2, 9, 600), "gamma": s.floats(600), "beta": s.floats(600)},
 )
@@ -67,31 +104,25 @@ def npu_add_rms_norm_bias(
     op = "npu_add_rms_norm_bias"
     call = Call(op, TENSORS, x1=x1, x2=x2, gamma=gamma, beta=beta)
     epsilon = check.not_negative(op, "epsilon", epsilon)
-    if not call.has_kernel():
-        return reference.npu_add_rms_norm_bias(x1, x2, gamma, beta, epsilon)
-    dtype = torch.promote_types(x1.dtype, x2.dtype)
+    forward, dtype = call.choose(norm_forward), torch.promote_types(x1.dtype, x2.dtype)
     y, rstd, x = _norm(
-        x1, residual=x2, weight=gamma, bias=beta, eps=epsilon, y_dtype=dtype, sum_dtype=dtype, round_sum=True
+        forward, x1, residual=x2, weight=gamma, bias=beta, eps=epsilon, y_dtype=dtype, sum_dtype=dtype, round_sum=True
     )
     return y, rstd.unsqueeze(-1), x
 
 
 # The sample's rows are wider than a tile, so that the calls that cover every operator also use a workspace.
-@operator(reference.rms_norm, KERNELS, lambda s: {"x": s.floats(3, 20000), "weight": s.floats(20000)})
+@operator(KERNELS, lambda s: {"x": s.floats(3, 20000), "weight": s.floats(20000)})
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """`x / sqrt(mean(x²) + eps) * weight`."""
     op = "rms_norm"
     call = Call(op, TENSORS, x=x, weight=weight)
     eps = check.not_negative(op, "eps", eps)
-    if not call.has_kernel():
-        return reference.rms_norm(x, weight, eps)
     # This is the commonest call of a step, and PyTorch inspects each argument that is given, a dtype most slowly.
-    y: Tensor = torch.ops.mindspeed_ops.norm_forward.default(x, None, None, *parameters_for(x, weight, None), eps)[0]
-    return y
+    return call.choose(norm_forward)(x, None, None, *parameters_for(x, weight, None), eps)[0]
 
 
 @operator(
-    reference.rms_norm_gated,
     KERNELS,
     lambda s: {"x": s.floats(70, 128), "g": s.floats(70, 128), "weight": s.floats(128)},
     # A tensor, or a pair with prenorm.
@@ -116,9 +147,10 @@ def rms_norm_gated(
     call = Call(op, TENSORS, x=x, g=g, weight=weight, bias=bias, residual=residual)
     check.one_of(op, "activation", activation, GATES)
     eps = check.not_negative(op, "eps", eps)
-    if not call.has_kernel():
-        return reference.rms_norm_gated(x, g, weight, bias, activation, residual, prenorm, residual_in_fp32, eps)
+    sum_dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    sum_dtype = _at_least_float32(sum_dtype) if residual_in_fp32 else sum_dtype
     y, _, total = _norm(
+        call.choose(norm_forward),
         x,
         residual=residual,
         gate=g,
@@ -127,7 +159,7 @@ def rms_norm_gated(
         eps=eps,
         silu_gate=activation != "sigmoid",
         y_dtype=x.dtype,
-        sum_dtype=reference.prenorm_dtype(x, residual, residual_in_fp32) if prenorm else None,
+        sum_dtype=sum_dtype if prenorm else None,
     )
     return (y, total) if prenorm else y
 
@@ -135,26 +167,24 @@ def rms_norm_gated(
 def _l2norm(op: str, x: Tensor, eps: float, output_dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
     call = Call(op, TENSORS, x=x)
     eps = check.not_negative(op, "eps", eps)
-    if not call.has_kernel(check.output_limit(op, output_dtype)):
-        return reference.l2norm_fwd(x, eps, output_dtype)
-    y, rstd, _ = _norm(x, eps=eps, mean=False, y_dtype=x.dtype if output_dtype is None else output_dtype)
+    forward = call.choose(norm_forward, check.output_limit(op, output_dtype))
+    y, rstd, _ = _norm(forward, x, eps=eps, mean=False, y_dtype=output_dtype or x.dtype)
     return y, rstd
 
 
-@operator(reference.l2norm, KERNELS, lambda s: {"x": s.floats(2, 35, 128)})
+@operator(KERNELS, lambda s: {"x": s.floats(2, 35, 128)})
 def l2norm(x: Tensor, eps: float = 1e-6, output_dtype: torch.dtype | None = None) -> Tensor:
     """`x / sqrt(sum(x²) + eps)`."""
     return _l2norm("l2norm", x, eps, output_dtype)[0]
 
 
-@operator(reference.l2norm_fwd, KERNELS, lambda s: {"x": s.floats(2, 35, 100)})
+@operator(KERNELS, lambda s: {"x": s.floats(2, 35, 100)})
 def l2norm_fwd(x: Tensor, eps: float = 1e-6, output_dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
     """Returns `l2norm(x)` and the float32 factor `rstd`, of shape `x.shape[:-1]`, for `l2norm_bwd`."""
     return _l2norm("l2norm_fwd", x, eps, output_dtype)
 
 
 @operator(
-    reference.l2norm_bwd,
     KERNELS,
     lambda s: {
         "y": s.floats(70, 100, grad=False),
@@ -164,7 +194,5 @@ def l2norm_fwd(x: Tensor, eps: float = 1e-6, output_dtype: torch.dtype | None = 
 )
 def l2norm_bwd(y: Tensor, rstd: Tensor, dy: Tensor, eps: float = 1e-6) -> Tensor:
     """The gradient of x, in the type of y, from the results of `l2norm_fwd`. rstd already includes `eps`."""
-    if not Call("l2norm_bwd", TENSORS, y=y, rstd=rstd, dy=dy).has_kernel():
-        return reference.l2norm_bwd(y, rstd, dy, eps)
-    dx: Tensor = torch.ops.mindspeed_ops.norm_backward(dy, y, rstd, mean=False, x_is_normalised=True)[0]
-    return dx
+    call = Call("l2norm_bwd", TENSORS, y=y, rstd=rstd, dy=dy)
+    return call.choose(norm_backward)(dy, y, rstd, mean=False, x_is_normalised=True)[0]

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from ..._core.dispatch import Call, InPlaceError
 from ..._core.operators import operator
+from ..._core.precision import parameters_for, wide
 from ..._core.samples import InPlace, Samples
 from ..._core.sharding import change_shards, is_sharded
 from ..._core.tensors import Tensors, floats
-from ..._core.widen import parameters_for
-from . import rotary_reference as reference
 
 TENSORS = Tensors(
     {"x dy": floats("B,S,H,D"), "cos_half sin_half": floats("B,S,half"), "kept": floats("B,S,H,2*half")},
@@ -26,6 +25,26 @@ APPLY_TENSORS = Tensors(
 )
 
 
+def rotary_forward(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    channels = cos.shape[2]
+    rotary = wide(x[..., :channels])
+    if interleaved:
+        partners = torch.stack([-rotary[..., 1::2], rotary[..., ::2]], dim=-1).flatten(3)
+    else:
+        partners = torch.cat([-rotary[..., channels // 2 :], rotary[..., : channels // 2]], dim=-1)
+    rotated = rotary * wide(cos)[:, :, None] + partners * wide(sin)[:, :, None]
+    return torch.cat([rotated.to(x.dtype), x[..., channels:]], dim=-1)
+
+
+def rope_rotate(x: Tensor, cos_half: Tensor, sin_half: Tensor, keep: bool) -> None:
+    rotary = x[..., x.shape[3] - 2 * cos_half.shape[2] :]
+    # A copy, since the gradients of cos and sin need these values after x has changed.
+    pairs = wide(rotary).clone()
+    even, odd = pairs[..., ::2], pairs[..., 1::2]
+    cos, sin = wide(cos_half)[:, :, None], wide(sin_half)[:, :, None]
+    rotary.copy_(torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(3).to(x.dtype))
+
+
 def _apply_sample(s: Samples) -> dict[str, Any]:
     return {
         "x": s.floats(2, 21, 5, 72),
@@ -34,7 +53,7 @@ def _apply_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.apply_rotary, APPLY_TENSORS.kernels, _apply_sample)
+@operator(APPLY_TENSORS.kernels, _apply_sample)
 def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
     """Returns x `[B, S, H, D]` with its first R channels rotated, for cos and sin of `[B or 1, S, R]`.
 
@@ -48,10 +67,7 @@ def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False)
         raise ValueError(
             f"{op}: cos must have an even number of channels, and at most the {x.shape[3]} of x, got {cos.shape[2]}"
         )
-    if not call.has_kernel():
-        return reference.apply_rotary(x, cos, sin, interleaved)
-    y: Tensor = torch.ops.mindspeed_ops.rotary_forward(x, *parameters_for(x, cos, sin), bool(interleaved))
-    return y
+    return call.choose(rotary_forward)(x, *parameters_for(x, cos, sin), bool(interleaved))
 
 
 def _for_each_batch(x: Tensor, table: Tensor) -> Tensor:
@@ -62,7 +78,7 @@ def _for_each_batch(x: Tensor, table: Tensor) -> Tensor:
         return table
     if table.requires_grad:
         # Its gradient is then summed over the batch before it is rounded.
-        table = table.to(torch.promote_types(table.dtype, torch.float32))
+        table = wide(table)
     return table.expand(x.shape[0], -1, -1)
 
 
@@ -74,7 +90,7 @@ def _sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.inplace_rope, TENSORS.kernels, _sample, changes=("x",), results="Tensor(a!)")
+@operator(TENSORS.kernels, _sample, changes=("x",), results="Tensor(a!)")
 def inplace_rope(x: Tensor, cos_half: Tensor, sin_half: Tensor) -> Tensor:
     """Rotates adjacent pairs of the last `2 * half` channels of x `[B, S, H, D]` in place, and returns x.
 
@@ -93,12 +109,10 @@ def inplace_rope(x: Tensor, cos_half: Tensor, sin_half: Tensor) -> Tensor:
 
     if is_sharded(x):
         return change_shards(inplace_rope, x, cos_half, sin_half)
-    if not call.has_kernel():
-        return reference.inplace_rope(x, cos_half, sin_half)
     # After a custom operator's change, AOTAutograd would return a tensor apart from x. After copy_ it returns x, and
     # Inductor removes both copies where x is made inside the graph.
     rotated = x.clone() if is_tracked and torch.compiler.is_compiling() else x
-    torch.ops.mindspeed_ops.rope_rotate(rotated, *parameters_for(x, cos_half, sin_half), keep)
+    call.choose(rope_rotate)(rotated, *parameters_for(x, cos_half, sin_half), keep)
     if rotated is not x:
         x.copy_(rotated)
     return x

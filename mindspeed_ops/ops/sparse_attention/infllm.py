@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._core import checks as check
@@ -15,7 +15,7 @@ from ..._core.samples import Samples
 from ..._core.tensors import CUBE_TYPES, Tensors, factors, indices
 from ..attention import arguments as shared
 from ..attention import attention as dense
-from ..attention import attention_reference as dense_reference
+from ..attention import reference as dense_reference
 from ..attention.arguments import TOLERANCE
 from ..attention.bands import SPARSE_BLOCK
 from . import infllm_reference as reference
@@ -69,7 +69,6 @@ def _layer_sample(s: Samples) -> dict[str, Any]:
 
 
 @operator(
-    reference.infllmv2_attn_varlen_func,
     PACKED.kernels + PAGED.kernels + dense.PACKED.kernels + dense.PAGED.kernels,
     _packed_sample,
     CUBE_TYPES,
@@ -105,22 +104,19 @@ def infllmv2_attn_varlen_func(
     call = Call(op, PAGED if paging else PACKED, q=q, k=k, v=v, **offsets, **paging, topk_idx=topk_idx)
     scoring = shared.scoring_of(call, q, softmax_scale, causal, window_size, softcap)
     dropout_p = shared.dropout_of(op, dropout_p)
-    tensors, kernels = (q, k, v, cu_seqlens_q, cu_seqlens_k), torch.ops.mindspeed_ops
     limit = shared.limit_of(call, q, scoring, alibi_slopes, dropout_p) or _lists_limit(topk_idx)
-    if not call.has_kernel(limit):
-        options = (scoring, None, alibi_slopes, dropout_p, topk_idx)
-        out, lse = dense_reference.attend_packed(op, *tensors, block_table, *options)
-    elif paging:
-        kernel = kernels.flash_attn_paged if topk_idx is None else kernels.infllm_paged
-        out, lse = kernel(*tensors, block_table, topk_idx, *scoring)
+    # Without lists, the dense kernels take None for their sinks in the same place.
+    attend: Callable[..., tuple[Tensor, Tensor]]
+    if paging:
+        attend = dense_reference.flash_attn_paged if topk_idx is None else reference.infllm_paged
     else:
-        kernel = kernels.flash_attn_varlen_forward if topk_idx is None else kernels.infllm_forward
-        out, lse = kernel(*tensors, topk_idx, *scoring)
-    return dense_reference.results_of(out, lse, return_attn_probs)
+        attend = dense_reference.flash_attn_varlen_forward if topk_idx is None else reference.infllm_forward
+    tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k, *paging.values(), topk_idx)
+    out, lse = call.choose(attend, limit)(*tensors, *scoring, **shared.beyond_the_kernels(alibi_slopes, dropout_p))
+    return shared.results_of(out, lse, return_attn_probs)
 
 
 @operator(
-    reference.infllmv2_attn_with_kvcache,
     CACHED.kernels + dense.CACHED.kernels,
     _cached_sample,
     CUBE_TYPES,
@@ -170,23 +166,17 @@ def infllmv2_attn_with_kvcache(
     )
     scoring = shared.scoring_of(call, q, softmax_scale, causal, window_size, softcap)
     caches, new, tables = (k_cache, v_cache), (k, v), (rotary_cos, rotary_sin)
-    places, kernels = (lengths, cache_batch_idx, cache_leftpad, block_table), torch.ops.mindspeed_ops
-    if call.has_kernel(shared.limit_of(call, q, scoring, alibi_slopes) or _lists_limit(topk_idx)):
-        q, added = shared.append(
-            kernels.infllm_cache_append, q, caches, new, tables, places, scoring, rotary_interleaved
-        )
-        kernel = kernels.flash_attn_cached if topk_idx is None else kernels.infllm_cached
-        out, lse = kernel(q, *caches, *places, topk_idx, added, *scoring)
-    else:
-        chosen = reference.by_token(topk_idx)
-        out, lse = dense_reference.attend_cached(
-            op, q, caches, new, tables, *places, scoring, rotary_interleaved, None, alibi_slopes, chosen
-        )
+    places = (lengths, cache_batch_idx, cache_leftpad, block_table)
+    limit = shared.limit_of(call, q, scoring, alibi_slopes) or _lists_limit(topk_idx)
+    append = call.choose(reference.infllm_cache_append, limit)
+    q, added = shared.append(append, q, caches, new, tables, places, scoring, rotary_interleaved)
+    attend: Callable[..., tuple[Tensor, Tensor]]
+    attend = call.choose(dense_reference.flash_attn_cached if topk_idx is None else reference.infllm_cached, limit)
+    out, lse = attend(q, *caches, *places, topk_idx, added, *scoring, **shared.beyond_the_kernels(alibi_slopes))
     return (out, lse) if return_softmax_lse else out
 
 
 @operator(
-    reference.infllmv2_attention,
     PACKED.kernels + CHOOSE.kernels + COMPRESS.kernels + dense.PACKED.kernels,
     _layer_sample,
     CUBE_TYPES,
@@ -219,7 +209,8 @@ def infllmv2_attention(
     op, offsets = "infllmv2_attention", (cu_seqlens_q, cu_seqlens_k)
     call = Call(op, PACKED, q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     scoring = shared.scoring_of(call, q, softmax_scale, True, (-1, -1), 0.0)
-    queries, keys = at_least_zero(op, "max_seqlen_q", max_seqlen_q), at_least_zero(op, "max_seqlen_k", max_seqlen_k)
+    at_least_zero(op, "max_seqlen_q", max_seqlen_q)
+    keys = at_least_zero(op, "max_seqlen_k", max_seqlen_k)
     stride, size = check.count(op, "kernel_stride", kernel_stride), check.integer(op, "kernel_size", kernel_size)
     if check.integer(op, "block_size", block_size) != SPARSE_BLOCK or SPARSE_BLOCK % stride != 0 or size != 2 * stride:
         raise ValueError(
@@ -238,18 +229,12 @@ def infllmv2_attention(
         )
     local_blocks, is_sparse = window // SPARSE_BLOCK, k.shape[0] >= dense_len
     width = min(topk + local_blocks, (k.shape[0] + SPARSE_BLOCK - 1) // SPARSE_BLOCK)
-    if not call.has_kernel((group_limit(call) or choice_limit(width, k.shape[1] * q.shape[0])) if is_sparse else None):
-        config: dict[str, Any] = {"kernel_size": size, "kernel_stride": stride, "init_blocks": init_blocks}
-        config |= {"window_size": window, "topk": topk, "dense_len": dense_len}
-        return reference.infllmv2_attention(q, k, v, *offsets, queries, keys, scoring.scale, **config)
-    kernels = torch.ops.mindspeed_ops
     if not is_sparse:
-        dense_out: Tensor = kernels.flash_attn_varlen_forward(q, k, v, *offsets, None, *scoring)[0]
-        return dense_out
-    k1, offsets1 = kernels.compress_k.kernel(k.detach(), cu_seqlens_k, size, stride)
-    coarse = reference.COARSENESS * stride
-    k2, offsets2 = kernels.compress_k.kernel(k.detach(), cu_seqlens_k, 2 * coarse, coarse)
+        return call.choose(dense_reference.flash_attn_varlen_forward)(q, k, v, *offsets, None, *scoring)[0]
+    limit = group_limit(call) or choice_limit(width, k.shape[1] * q.shape[0])
+    compress, coarse = call.choose(reference.compress_k_kernel, limit), reference.COARSENESS * stride
+    k1, offsets1 = compress(k.detach(), cu_seqlens_k, size, stride)
+    k2, offsets2 = compress(k.detach(), cu_seqlens_k, 2 * coarse, coarse)
     options = (keys, width, scoring.scale, dense_len, local_blocks, init_blocks, stride)
-    chosen = kernels.infllm_choose(q.detach(), k1, k2, *offsets, offsets1, offsets2, *options)
-    out: Tensor = kernels.infllm_forward(q, k, v, *offsets, chosen, *scoring, dense_len)[0]
-    return out
+    chosen = call.choose(reference.infllm_choose, limit)(q.detach(), k1, k2, *offsets, offsets1, offsets2, *options)
+    return call.choose(reference.infllm_forward, limit)(q, k, v, *offsets, chosen, *scoring, dense_len)[0]

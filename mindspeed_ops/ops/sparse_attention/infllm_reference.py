@@ -1,6 +1,9 @@
+"""InfLLM-V2's kernels in plain PyTorch. Reading the offsets waits for the device."""
+
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +12,8 @@ from torch import Tensor
 from ..._core.indices import entries, refuse
 from ..._core.opaque import opaque
 from ..._core.precision import wide
-from ..attention.attention_reference import attend_cached, attend_packed, results_of
 from ..attention.bands import QUERIES_AT_ONCE, SPARSE_BLOCK, Scoring, check_offsets
+from ..attention.reference import attend_packed, flash_attn_cached, kv_cache_append
 
 # Of the fine windows in stage 1. The coarse ones are this many times as long and as far apart.
 STRIDE, COARSENESS = 16, 4
@@ -44,7 +47,7 @@ def _compressed(k: Tensor, offsets: Tensor, size: int, stride: int) -> tuple[Ten
     return means, offsets.new_tensor(ends)
 
 
-def compress_k(k: Tensor, cu_seqlens: Tensor, kernel_size: int = 32, kernel_stride: int = 16) -> tuple[Tensor, Tensor]:
+def compress_k_kernel(k: Tensor, cu_seqlens: Tensor, kernel_size: int, kernel_stride: int) -> tuple[Tensor, Tensor]:
     check_offsets("compress_k", "cu_seqlens", cu_seqlens, k.shape[0])
     return _compressed(k, cu_seqlens, kernel_size, kernel_stride)
 
@@ -93,31 +96,22 @@ def _window_scores(
     return scores
 
 
-def infllmv2_attn_stage1(
+def infllm_scores(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
     cu_seqlens_v: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = True,
-    block_table: Tensor | None = None,
+    width: int,
+    scale: float,
+    stride: int,
 ) -> Tensor:
     op, offsets = "infllmv2_attn_stage1", (cu_seqlens_q, cu_seqlens_k, cu_seqlens_v)
     for name, tensor, ends in zip("qkv", (q, k, v), offsets, strict=True):
         check_offsets(op, f"cu_seqlens_{name}", ends, tensor.shape[0])
-    _check_longest(op, "max_seqlen_k", cu_seqlens_k, max_seqlen_k)
-    scale = q.shape[2] ** -0.5 if softmax_scale is None else softmax_scale
-    return _window_scores(q, k, v, *offsets, max_seqlen_k, scale, STRIDE if causal else 0)
+    _check_longest(op, "max_seqlen_k", cu_seqlens_k, width)
+    return _window_scores(q, k, v, *offsets, width, scale, stride)
 
 
 def _own_blocks(tokens: slice, cached: int, block_size: int, like: Tensor) -> Tensor:
@@ -150,40 +144,27 @@ def _pooled(
     return pooled
 
 
-def pooled_width(cache_lens: Tensor, max_seqlen_q: int, max_context_len: int | None, block_size: int) -> int:
-    if max_context_len is None:
-        max_context_len = max_seqlen_q + max([0, *entries(cache_lens)])
-    return (max_context_len + block_size - 1) // block_size
-
-
-def max_pooling_1d_varlen(
+def infllm_pool(
     input: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    cache_lens: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    cache_lens: Tensor | None,
+    cache_len: int,
+    blocks: int,
     local_blocks: int,
     init_blocks: int,
-    block_size: int = 64,
-    stride: int = 16,
-    *,
-    max_context_len: int | None = None,
+    block_size: int,
+    stride: int,
 ) -> Tensor:
-    op, blocks = "max_pooling_1d_varlen", pooled_width(cache_lens, max_seqlen_q, max_context_len, block_size)
+    if cu_seqlens_q is None or cu_seqlens_k is None or cache_lens is None:
+        own = _own_blocks(slice(0, input.shape[1]), cache_len, block_size, input)
+        return _pool(input, own, blocks, local_blocks, init_blocks, block_size // stride)
+    op = "max_pooling_1d_varlen"
     _check_queries(op, cu_seqlens_q, input.shape[1], cache_lens)
     check_offsets(op, "cu_seqlens_k", cu_seqlens_k, None)
     _check_longest(op, "the width of input", cu_seqlens_k, input.shape[2])
     _check_blocks(op, "max_seqlen_q or max_context_len", cu_seqlens_q, cache_lens, blocks * block_size)
     return _pooled(input, cu_seqlens_q, cu_seqlens_k, cache_lens, blocks, local_blocks, init_blocks, block_size, stride)
-
-
-def max_pooling_1d(
-    input: Tensor, cache_len: int, local_blocks: int, init_blocks: int, block_size: int = 64, stride: int = 16
-) -> Tensor:
-    own = _own_blocks(slice(0, input.shape[1]), cache_len, block_size, input)
-    blocks = (input.shape[1] + cache_len + block_size - 1) // block_size
-    return _pool(input, own, blocks, local_blocks, init_blocks, block_size // stride)
 
 
 def _best(scores: Tensor, own: Tensor, topk: int) -> Tensor:
@@ -202,93 +183,87 @@ def _selected(scores: Tensor, offsets: Tensor, cache_lens: Tensor, topk: int, bl
     return chosen
 
 
-def infllmv2_select_blocks(
-    block_score: Tensor, cu_seqlens_q: Tensor, cache_lens: Tensor, topk: int, block_size: int = 64
-) -> Tensor:
+def infllm_select(block_score: Tensor, cu_seqlens_q: Tensor, cache_lens: Tensor, topk: int, block_size: int) -> Tensor:
     op = "infllmv2_select_blocks"
     _check_queries(op, cu_seqlens_q, block_score.shape[1], cache_lens)
     _check_blocks(op, "block_score", cu_seqlens_q, cache_lens, block_score.shape[2] * block_size)
-    return _selected(block_score.detach(), cu_seqlens_q, cache_lens, min(topk, block_score.shape[2]), block_size)
+    return _selected(block_score.detach(), cu_seqlens_q, cache_lens, topk, block_size)
 
 
-def infllmv2_attn_varlen_func(
+def infllm_forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-    block_table: Tensor | None = None,
-    topk_idx: Tensor | None = None,
-) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    op, scoring = "infllmv2_attn_varlen_func", Scoring.of(q, softmax_scale, causal, window_size, softcap)
-    results = attend_packed(
-        op, q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, scoring, None, alibi_slopes, dropout_p, topk_idx
-    )
-    return results_of(*results, return_attn_probs)
+    topk_idx: Tensor | None,
+    scale: float,
+    left: int,
+    right: int,
+    softcap: float,
+    dense_len: int = 0,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    op, scoring = "infllmv2_attn_varlen_func", Scoring(scale, left, right, softcap)
+    options = {**options, "chosen": topk_idx, "dense_len": dense_len}
+    return attend_packed(op, q, k, v, cu_seqlens_q, cu_seqlens_k, None, scoring, **options)
 
 
-def by_token(topk_idx: Tensor | None) -> Tensor | None:
-    """`[B, Hk, Lq, K]` as `[Hk, B * Lq, K]`."""
-    return None if topk_idx is None else topk_idx.transpose(0, 1).flatten(1, 2)
+def infllm_paged(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    block_table: Tensor,
+    topk_idx: Tensor | None,
+    scale: float,
+    left: int,
+    right: int,
+    softcap: float,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    op, scoring = "infllmv2_attn_varlen_func", Scoring(scale, left, right, softcap)
+    return attend_packed(op, q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, scoring, chosen=topk_idx, **options)
 
 
-def infllmv2_attn_with_kvcache(
+def infllm_cache_append(*arguments: Any) -> Tensor:
+    """It differs from `kv_cache_append` only in the operator that its errors name."""
+    return kv_cache_append(*(*arguments, "infllmv2_attn_with_kvcache"))
+
+
+def infllm_cached(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    k: Tensor | None = None,
-    v: Tensor | None = None,
-    rotary_cos: Tensor | None = None,
-    rotary_sin: Tensor | None = None,
-    cache_seqlens: Tensor | int | None = None,
-    cache_batch_idx: Tensor | None = None,
-    cache_leftpad: Tensor | None = None,
-    block_table: Tensor | None = None,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    rotary_interleaved: bool = True,
-    alibi_slopes: Tensor | None = None,
-    num_splits: int = 0,
-    return_softmax_lse: bool = False,
-    topk_idx: Tensor | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    out, lse = attend_cached(
-        "infllmv2_attn_with_kvcache",
-        q,
-        (k_cache, v_cache),
-        (k, v),
-        (rotary_cos, rotary_sin),
-        cache_seqlens,
-        cache_batch_idx,
-        cache_leftpad,
-        block_table,
-        Scoring.of(q, softmax_scale, causal, window_size, softcap),
-        rotary_interleaved,
-        None,
-        alibi_slopes,
-        by_token(topk_idx),
-    )
-    return (out, lse) if return_softmax_lse else out
+    cache_seqlens: Tensor | None,
+    cache_batch_idx: Tensor | None,
+    cache_leftpad: Tensor | None,
+    block_table: Tensor | None,
+    topk_idx: Tensor,
+    added: int,
+    scale: float,
+    left: int,
+    right: int,
+    softcap: float,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    op, places = "infllmv2_attn_with_kvcache", (cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
+    chosen = topk_idx.transpose(0, 1).flatten(1, 2)
+    scoring = Scoring(scale, left, right, softcap)
+    return flash_attn_cached(q, k_cache, v_cache, *places, None, added, *scoring, op, chosen=chosen, **options)
 
 
-@opaque(lambda q, k, topk, **_: q.new_empty(k.shape[1], q.shape[0], topk, dtype=torch.int32))
-def _chosen(
+@opaque(lambda q, k1, topk, **_: q.new_empty(k1.shape[1], q.shape[0], topk, dtype=torch.int32))
+def infllm_choose(
     q: Tensor,
-    k: Tensor,
-    offsets: Tensor,
-    key_offsets: Tensor,
+    k1: Tensor,
+    k2: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    cu_seqlens_k1: Tensor,
+    cu_seqlens_k2: Tensor,
+    max_seqlen_k: int,
     topk: int,
     scale: float,
     dense_len: int,
@@ -296,9 +271,10 @@ def _chosen(
     init_blocks: int,
     stride: int,
 ) -> Tensor:
-    (k1, offsets1), (k2, offsets2) = (_compressed(k, key_offsets, 2 * s, s) for s in (stride, COARSENESS * stride))
-    chosen = q.new_full([k.shape[1], q.shape[0], topk], -1, dtype=torch.int32)
-    for rows, keys, fine, coarse in zip(*map(_spans, (offsets, key_offsets, offsets1, offsets2)), strict=True):
+    check_offsets("infllmv2_attention", "cu_seqlens_q", cu_seqlens_q, q.shape[0])
+    offsets = (cu_seqlens_q, cu_seqlens_k, cu_seqlens_k1, cu_seqlens_k2)
+    chosen = q.new_full([k1.shape[1], q.shape[0], topk], -1, dtype=torch.int32)
+    for rows, keys, fine, coarse in zip(*map(_spans, offsets), strict=True):
         tokens, length = rows.stop - rows.start, keys.stop - keys.start
         for band in _bands(tokens if length >= dense_len else 0):
             scores = _group_scores(q[rows], k1[fine], k2[coarse], band, scale, stride, length - tokens)
@@ -306,35 +282,3 @@ def _chosen(
             pooled = _pool(scores, own, blocks, local_blocks, init_blocks, SPARSE_BLOCK // stride)
             chosen[:, rows][:, band] = _best(pooled, own, topk)
     return chosen
-
-
-def infllmv2_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    softmax_scale: float | None = None,
-    *,
-    kernel_size: int = 32,
-    kernel_stride: int = 16,
-    block_size: int = 64,
-    init_blocks: int = 1,
-    window_size: int = 2048,
-    topk: int = 64,
-    dense_len: int = 8192,
-    use_nope: bool = False,
-) -> Tensor:
-    op, scoring = "infllmv2_attention", Scoring.of(q, softmax_scale, True, (-1, -1), 0.0)
-    chosen = None
-    check_offsets(op, "cu_seqlens_q", cu_seqlens_q, q.shape[0])
-    check_offsets(op, "cu_seqlens_k", cu_seqlens_k, k.shape[0])
-    if topk <= init_blocks:
-        raise ValueError(f"{op}: topk must exceed init_blocks, got {topk} and {init_blocks}")
-    if k.shape[0] >= dense_len:
-        blocks, local_blocks = (k.shape[0] + block_size - 1) // block_size, window_size // block_size
-        options = (min(topk + local_blocks, blocks), scoring.scale, dense_len, local_blocks, init_blocks, kernel_stride)
-        chosen = _chosen(q.detach(), k.detach(), cu_seqlens_q, cu_seqlens_k, *options)
-    return attend_packed(op, q, k, v, cu_seqlens_q, cu_seqlens_k, None, scoring, None, None, 0.0, chosen, dense_len)[0]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._core import checks as check
 from ..._core.dispatch import Call
+from ..._core.indices import ceil_div, entries
 from ..._core.operators import operator
 from ..._core.samples import Samples
 from ..._core.tensors import CUBE_TYPES, Tensors, factors, floats, indices
@@ -16,7 +16,7 @@ from ..attention import arguments as shared
 from . import infllm_reference as reference
 from .limits import at_least_zero, choice_limit, group_limit, pooling_limit
 
-COMPRESS = Tensors({"k": floats("T,Hk,D"), "cu_seqlens": indices("N+1")}, kernels=["compress_k.kernel"])
+COMPRESS = Tensors({"k": floats("T,Hk,D"), "cu_seqlens": indices("N+1")}, kernels=["compress_k_kernel"])
 STAGE1 = Tensors(
     shared.heads("Tq", "T1")
     | {"v": factors("T2,Hk,D", like="q"), "cu_seqlens_q cu_seqlens_k cu_seqlens_v": indices("N+1")},
@@ -63,7 +63,6 @@ def _selection_sample(s: Samples) -> dict[str, Any]:
 
 
 @operator(
-    reference.compress_k,
     COMPRESS.kernels,
     lambda s: {"k": s.floats(150, 2, 24, grad=False), "cu_seqlens": s.indices(0, 70, 90, 150)},
 )
@@ -77,13 +76,10 @@ def compress_k(k: Tensor, cu_seqlens: Tensor, kernel_size: int = 32, kernel_stri
     size, stride = check.count(op, "kernel_size", kernel_size), check.count(op, "kernel_stride", kernel_stride)
     if size < stride:
         raise ValueError(f"{op}: kernel_size must be at least the kernel_stride of {stride}, got {size}")
-    if not call.has_kernel():
-        return reference.compress_k(k, cu_seqlens, size, stride)
-    means, offsets = torch.ops.mindspeed_ops.compress_k.kernel(k, cu_seqlens, size, stride)
-    return means, offsets
+    return call.choose(reference.compress_k_kernel)(k, cu_seqlens, size, stride)
 
 
-@operator(reference.infllmv2_attn_stage1, STAGE1.kernels, _stage1_sample, CUBE_TYPES)
+@operator(STAGE1.kernels, _stage1_sample, CUBE_TYPES)
 def infllmv2_attn_stage1(
     q: Tensor,
     k: Tensor,
@@ -121,11 +117,8 @@ def infllmv2_attn_stage1(
         if is_given:
             raise ValueError(f"{op}: {name} is not supported, so leave it at its default")
     width = at_least_zero(op, "max_seqlen_k", max_seqlen_k)
-    if not call.has_kernel(group_limit(call)):
-        return reference.infllmv2_attn_stage1(q, k, v, *offsets, max_seqlen_q, width, 0.0, scoring.scale, causal)
     stride = reference.STRIDE if causal else 0
-    scores: Tensor = torch.ops.mindspeed_ops.infllm_scores(q, k, v, *offsets, width, scoring.scale, stride)
-    return scores
+    return call.choose(reference.infllm_scores, group_limit(call))(q, k, v, *offsets, width, scoring.scale, stride)
 
 
 def _pooling_of(
@@ -138,7 +131,7 @@ def _pooling_of(
     return *forced, block_size, stride
 
 
-@operator(reference.max_pooling_1d_varlen, POOL.kernels, _pooling_sample)
+@operator(POOL.kernels, _pooling_sample)
 def max_pooling_1d_varlen(
     input: Tensor,
     cu_seqlens_q: Tensor,
@@ -162,16 +155,15 @@ def max_pooling_1d_varlen(
     call = Call(op, POOL, input=input, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, cache_lens=cache_lens)
     pooling = _pooling_of(op, local_blocks, init_blocks, block_size, stride)
     queries = at_least_zero(op, "max_seqlen_q", max_seqlen_q)
-    context = None if max_context_len is None else at_least_zero(op, "max_context_len", max_context_len)
-    if not call.has_kernel(pooling_limit(*pooling[2:])):
-        return reference.max_pooling_1d_varlen(input, *places, queries, max_seqlen_k, *pooling, max_context_len=context)
-    blocks = reference.pooled_width(cache_lens, queries, context, pooling[2])
-    pooled: Tensor = torch.ops.mindspeed_ops.infllm_pool(input, *places, 0, blocks, *pooling)
-    return pooled
+    if max_context_len is None:
+        context = queries + max([0, *entries(cache_lens)])
+    else:
+        context = at_least_zero(op, "max_context_len", max_context_len)
+    pool = call.choose(reference.infllm_pool, pooling_limit(*pooling[2:]))
+    return pool(input, *places, 0, ceil_div(context, pooling[2]), *pooling)
 
 
 @operator(
-    reference.max_pooling_1d,
     POOL.kernels,
     lambda s: {"input": s.floats(2, 9, 42, grad=False), "cache_len": 700, "local_blocks": 1, "init_blocks": 1},
 )
@@ -183,14 +175,11 @@ def max_pooling_1d(
     call = Call(op, POOL, input=input)
     pooling = _pooling_of(op, local_blocks, init_blocks, block_size, stride)
     cached = at_least_zero(op, "cache_len", cache_len)
-    if not call.has_kernel(pooling_limit(*pooling[2:])):
-        return reference.max_pooling_1d(input, cached, *pooling)
-    blocks = (input.shape[1] + cached + pooling[2] - 1) // pooling[2]
-    pooled: Tensor = torch.ops.mindspeed_ops.infllm_pool(input, None, None, None, cached, blocks, *pooling)
-    return pooled
+    pool = call.choose(reference.infllm_pool, pooling_limit(*pooling[2:]))
+    return pool(input, None, None, None, cached, ceil_div(input.shape[1] + cached, pooling[2]), *pooling)
 
 
-@operator(reference.infllmv2_select_blocks, SELECT.kernels, _selection_sample)
+@operator(SELECT.kernels, _selection_sample)
 def infllmv2_select_blocks(
     block_score: Tensor, cu_seqlens_q: Tensor, cache_lens: Tensor, topk: int, block_size: int = 64
 ) -> Tensor:
@@ -201,8 +190,7 @@ def infllmv2_select_blocks(
     op = "infllmv2_select_blocks"
     call = Call(op, SELECT, block_score=block_score, cu_seqlens_q=cu_seqlens_q, cache_lens=cache_lens)
     topk = min(check.count(op, "topk", topk), block_score.shape[2])
-    arguments = (block_score, cu_seqlens_q, cache_lens, topk, check.count(op, "block_size", block_size))
-    if not call.has_kernel(choice_limit(topk)):
-        return reference.infllmv2_select_blocks(*arguments)
-    chosen: Tensor = torch.ops.mindspeed_ops.infllm_select(*arguments)
-    return chosen
+    block_size = check.count(op, "block_size", block_size)
+    return call.choose(reference.infllm_select, choice_limit(topk))(
+        block_score, cu_seqlens_q, cache_lens, topk, block_size
+    )

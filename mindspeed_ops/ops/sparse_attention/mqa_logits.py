@@ -9,14 +9,15 @@ from torch import Tensor
 
 from ..._core import checks as check
 from ..._core.dispatch import Call
-from ..._core.fp8 import FP8, as_bytes, fp8_bytes, sample_scales, sample_values, unpair
+from ..._core.fp8 import FP8, as_bytes, decode, extend, fp8_bytes, sample_scales, sample_values, unpair
+from ..._core.indices import readable, refuse
 from ..._core.operators import operator
+from ..._core.precision import no_autocast, wide
 from ..._core.samples import Samples
 from ..._core.tensors import Tensors, floats, indices
-from ...compat.deep_gemm import settings
-from . import mqa_logits_reference as reference
-from .mqa_logits_reference import PAGE
+from .limits import at_least_zero
 
+PAGE = 64
 CONTIGUOUS = Tensors(
     {
         "q": fp8_bytes("S,H,D"),
@@ -25,7 +26,7 @@ CONTIGUOUS = Tensors(
         "weights": floats("S,H"),
         "cu_seq_len_k_start cu_seq_len_k_end": indices("S"),
     },
-    kernels=["fp8_mqa_logits.kernel"],
+    kernels=["fp8_mqa_logits_kernel"],
 )
 PAGED = Tensors(
     {
@@ -35,14 +36,69 @@ PAGED = Tensors(
         "context_lens": indices("B,L"),
         "block_table": indices("B,W"),
     },
-    kernels=["fp8_paged_mqa_logits.kernel"],
+    kernels=["fp8_paged_mqa_logits_kernel"],
 )
 
 
-def _width(op: str, name: str, value: Any) -> int:
-    if (width := check.integer(op, name, value)) < 0:
-        raise ValueError(f"{op}: {name} must be zero or more, got {value}")
-    return width
+def _logits(q: Tensor, keys: Tensor, scales: Tensor, weights: Tensor) -> Tensor:
+    """For q `[..., S, H, D]`, keys `[..., T, D]`, scales `[..., T]` and weights `[..., S, H]`."""
+    q, keys = decode(q), decode(keys).mT
+    total = wide(weights).new_zeros(*q.shape[:-2], keys.shape[-1])
+    with no_autocast(q):
+        for head in range(q.shape[-2]):
+            total = total + weights[..., head, None] * (q[..., head, :] @ keys).relu()
+    return (total * scales[..., None, :]).float()
+
+
+def fp8_mqa_logits_kernel(
+    q: Tensor,
+    kv: Tensor,
+    kv_scales: Tensor,
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    max_seqlen_k: int,
+) -> Tensor:
+    logits, count = _logits(q, kv, kv_scales, weights), len(kv)
+    starts, ends = cu_seq_len_k_start[:, None].clamp(0, count), cu_seq_len_k_end[:, None].clamp(0, count)
+    keys = torch.arange(max_seqlen_k or count, device=q.device)
+    if max_seqlen_k:
+        expectation = f"fp8_mqa_logits: max_seqlen_k must cover the keys that each query sees, and is {max_seqlen_k}"
+        refuse(ends - starts > max_seqlen_k, ends - starts, expectation)
+        keys = keys + starts
+        logits = extend(logits, 1, max_seqlen_k).gather(1, keys)
+    return logits.masked_fill((keys < starts) | (keys >= ends), -torch.inf)
+
+
+def _check_pages(lengths: Tensor, block_table: Tensor, pages: int, width: int) -> None:
+    op, capacity = "fp8_paged_mqa_logits", block_table.shape[1] * PAGE
+    for ends, ids in zip(lengths.tolist(), block_table.tolist(), strict=True):
+        for end in ends:
+            if not 0 <= end <= capacity:
+                raise ValueError(
+                    f"{op}: context_lens must be 0 to the {capacity} keys that block_table has room for, got {end}"
+                )
+            if end > width:
+                raise ValueError(f"{op}: max_context_len must cover each of context_lens, got {width} for {end}")
+            if wrong := [page for page in ids[: -(-end // PAGE)] if not 0 <= page < pages]:
+                raise ValueError(f"{op}: block_table must name blocks below {pages}, got {wrong[0]}")
+
+
+def fp8_paged_mqa_logits_kernel(
+    q: Tensor, fused_kv_cache: Tensor, weights: Tensor, context_lens: Tensor, block_table: Tensor, max_context_len: int
+) -> Tensor:
+    (batch, queries, heads, dim), pages = q.shape, len(fused_kv_cache)
+    if readable(context_lens):
+        _check_pages(context_lens, block_table, pages, max_context_len)
+    used = min(block_table.shape[1] if pages else 0, -(-max_context_len // PAGE))
+    stored = fused_kv_cache[block_table[:, :used].clamp(0, pages - 1)].flatten(2)
+    keys = stored[..., : PAGE * dim].reshape(batch, used * PAGE, dim)
+    scales = stored[..., PAGE * dim :].reshape(batch, used * PAGE, 4).contiguous().view(torch.float32)[..., 0]
+    logits = _logits(q, keys, scales, weights.reshape(batch, queries, heads))
+    later = torch.arange(queries - 1, -1, -1, device=q.device) if context_lens.shape[1] == 1 else 0
+    unseen = torch.arange(used * PAGE, device=q.device) >= (context_lens - later)[..., None]
+    logits = logits.masked_fill(unseen, -torch.inf).flatten(0, 1)
+    return extend(logits[:, :max_context_len], 1, max(max_context_len - used * PAGE, 0), -torch.inf)
 
 
 def _contiguous_sample(s: Samples) -> dict[str, Any]:
@@ -56,7 +112,7 @@ def _contiguous_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.fp8_mqa_logits, CONTIGUOUS.kernels, _contiguous_sample)
+@operator(CONTIGUOUS.kernels, _contiguous_sample)
 def fp8_mqa_logits(
     q: Tensor,
     kv: tuple[Tensor, Tensor],
@@ -74,13 +130,8 @@ def fp8_mqa_logits(
     op, bounds = "fp8_mqa_logits", {"cu_seq_len_k_start": cu_seq_len_k_start, "cu_seq_len_k_end": cu_seq_len_k_end}
     q, kv = as_bytes(op, "q", q), unpair(op, "kv", kv)
     call = Call(op, CONTIGUOUS, q=q, kv=kv[0], kv_scales=kv[1], weights=weights, **bounds)
-    width = _width(op, "max_seqlen_k", max_seqlen_k)
-    if settings.only_checks():
-        return q.new_empty(call.sizes["S"], width or call.sizes["T"], dtype=torch.float32)
-    if not call.has_kernel():
-        return reference.fp8_mqa_logits(q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, max_seqlen_k=width)
-    logits: Tensor = torch.ops.mindspeed_ops.fp8_mqa_logits.kernel(q, *kv, weights, *bounds.values(), width)
-    return logits
+    width = at_least_zero(op, "max_seqlen_k", max_seqlen_k)
+    return call.choose(fp8_mqa_logits_kernel)(q, *kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, width)
 
 
 def _paged_sample(s: Samples) -> dict[str, Any]:
@@ -99,7 +150,7 @@ def _paged_sample(s: Samples) -> dict[str, Any]:
     }
 
 
-@operator(reference.fp8_paged_mqa_logits, PAGED.kernels, _paged_sample)
+@operator(PAGED.kernels, _paged_sample)
 def fp8_paged_mqa_logits(
     q: Tensor,
     fused_kv_cache: Tensor,
@@ -120,14 +171,9 @@ def fp8_paged_mqa_logits(
     each_query = check.rank(op, "context_lens", context_lens, ["B", "B,n"]) == 2
     lengths = context_lens if each_query else context_lens[:, None]
     call = Call(op, PAGED, q=q, fused_kv_cache=cache, weights=weights, context_lens=lengths, block_table=block_table)
-    batch, queries, width = call.sizes["B"], call.sizes["n"], _width(op, "max_context_len", max_context_len)
+    batch, queries, width = call.sizes["B"], call.sizes["n"], at_least_zero(op, "max_context_len", max_context_len)
     if each_query and call.sizes["L"] != queries:
         raise ValueError(
             f"{op}: context_lens must have shape [{batch}] or [{batch}, {queries}], got {list(context_lens.shape)}"
         )
-    if settings.only_checks():
-        return q.new_empty(batch * queries, width, dtype=torch.float32)
-    if not call.has_kernel():
-        return reference.fp8_paged_mqa_logits(q, cache, weights, lengths, block_table, None, width)
-    logits: Tensor = torch.ops.mindspeed_ops.fp8_paged_mqa_logits.kernel(q, cache, weights, lengths, block_table, width)
-    return logits
+    return call.choose(fp8_paged_mqa_logits_kernel)(q, cache, weights, lengths, block_table, width)

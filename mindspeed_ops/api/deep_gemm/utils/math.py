@@ -1,5 +1,7 @@
 """DeepGEMM's casts and arithmetic."""
 
+from ...._core.fp8 import ceil_to_ue8m0
+from ...._core.indices import ceil_div
 from ....compat.deep_gemm.layouts import align
 from ....ops.gemm.fp8_cast import (
     per_block_cast_to_fp8,
@@ -7,7 +9,6 @@ from ....ops.gemm.fp8_cast import (
     per_custom_dims_cast_to_fp8,
     per_token_cast_to_fp8,
 )
-from ....ops.gemm.fp8_cast_reference import ceil_div, ceil_to_ue8m0
 
 __all__ = [
     "align",
