@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import torch
-from bench_norms import EPS
-from bench_topk import K
+from norm.bench_norms import EPS
+from moe.bench_topk import K
 from case import Function
 from torch import Tensor
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "direct.h"
-#include "op_kernel/catlass/common/region.h"
+#include "op_kernel/common/cube/region.h"
 
 namespace mindspeed_ops {
 

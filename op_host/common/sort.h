@@ -1,7 +1,7 @@
 // Tiling's side of a sort.
 #pragma once
 
-#include "../../op_kernel/common/sort_layout.h"
+#include "../../op_kernel/common/arch.h"
 
 namespace mindspeed_ops {
 

@@ -1,7 +1,7 @@
 // Small values of up to 64 tokens, in lanes: each value is a repeat, in which each token has a lane.
 #pragma once
 
-#include "../common/matrix.h"
+#include "../common/vector/matrix.h"
 #include "tiling.h"
 
 namespace mindspeed_ops {

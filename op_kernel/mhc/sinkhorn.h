@@ -5,7 +5,7 @@
 // Then comb is divided by its column sums and its row sums in turn, each plus eps, starting and ending with columns.
 #pragma once
 
-#include "../gates/sigmoid.h"
+#include "../common/vector/sigmoid.h"
 #include "lanes.h"
 #include "streams.h"
 

@@ -1,8 +1,8 @@
 // Arithmetic on one token's streams, in tiles of [streams, a strip of the hidden size].
 #pragma once
 
-#include "../common/broadcast.h"
-#include "../common/stream.h"
+#include "../common/vector/broadcast.h"
+#include "../common/vector/stream.h"
 #include "tiling.h"
 
 namespace mindspeed_ops {

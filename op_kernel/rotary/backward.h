@@ -7,8 +7,8 @@
 // The other channels of dy pass to dx as bytes. A core takes whole tokens, so no sum crosses cores.
 #pragma once
 
-#include "../common/ping_pong.h"
-#include "base.h"
+#include "../common/vector/ping_pong.h"
+#include "rope.h"
 
 namespace mindspeed_ops {
 

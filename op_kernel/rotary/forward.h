@@ -5,7 +5,7 @@
 // No other channel is read or written. `kept`, if it is wanted, gets the rotary channels as they were.
 #pragma once
 
-#include "base.h"
+#include "rope.h"
 
 namespace mindspeed_ops {
 

@@ -1,10 +1,10 @@
 // What apply_rotary's kernels share: tiles of heads from a strided tensor, and finding each channel's partner.
 #pragma once
 
-#include "../common/broadcast.h"
-#include "../common/lanes.h"
-#include "../common/matrix.h"
-#include "apply_tiling.h"
+#include "../common/vector/broadcast.h"
+#include "../common/vector/lanes.h"
+#include "../common/vector/matrix.h"
+#include "rotary_tiling.h"
 
 namespace mindspeed_ops {
 

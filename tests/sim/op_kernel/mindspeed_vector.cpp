@@ -1,6 +1,6 @@
 // One case for each vector instruction, and for each rule that only some of them have. test_vector.py finds a case by
 // its comment. In those whose comment is a message, a `variant` of 1 plants the mistake that the message reports.
-#include "../../../op_kernel/common/matrix.h"
+#include "../../../op_kernel/common/vector/matrix.h"
 #include "tiling.h"
 
 using namespace AscendC;

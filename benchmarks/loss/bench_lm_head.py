@@ -1,0 +1,46 @@
+from __future__ import annotations
+
+import torch
+from loss.bench_cross_entropy import VOCABULARY, labels
+from case import Case, Estimate, Work, floats, ones
+from torch import Tensor
+from torch.nn import functional
+
+from mindspeed_ops import linear_cross_entropy
+
+
+def eager_head(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+    """In float32 throughout, since a CPU multiplies bfloat16 slowly. The peak is three float32 logits either way."""
+    return (functional.cross_entropy(functional.linear(hidden.float(), weight.float()), labels),)
+
+
+def head(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+    return (linear_cross_entropy(hidden, weight, labels),)
+
+
+def head_inputs(rows: int) -> list[Tensor]:
+    return [*floats((rows, 256)), (torch.randn(VOCABULARY, 256) / 16).bfloat16().requires_grad_(), labels(rows)]
+
+
+def step(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+    """Both directions as one, since the forward does most of the backward's work."""
+    return torch.autograd.grad(linear_cross_entropy(hidden, weight, labels), [hidden, weight])
+
+
+def estimate(tokens: int, width: int, classes: int, goal: float) -> Estimate:
+    """An eighth of Qwen3-Next's vocabulary. The logits and their gradient pass through memory, as extra traffic."""
+    moved = 2 * 2 * (tokens + classes) * width
+    return Estimate(
+        "linear cross entropy, step",
+        f"{tokens}x{width}x{classes}",
+        step,
+        lambda: [*ones((tokens, width), (classes, width)), labels(tokens, classes)],
+        Work(moved, goal, flops=6 * tokens * width * classes, most_traffic=5.3),
+        slow=True,
+    )
+
+
+CASES = [
+    Case("linear cross entropy", head, eager_head, head_inputs, rows=4096, compiles=False, grows=False, most_rounds=1),
+]
+ESTIMATES = [estimate(2048, 2048, 18992, 0.65)]

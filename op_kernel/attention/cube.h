@@ -1,0 +1,235 @@
+// The cube's two stages of a step. Operand 0 is q with k, and operand 1 is dO with v.
+//
+//   pass              Score                Sum
+//   forward           S = q k^T            P v, for the vector cores to rescale and add
+//   query gradient    S, dP = dO v^T       dq += dS k
+//   key gradient      S, dP                dk += dS^T q, dv += P^T dO, and if the plan has parts, dq += dS k
+//
+// What a task owns stays in L1, and what it streams goes through a ring of stages there.
+#pragma once
+
+#include "../common/cube/tile_multiplier.h"
+#include "rows.h"
+
+namespace mindspeed_ops {
+
+// A run, to the rows of dst that it names.
+__aicore__ inline void LoadRun(const L1& l1, const L1Matrix& dst, const Run& run) {
+    // The pitch has a field of 16 bits. Past it, the rows go one by one.
+    const bool atOnce = run.pitch > 0 && run.pitch <= UINT16_MAX;
+    AscendC::Nd2NzParams copy;
+    copy.ndNum = 1;
+    copy.nValue = atOnce ? run.count : 1;
+    copy.dValue = dst.cols;
+    copy.srcNdMatrixStride = 0;
+    copy.srcDValue = atOnce ? run.pitch : dst.cols;
+    copy.dstNzC0Stride = dst.stripRows;
+    copy.dstNzNStride = run.step;
+    copy.dstNzMatrixStride = 0;
+    for (uint32_t row = 0; row < (atOnce ? 1 : run.count); ++row) {
+        AscendC::DataCopy(l1.Data(dst)[(run.first + row * run.step) * kFractalSide],
+                          Global<Bits16>(run.data + row * run.pitch * sizeof(Bits16)), copy);
+    }
+}
+
+// Brings tensors whose channels are dense to L1, as [rows or keys, channels].
+template <typename Source>
+struct RowLoader {
+    const AttentionPlan& plan;
+    const Source& source;
+    const L1& l1;
+
+    __aicore__ inline uint32_t Channels(uint32_t operand) const {
+        return operand == 0 ? plan.shape.keyDim : plan.shape.valueDim;
+    }
+
+    __aicore__ inline void LoadOwned(const L1Matrix& dst, uint32_t operand, const Task& task) const {
+        Source::kOwnsKeys ? LoadKeys(dst, operand, task, task.owned) : LoadRows(dst, operand, task, task.owned);
+    }
+
+    __aicore__ inline L1Matrix LoadStreamed(L1Buffer buffer, uint32_t operand, const Task& task, Range places) const {
+        const L1Matrix dst = buffer.As(places.Size(), Channels(operand));
+        while (!places.Empty()) {
+            const Range piece = source.Piece(task, places);
+            const L1Matrix part = dst.Part(dst.rows - places.Size(), 0, piece.Size(), dst.cols);
+            Source::kOwnsKeys ? LoadRows(part, operand, task, piece) : LoadKeys(part, operand, task, piece);
+            places.begin += piece.Size();
+        }
+        return dst;
+    }
+
+private:
+    __aicore__ inline void LoadRows(const L1Matrix& dst, uint32_t operand, const Task& task, const Range& rows) const {
+        const HeadRows place = QueryRows(plan.shape, task, rows);
+        const Runs runs(operand == 0 ? plan.q : plan.dOut, place);
+        for (uint32_t i = 0; i < runs.Count(); ++i) LoadRun(l1, dst, runs[i]);
+    }
+
+    __aicore__ inline void LoadKeys(const L1Matrix& dst, uint32_t operand, const Task& task, const Range& keys) const {
+        const HeadTensor& tensor = operand == 0 ? plan.k : plan.v;
+        const CacheLayout& cache = plan.shape.cache;
+        for (uint32_t done = 0, count; done < dst.rows; done += count) {
+            int64_t outer = task.sequence.keyRow, token = task.sequence.keys.begin + keys.begin + done;
+            count = dst.rows - done;
+            if (cache.pages.bytes != 0) {
+                outer = Greatest<int64_t>(PageOf(cache, task.sequence.index, token), 0);
+                token %= cache.pageTokens;
+                count = Least<int64_t>(count, cache.pageTokens - token);
+            }
+            LoadRun(l1, dst, {AddressOf(tensor, outer, token, task.keyHead), tensor.tokenStride, done, 1, count});
+        }
+    }
+};
+
+enum class Pass { kScoresOnly, kForward, kGradient };
+
+template <Pass pass, typename Source, typename Loader = RowLoader<Source>>
+class AttentionCube {
+    static constexpr uint32_t kOperands = pass == Pass::kGradient ? 2 : 1;
+    static constexpr uint32_t kStages = 4;
+    static constexpr uint32_t kStageElements = (L1::kElements - 2 * kAttentionSumFloats) / kStages;
+
+public:
+    static constexpr bool kOnCube = true;
+
+    __aicore__ inline AttentionCube(AscendC::TPipe& pipe, const AttentionPlan& plan, const Source& source)
+        : plan_(plan),
+          l1_(pipe, L1::kElements),
+          loader_{plan, source, l1_},
+          resident_(pipe),
+          stages_(pipe),
+          tiles_(pipe, l1_, plan.q.type) {}
+
+    __aicore__ inline void Score(const Step& step) {
+        if (step.first) {
+            resident_.BeginFill();
+            for (uint32_t operand = 0; operand < kOperands; ++operand)
+                loader_.LoadOwned(Owned(step, operand), operand, step);
+            resident_.EndFill(0);
+            resident_.BeginDrain(0);
+        }
+        for (uint32_t operand = 0; operand < kOperands; ++operand) {
+            const L1Matrix owned = Owned(step, operand);
+            const Matrix scores = Scores(step, operand);
+            // Long rows leave the cube fastest, so where a tile of scores cannot hold all, it takes fewer rows.
+            const uint32_t fitting = Fitting(kStageElements, RoundUp(owned.cols, kFractalSide));
+            const uint32_t most =
+                Source::kOwnsKeys ? Least(fitting, Fitting(kAttentionSumFloats, owned.stripRows)) : fitting;
+            const uint32_t mostOwned = Source::kOwnsKeys ? owned.rows : Fitting(kAttentionSumFloats, most);
+            for (int64_t done = 0; done < step.streamed.Size(); done += most) {
+                const uint32_t stage = stages_.BeginFill();
+                const L1Matrix streamed = loader_.LoadStreamed(Stage(stage), operand, step, Part(step, done, most));
+                stages_.EndFill(stage);
+                stages_.BeginDrain(stage);
+                for (uint32_t first = 0; first < owned.rows; first += mostOwned) {
+                    const L1Matrix part = owned.Part(first, 0, Least(mostOwned, owned.rows - first), owned.cols);
+                    tiles_.Multiply(Source::kOwnsKeys ? streamed : part,
+                                    (Source::kOwnsKeys ? part : streamed).Transposed());
+                    tiles_.Store(Source::kOwnsKeys ? scores.From(done, first) : scores.From(first, done));
+                }
+                stages_.EndDrain(stage);
+            }
+        }
+        if (step.last) resident_.EndDrain(0);
+    }
+
+    __aicore__ inline void Sum(const Step& step) {
+        if constexpr (pass == Pass::kForward) {
+            Multiply(step, Scores(step, 0), 1);
+            tiles_.Store(SumsOf(plan_, step.slot, plan_.shape.valueDim));
+        } else if constexpr (pass == Pass::kGradient) {
+            // The step before has added to the same floats.
+            AscendC::PipeBarrier<PIPE_FIX>();
+            for (uint32_t operand = 0; operand < (Source::kOwnsKeys ? 2 : 1); ++operand) {
+                Multiply(step, Scores(step, 1 - operand), operand);
+                tiles_.Store(SumsOf(plan_, 2 * step.taskSlot + operand, loader_.Channels(operand)), !step.first);
+            }
+            if constexpr (Source::kOwnsKeys) {
+                if (plan_.parts > 0) AddToDq(step);
+            }
+        }
+    }
+
+    __aicore__ inline void Close() {
+        resident_.Close();
+        stages_.Close();
+        tiles_.Close();
+    }
+
+private:
+    // How much of the stream goes at once, if each place takes `each` of the room.
+    __aicore__ inline static uint32_t Fitting(uint32_t room, uint32_t each) {
+        return Least(room / each / kRepeatFloats * kRepeatFloats, kMaxOwned);
+    }
+
+    __aicore__ inline static Range Part(const Step& step, int64_t done, int64_t most) {
+        return {step.streamed.begin + done, Least(step.streamed.begin + done + most, step.streamed.end)};
+    }
+
+    __aicore__ inline static L1Buffer Stage(uint32_t stage) {
+        return {2 * kAttentionSumFloats + stage * kStageElements};
+    }
+
+    __aicore__ inline L1Matrix Owned(const Step& step, uint32_t operand) const {
+        return L1Buffer{operand * kAttentionSumFloats}.As(step.owned.Size(), loader_.Channels(operand));
+    }
+
+    __aicore__ inline Matrix Scores(const Step& step, uint32_t operand) const {
+        return ScoresOf(plan_, kOperands * step.slot + operand,
+                        (Source::kOwnsKeys ? step.owned : step.streamed).Size());
+    }
+
+    // The weights that have replaced these scores, times a streamed operand.
+    __aicore__ inline void Multiply(const Step& step, const Matrix& scores, uint32_t operand) {
+        const Matrix weights = WeightsOver(scores, plan_.q.type);
+        const uint32_t owned = step.owned.Size(), room = RoundUp(owned, kFractalSide);
+        const uint32_t most = Fitting(kStageElements, room + RoundUp(loader_.Channels(operand), kFractalSide));
+        for (int64_t done = 0; done < step.streamed.Size(); done += most) {
+            const Range places = Part(step, done, most);
+            const uint32_t stage = stages_.BeginFill();
+            const L1Buffer buffer = Stage(stage);
+            const L1Matrix left =
+                Source::kOwnsKeys ? buffer.As(places.Size(), owned).Transposed() : buffer.As(owned, places.Size());
+            const L1Matrix right = loader_.LoadStreamed({buffer.offset + room * most}, operand, step, places);
+            l1_.Load(left, Source::kOwnsKeys ? weights.From(done, 0) : weights.From(0, done));
+            stages_.EndFill(stage);
+            stages_.BeginDrain(stage);
+            tiles_.Multiply(left, right, {done == 0, places.end == step.streamed.end});
+            stages_.EndDrain(stage);
+        }
+    }
+
+    // The next task's keys may have taken the place of this one's, so they are loaded again.
+    __aicore__ inline void AddToDq(const Step& step) {
+        const Matrix weights = WeightsOver(Scores(step, 1), plan_.q.type);
+        const Matrix dq = PartOfDq(plan_, step, BackAndForth(step.tile, plan_.parts));
+        const uint32_t room = Fitting(kAttentionSumFloats, dq.width), most = Fitting(kStageElements, room + dq.width);
+        for (int64_t done = 0; done < step.streamed.Size(); done += room) {
+            const Range rows = Part(step, done, room);
+            Task keys = step;
+            for (int64_t key = step.owned.begin; key < step.owned.end; key += most) {
+                keys.owned = step.owned.Within({key, key + most});
+                const uint32_t stage = stages_.BeginFill();
+                const L1Buffer buffer = Stage(stage);
+                const L1Matrix left = buffer.As(rows.Size(), keys.owned.Size());
+                const L1Matrix right = L1Buffer{buffer.offset + room * most}.As(left.cols, loader_.Channels(0));
+                loader_.LoadOwned(right, 0, keys);
+                l1_.Load(left, weights.From(done, key - step.owned.begin));
+                stages_.EndFill(stage);
+                stages_.BeginDrain(stage);
+                tiles_.Multiply(left, right, {key == step.owned.begin, keys.owned.end == step.owned.end});
+                stages_.EndDrain(stage);
+            }
+            tiles_.Store(dq.From(rows.begin, 0), true);
+        }
+    }
+
+    const AttentionPlan& plan_;
+    L1 l1_;
+    const Loader loader_;
+    L1Ring<1> resident_;
+    L1Ring<kStages> stages_;
+    TileMultiplier<kAttentionSumFloats> tiles_;
+};
+
+}  // namespace mindspeed_ops

@@ -1,0 +1,209 @@
+// What the binding tells the attention kernels, and the functions that launch them.
+//
+// The G query heads of a key head are worked on together: row r of a sequence is head r % G of its token r / G.
+#pragma once
+
+#include "../common/layout.h"
+#include "../common/cube/region.h"
+
+namespace mindspeed_ops {
+
+constexpr uint32_t kMaxHeadDim = 256;
+constexpr uint32_t kMaxQueryHeads = 4096;
+// A task's result fills L0C at most, and has at most this many rows.
+constexpr uint32_t kAttentionSumFloats = 32768;
+constexpr uint32_t kMaxOwned = 256;
+// What one step streams past them. A forward's long step has no mask, and halves the traffic in partial outputs.
+constexpr uint32_t kMaxStreamed = 1024;
+constexpr uint32_t kLongStep = 2 * kMaxStreamed;
+constexpr uint32_t kMaxStepsInFlight = 3;
+constexpr uint32_t kMaxSplits = 32;
+// The backward keeps two blocks for each row: one filled with its lse, and one with dO . O.
+constexpr uint32_t kStatisticsFloats = 2 * kBlockFloats;
+// A side of a window that has no end. Its product with a count of heads still fits 64 bits.
+constexpr int64_t kUnbounded = int64_t{1} << 44;
+
+// [outer, token, head, channel], with dense channels and strides in elements. `outer` is a sequence, a row of a cache
+// or a page. Packed sequences have an outer stride of zero.
+struct HeadTensor {
+    uint64_t address;
+    int64_t outerStride;
+    int64_t tokenStride;
+    int64_t headStride;
+    FloatType type;
+};
+
+struct IndexTensor {
+    uint64_t address;
+    // Of one entry. Zero if the tensor is absent.
+    int64_t bytes;
+};
+
+// With offsets, the sequences are packed into `tokens`. Without, each has as many.
+struct TokenLayout {
+    IndexTensor offsets;
+    int64_t tokens;
+};
+
+// Each of the tensors may be absent.
+struct CacheLayout {
+    // A sequence has the keys from its start up to its length plus `added`, in its row.
+    IndexTensor starts;
+    IndexTensor lengths;
+    IndexTensor rows;
+    // [sequences, pagesPerSequence].
+    IndexTensor pages;
+    int64_t added;
+    // The rows or pages that there are.
+    int64_t outers;
+    int64_t pageTokens;
+    int64_t pagesPerSequence;
+    // The most keys that a sequence can have.
+    int64_t capacity;
+};
+
+// A launch that serves only some sequences: those whose length, by these offsets, lies in this range.
+struct LengthFilter {
+    IndexTensor offsets;
+    int64_t least;
+    int64_t most;
+};
+
+struct AttentionShape {
+    int64_t sequences;
+    TokenLayout queries;
+    TokenLayout keys;
+    CacheLayout cache;
+    LengthFilter filter;
+    // Only the queries from the first of these tokens up to the second are worked on.
+    int64_t firstToken;
+    int64_t endToken;
+    int64_t keyHeads;
+    int64_t group;
+    uint32_t keyDim;
+    uint32_t valueDim;
+    // The window, in keys on either side of a query's own.
+    int64_t left;
+    int64_t right;
+};
+
+// For block-sparse attention: the blocks of keys that each token chose, and the tokens that chose each block.
+struct BlockLists {
+    // The caller's lists of `width` entries, with strides in entries.
+    IndexTensor given;
+    int64_t sequenceStride;
+    int64_t headStride;
+    uint32_t width;
+    // The others are int32. `blocks` is [key head, token, pitch]: those that the token sees, once each and in order.
+    // The rest of a row, which is never empty, holds -1 minus their count.
+    uint32_t pitch;
+    uint64_t blocks;
+    // A count, and a begin and an end in `choosers`, for each block, key head and half of the tokens.
+    uint64_t counts;
+    uint64_t bounds;
+    uint64_t choosers;
+};
+
+// For scoring compressed keys, each of which stands for a window of tokens.
+struct WindowLayout {
+    // The tokens from one window to the next. Zero if every query sees every window.
+    int64_t stride;
+    // If present, a sequence that has as many windows here takes the finer stride.
+    IndexTensor fineOffsets;
+    int64_t fineStride;
+    // If present, the sequences' keys. The queries then see what they would in a prefill of all those.
+    IndexTensor keyOffsets;
+    // The columns of the scores.
+    int64_t width;
+};
+
+enum class AttentionStage : uint32_t {
+    kForward,
+    kVllmForward,
+    kCombine,
+    kStatistics,
+    kQueryGradient,
+    kKeyGradient,
+    kClearParts,
+    kSumParts,
+    kSortBlocks,
+    kCountChoosers,
+    kListChoosers,
+    kGroupScores,
+};
+
+struct AttentionPlan {
+    AttentionShape shape;
+    HeadTensor q;
+    HeadTensor k;
+    HeadTensor v;
+    HeadTensor out;
+    HeadTensor lse;
+    // With several splits, each leaves its own out and lse in floats, these many elements after the one before.
+    HeadTensor splitOut;
+    HeadTensor splitLse;
+    int64_t splitOutStride;
+    int64_t splitLseStride;
+    HeadTensor dOut;
+    HeadTensor dq;
+    HeadTensor dk;
+    HeadTensor dv;
+    // Each row's term of its sink's gradient.
+    HeadTensor dSinks;
+    // [key head, sinksPitch] floats: the sinks of each group, repeated so that any rows find theirs side by side.
+    uint64_t sinks;
+    int64_t sinksPitch;
+    // [key head, token, group, kStatisticsFloats], with so many tokens.
+    uint64_t statistics;
+    int64_t allQueries;
+    // If there are any parts, the sweep by keys also adds up dq: in floats, as [part, key head, token, group, channel].
+    uint64_t dqParts;
+    int64_t parts;
+    BlockLists lists;
+    WindowLayout windows;
+    Region scores;
+    Region sums;
+    float scale;
+    float softcap;
+    // The rows or keys of a task, and the parts that its stream is split into.
+    uint32_t owned;
+    uint32_t splits;
+    // So many tasks come first, and are not split.
+    uint32_t wholeTasks;
+    uint32_t stepsInFlight;
+    // What a step streams, unless it is a long one.
+    uint32_t step;
+    bool hasLongSteps;
+    AttentionStage stage;
+};
+
+// Turns q, and writes new keys and values into their caches.
+struct AppendPlan {
+    AttentionShape shape;
+    HeadTensor q;
+    HeadTensor turnedQ;
+    HeadTensor k;
+    HeadTensor v;
+    HeadTensor keyCache;
+    HeadTensor valueCache;
+    // [positions, pairs]. With no pairs, nothing turns.
+    uint64_t cos;
+    uint64_t sin;
+    int64_t positions;
+    uint32_t pairs;
+    FloatType tableType;
+    bool interleaved;
+    // Whether each query has a position of its own, or all have the first new key's.
+    bool queriesAdvance;
+};
+
+}  // namespace mindspeed_ops
+
+extern "C" {
+__attribute__((visibility("default"))) void mindspeed_catlass_attention_forward(
+    const mindspeed_ops::AttentionPlan* plan, uint32_t blocks, void* stream);
+__attribute__((visibility("default"))) void mindspeed_catlass_attention_backward(
+    const mindspeed_ops::AttentionPlan* plan, uint32_t blocks, void* stream);
+__attribute__((visibility("default"))) void mindspeed_catlass_attention_append(const mindspeed_ops::AppendPlan* plan,
+                                                                               uint32_t blocks, void* stream);
+}

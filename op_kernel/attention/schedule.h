@@ -1,0 +1,248 @@
+// Tasks, their steps, and the pipeline that takes each step through a block's three cores.
+//
+// A task owns a tile of one key head's rows, and streams keys past it; for dk and dv it owns keys, and streams rows. So
+// each result has one owner, who sums in a fixed order. What is streamed comes from a source, such as AllVisible.
+#pragma once
+
+#include "../common/cube/cross_core.h"
+#include "../common/cube/workspace.h"
+#include "sequences.h"
+
+namespace mindspeed_ops {
+
+struct Task {
+    Sequence sequence;
+    int64_t keyHead;
+    // Rows or keys, from the start of the sequence.
+    Range owned;
+    // Among the tiles of all sequences.
+    int64_t tile;
+    int64_t split;
+    // Whether it is one of the plan's whole tasks.
+    bool isWhole;
+};
+
+// Which of `count` takes a turn, if they go back and forth. That evens out a cost that falls steadily.
+__aicore__ __inline__ int64_t BackAndForth(int64_t turn, int64_t count) {
+    return turn / count % 2 == 0 ? turn % count : count - 1 - turn % count;
+}
+
+// This block's tasks. The longest of a causal sequence come first. With `parts`, the tiles of a key head take
+// turns among that many, and all those of one part go to one block.
+template <bool ownsKeys>
+class TaskWalk {
+public:
+    __aicore__ __inline__ TaskWalk(const AttentionShape& shape, int64_t owned, int64_t splits, int64_t wholeTasks = 0,
+                                   int64_t parts = 0)
+        : shape_(shape), sequences_(shape), owned_(owned), splits_(splits), wholeTasks_(wholeTasks), parts_(parts) {}
+
+    __aicore__ __inline__ bool Next(Task& task) {
+        const int64_t turn = NextTurn(), past = Greatest<int64_t>(turn - wholeTasks_, 0);
+        const int64_t index = turn - past + past / splits_, tile = index / shape_.keyHeads;
+        while (tile >= tiles_.end) {
+            if (!sequences_.Next()) return false;
+            all_ = AllOf(sequences_.Current());
+            tiles_ = {tiles_.end, tiles_.end + (all_.Empty() ? 0 : CeilDivide(all_.Size(), owned_))};
+        }
+        const int64_t begin = all_.begin + owned_ * (ownsKeys ? tile - tiles_.begin : tiles_.end - 1 - tile);
+        const Range owned{begin, Least(begin + owned_, all_.end)};
+        task = {sequences_.Current(), index % shape_.keyHeads, owned, tile, past % splits_, turn < wholeTasks_};
+        return true;
+    }
+
+private:
+    __aicore__ __inline__ int64_t NextTurn() {
+        const int64_t blocks = AscendC::GetBlockNum(), heads = shape_.keyHeads;
+        if (!ownsKeys || parts_ == 0) {
+            const int64_t first = turn_++ * blocks;
+            return first + BackAndForth(first + BlockIndex(), blocks);
+        }
+        // The launch has no more blocks than parts, so this ends.
+        while ((turn_ % heads * parts_ + BackAndForth(turn_ / heads, parts_)) % blocks != BlockIndex()) ++turn_;
+        return turn_++;
+    }
+
+    __aicore__ __inline__ Range AllOf(const Sequence& sequence) const {
+        if (ownsKeys) return {0, sequence.keys.Size()};
+        const Range tokens =
+            Range{shape_.firstToken - sequence.firstToken, shape_.endToken - sequence.firstToken}.Within(
+                {0, sequence.queries.Size()});
+        return {tokens.begin * shape_.group, tokens.end * shape_.group};
+    }
+
+    const AttentionShape& shape_;
+    AttentionSequences sequences_;
+    int64_t owned_;
+    int64_t splits_;
+    int64_t wholeTasks_;
+    int64_t parts_;
+    int64_t turn_ = 0;
+    // Of the current sequence.
+    Range all_{};
+    Range tiles_{};
+};
+
+// The source that streams whatever any of the owned tile sees, or is seen by.
+template <bool ownsKeys>
+struct AllVisible {
+    static constexpr bool kOwnsKeys = ownsKeys;
+    const AttentionPlan& plan;
+
+    // The mask, over places in the stream if they are keys, and over true rows otherwise.
+    __aicore__ __inline__ Visibility VisibilityOf(const Task& task) const {
+        return Visibility::Of(plan.shape, task.sequence);
+    }
+
+    // The places in the stream that a task goes through.
+    __aicore__ __inline__ Range Stream(const Task& task) const {
+        const Visibility visibility = VisibilityOf(task);
+        return ownsKeys ? visibility.RowsOf(task.owned, task.sequence.queries.Size() * plan.shape.group)
+                        : visibility.KeysOf(task.owned, task.sequence.keys.Size());
+    }
+
+    // The keys or rows at the start of these places, as far as they follow each other.
+    __aicore__ __inline__ Range Piece(const Task&, const Range& places) const { return places; }
+};
+
+struct Step : Task {
+    // Places in the stream. A task with none still has one step.
+    Range streamed;
+    bool first;
+    bool last;
+    // Each counts round the steps in flight: one with every step, and one with every task.
+    uint32_t slot;
+    uint32_t taskSlot;
+};
+
+// This vector core's half.
+__aicore__ __inline__ Range HalfOf(const Range& range) {
+    const Range half = EvenSlice(range.Size(), VectorIndex(), kVectorsPerCube);
+    return {range.begin + half.begin, range.begin + half.end};
+}
+
+// A step's scores as [rows, keys] in floats. The vector cores write each row's 16-bit weights over its start.
+__aicore__ __inline__ Matrix ScoresOf(const AttentionPlan& plan, uint32_t slot, int64_t keys) {
+    return SlotOf(plan.scores, slot, RoundUp(keys, kRepeatFloats), kFloat32);
+}
+
+__aicore__ __inline__ Matrix WeightsOver(const Matrix& scores, FloatType type) {
+    return {scores.data, 2 * scores.width, type};
+}
+
+__aicore__ __inline__ Matrix SumsOf(const AttentionPlan& plan, uint32_t slot, uint32_t channels) {
+    return SlotOf(plan.sums, slot, RoundUp(channels, kPitchMultiple), kFloat32);
+}
+
+// One part of dq for a task's key head, from the first row of its sequence on.
+__aicore__ __inline__ Matrix PartOfDq(const AttentionPlan& plan, const Task& task, int64_t part) {
+    const AttentionShape& shape = plan.shape;
+    return Matrix{At(plan.dqParts), RoundUp(shape.keyDim, kPitchMultiple), kFloat32}.From(
+        ((part * shape.keyHeads + task.keyHead) * plan.allQueries + task.sequence.firstToken) * shape.group, 0);
+}
+
+// A step has four stages: the cube Scores, the vector cores Weigh, the cube Sums, and the vector cores Collect. The
+// first two run ahead of the others, across tasks too. A slot needs no flag to be freed: by the time that it comes
+// round, the three flags have put its last reader behind.
+template <typename Source, typename Worker>
+class StepPipeline {
+public:
+    __aicore__ __inline__ StepPipeline(const AttentionPlan& plan, const Source& source, Worker& worker)
+        : plan_(plan),
+          source_(source),
+          worker_(worker),
+          tasks_(plan.shape, plan.owned, plan.splits, plan.wholeTasks, plan.parts) {}
+
+    __aicore__ __inline__ void Run() {
+        const uint32_t depth = plan_.stepsInFlight;
+        Step steps[kMaxStepsInFlight];
+        uint32_t begun = 0, ended = 0;
+        for (bool more = true; more || ended < begun;) {
+            more = more && Advance();
+            if (more) {
+                next_.slot = begun++ % depth;
+                Begin(steps[next_.slot] = next_);
+            }
+            if (begun - ended == depth || (!more && ended < begun)) End(steps[ended++ % depth]);
+        }
+    }
+
+private:
+    __aicore__ __inline__ bool Advance() {
+        next_.first = rest_.Empty();
+        if (next_.first) {
+            if (!tasks_.Next(next_)) return false;
+            next_.taskSlot = (next_.taskSlot + 1) % plan_.stepsInFlight;
+            const Range all = source_.Stream(next_);
+            const int64_t splits = next_.isWhole ? 1 : plan_.splits;
+            const int64_t share = CeilDivide(Greatest<int64_t>(all.Size(), 0), splits * kRepeatFloats) * kRepeatFloats;
+            rest_ = all.Within({all.begin + next_.split * share, all.begin + (next_.split + 1) * share});
+        }
+        next_.streamed = {rest_.begin, Clamp(rest_.end, rest_.begin, rest_.begin + StepLength())};
+        rest_.begin = next_.streamed.end;
+        next_.last = rest_.Empty();
+        return true;
+    }
+
+    // Long steps start at places that differ from task to task. Blocks that kept in step would all want the L2 cache at
+    // once, and then all leave it idle.
+    __aicore__ __inline__ int64_t StepLength() const {
+        constexpr int64_t kPhases = 4;
+        if (!plan_.hasLongSteps) return plan_.step;
+        const int64_t phase = (next_.tile + next_.keyHead) * (kLongStep / kPhases);
+        const int64_t length = kLongStep - (rest_.begin + phase) % kLongStep;
+        const bool isLong = length == kLongStep && rest_.Size() >= length &&
+                            source_.VisibilityOf(next_).SeesAll(next_.owned, {rest_.begin, rest_.begin + length});
+        return isLong ? length : Least<int64_t>(length, kMaxStreamed);
+    }
+
+    __aicore__ __inline__ void Begin(const Step& step) {
+        if constexpr (Worker::kOnCube) {
+            if (!step.streamed.Empty()) worker_.Score(step);
+            scored_.SetAfterWrites();
+        } else {
+            scored_.Wait();
+            worker_.Weigh(step);
+            // A core that has written nothing must still be done with what it has read.
+            Order<AscendC::HardEvent::V_MTE3>();
+            weighed_.SetAfterWrites();
+        }
+    }
+
+    __aicore__ __inline__ void End(const Step& step) {
+        if constexpr (Worker::kOnCube) {
+            weighed_.Wait();
+            if (!step.streamed.Empty()) worker_.Sum(step);
+            summed_.SetAfterWrites();
+        } else {
+            summed_.Wait();
+            worker_.Collect(step);
+        }
+    }
+
+    const AttentionPlan& plan_;
+    const Source& source_;
+    Worker& worker_;
+    TaskWalk<Source::kOwnsKeys> tasks_;
+    const CrossCoreFlag scored_{0};
+    const CrossCoreFlag weighed_{1};
+    const CrossCoreFlag summed_{2};
+    Step next_{};
+    // What the current task has yet to stream.
+    Range rest_{};
+};
+
+// The body of every attention kernel.
+template <typename Cube, typename Vector, typename Source>
+__aicore__ __inline__ void RunSteps(const AttentionPlan& plan, const Source& source) {
+    AscendC::TPipe pipe;
+    if ASCEND_IS_AIC {
+        Cube cube(pipe, plan, source);
+        StepPipeline<Source, Cube>(plan, source, cube).Run();
+        cube.Close();
+    } else {
+        Vector vector(pipe, plan, source);
+        StepPipeline<Source, Vector>(plan, source, vector).Run();
+    }
+}
+
+}  // namespace mindspeed_ops

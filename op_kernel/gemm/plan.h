@@ -1,0 +1,94 @@
+// What the binding tells the GEMM kernel, and the function that launches it.
+#pragma once
+
+#include "../common/layout.h"
+#include "../common/cube/region.h"
+
+namespace mindspeed_ops {
+
+// The sides of a tile, which may lie either way.
+constexpr uint32_t kGemmNarrowSide = 128;
+constexpr uint32_t kGemmWideSide = 256;
+// A step in k. It copies whole 512-byte lines.
+constexpr uint32_t kGemmDepth = 256;
+// L1 holds this many steps of a tile's narrow factor, and two of its wide one.
+constexpr uint32_t kGemmStages = 4;
+// A tile of the last wave is cut into at most this many parts.
+constexpr uint32_t kGemmMostParts = 4;
+// Each block passes the tiles that the cube cannot finish to the vector cores, through this many buffers.
+constexpr uint32_t kGemmHandOvers = 2;
+
+// Which products there are. From kRowCounts on, `groups` tells their sizes.
+enum class Grouping : uint32_t {
+    // Each group has its own a, b and d.
+    kBatch,
+    // One product whose columns are heads. In d, each has a gap between its left and its right part.
+    kSplitHeads,
+    // How many rows of a and d each b has, one group after another. The rows left over are zero.
+    kRowCounts,
+    // How many steps of k each d has, one group after another.
+    kDepthCounts,
+    // How many of its own a's and d's rows each group uses.
+    kRowLimits,
+    // Which b each row has. A row with none is zero.
+    kRowIndices,
+};
+
+struct GemmOperand {
+    uint64_t address;
+    // In elements.
+    int64_t pitch;
+    int64_t groupStride;
+    bool transposed;
+};
+
+struct HeadSplit {
+    int64_t left;
+    int64_t gap;
+    int64_t right;
+};
+
+// d [m, n] = c + a [m, k] b [k, n]. c lies as d does, and may be d or absent.
+struct GemmPlan {
+    GemmOperand a;
+    GemmOperand b;
+    GemmOperand d;
+    uint64_t c;
+    uint64_t groups;
+    // Two floats, both present or both absent. Their quotient scales d before it is rounded.
+    uint64_t multiplier;
+    uint64_t divisor;
+    int64_t m;
+    int64_t n;
+    int64_t k;
+    int64_t groupCount;
+    // Above one, d is the sum of the products of this many of a's and b's groups.
+    int64_t terms;
+    int64_t indexBytes;
+    HeadSplit heads;
+    Grouping grouping;
+    FloatType operandType;
+    FloatType cType;
+    FloatType dType;
+    // Whether the cube itself adds to a d of floats, which is c.
+    bool addsToD;
+    // Whether `groups` holds where each group ends, in place of its count.
+    bool runningTotals;
+    // Whether the vector cores bring the factors into the L2 cache ahead of the cube.
+    bool prefetches;
+    // Whether all of k fits L1, as a rule. A block then walks along a strip of tiles, whose shared factor stays there.
+    bool shallow;
+};
+
+// GEMMs of one operand type, of which neither reads what the other writes. A block goes on to the second at once.
+struct GemmLaunch {
+    GemmPlan plans[2];
+    uint32_t count;
+    // The ring of float tiles for the vector cores, if any tile needs it.
+    Region products;
+};
+
+}  // namespace mindspeed_ops
+
+extern "C" __attribute__((visibility("default"))) void mindspeed_catlass_gemm(const mindspeed_ops::GemmLaunch* launch,
+                                                                              uint32_t blocks, void* stream);
