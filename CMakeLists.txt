@@ -27,7 +27,7 @@ if(MINDSPEED_SANITIZE)
 endif()
 
 add_subdirectory(sim)
-add_host_op_package(cust_opapi "${PROJECT_SOURCE_DIR}")
+add_host_op_package(cust_opapi "${PROJECT_SOURCE_DIR}" ${VENDOR_KERNELS})
 if(CATLASS_INCLUDE)
     add_catlass_libraries("${PROJECT_SOURCE_DIR}" add_host_direct_library)
 endif()
@@ -40,7 +40,7 @@ install(TARGETS host_extension DESTINATION .)
 
 # Only the tests build these.
 if(BUILD_TEST_KERNELS)
-    add_host_op_package(test_kernels "${PROJECT_SOURCE_DIR}/tests/sim")
+    add_host_op_package(test_kernels "${PROJECT_SOURCE_DIR}/tests/sim" bug.cpp streaming_add.cpp vector.cpp)
     foreach(name calls cube_bugs ping_pong programs tiled_product tiled_read)
         add_host_direct_library(${name} "${PROJECT_SOURCE_DIR}/tests/sim/${name}.cpp")
         add_dependencies(test_kernels ${name})

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -121,7 +122,14 @@ def streaming(
     return Estimate(name, "x".join(map(str, shapes[0])), ours, lambda: ones(*shapes), forward, backward)
 
 
+def modules() -> dict[str, ModuleType]:
+    """Every family's bench_<stem>.py, in the order of the stems."""
+    files = sorted(Path(__file__).parent.glob("*/bench_*.py"), key=lambda file: file.name)
+    return {
+        file.stem.removeprefix("bench_"): importlib.import_module(f"{file.parent.name}.{file.stem}") for file in files
+    }
+
+
 def declared(name: str) -> list[Any]:
-    """The list of this name from every bench_*.py beside this file."""
-    files = sorted(Path(__file__).parent.glob("bench_*.py"))
-    return [item for file in files for item in getattr(importlib.import_module(file.stem), name)]
+    """The list of this name from every family's bench_*.py."""
+    return [item for module in modules().values() for item in getattr(module, name)]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import torch
-from norm.bench_norms import EPS
-from moe.bench_topk import K
 from case import Function
+from moe.bench_topk import K
+from norm.bench_norms import EPS
 from torch import Tensor
 
 

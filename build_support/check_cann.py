@@ -14,7 +14,7 @@ from pathlib import Path
 
 from sim.opbuild.direct import rewrite
 
-from . import ROOT, BuildError, check_device, max_jobs, say
+from . import ROOT, BuildError, check_device, families, max_jobs, say
 from .cann import Cann, find_cann
 from .catlass import find_catlass
 
@@ -41,10 +41,6 @@ KERNEL_MACROS = {
 
 def compiler() -> list[str]:
     return [*shlex.split(os.environ.get("CXX") or "g++"), "-std=c++17"]
-
-
-def is_direct(source: Path) -> bool:
-    return source.parent.name == "catlass"
 
 
 @dataclass(frozen=True)
@@ -107,7 +103,7 @@ def check_as_device_code(cann: Cann, kernels: list[Check], catlass: Path | None)
     checks = [
         Check(kernel.source, [*kernel.label, f"as {core} code"], kernel.flags, core)
         for kernel in kernels
-        for core in (["vector", "cube"] if is_direct(kernel.source) else ["vector"])
+        for core in (["vector", "cube"] if kernel.source in families.direct_kernels() else ["vector"])
     ]
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
@@ -124,9 +120,9 @@ def check_as_device_code(cann: Cann, kernels: list[Check], catlass: Path | None)
 
 def check_cann() -> int:
     cann = find_cann(oldest=(8, 1), purpose="--check-cann")
-    sources = sorted((ROOT / "op_kernel").rglob("*.cpp"))
-    catlass = find_catlass() if any(map(is_direct, sources)) else None
+    catlass = find_catlass() if families.direct_kernels() else None
+    sources = families.vendor_kernels() + (families.direct_kernels() if catlass else [])
     flags = [*includes(catlass.include), "-DCATLASS_ARCH=2201"] if catlass else []
-    kernels = [Check(source, [], flags) for source in sources if catlass or not is_direct(source)]
+    kernels = [Check(source, [], flags) for source in sources]
     passed = [check_types(cann, kernels), check_as_device_code(cann, kernels, catlass.include if catlass else None)]
     return 0 if all(passed) else 1

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from . import BUILD, BUILT_TARGET, ROOT, BuildError, max_jobs, run_quietly, switch
+from . import BUILD, BUILT_TARGET, ROOT, BuildError, families, max_jobs, run_quietly, switch
 from .cann import Cann, find_torch_npu
 from .catlass import find_catlass
 from .environment import find_tool
@@ -58,6 +58,7 @@ def build_project(
     definitions = {
         **toolchain.cmake_definitions(),
         **catlass_definitions(),
+        **families.cmake_definitions(),
         "CMAKE_MAKE_PROGRAM": ninja or "make",
         "CMAKE_INSTALL_PREFIX": folder / "installed",
         "MINDSPEED_WERROR": str(int(switch("MINDSPEED_BUILD_WERROR"))),
@@ -102,8 +103,9 @@ def build_for_chip(target: Target, folder: Path) -> None:
         "ASCEND_PYTHON_EXECUTABLE": sys.executable,
         "CMAKE_INSTALL_PREFIX": folder / "installed",
         "CMAKE_PREFIX_PATH": target.cann.cmake_modules,
+        **families.cmake_definitions(),
     }
-    direct = set((ROOT / "op_kernel/catlass").rglob("*"))
+    direct = set(families.direct_kernels())
     sources = {path for name in ("cmake", "op_host", "op_kernel") for path in (ROOT / name).rglob("*")}
     build_afresh_if_changed(
         ROOT / "cmake/cann", folder / "vendor", definitions, sources - direct, target.cann, "all", "binary"

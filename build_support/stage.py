@@ -5,7 +5,6 @@ from __future__ import annotations
 import graphlib
 import json
 import os
-import re
 import shutil
 import subprocess
 import zlib
@@ -15,7 +14,7 @@ from typing import Any
 from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 
-from . import ROOT, BuildError
+from . import ROOT, BuildError, families
 from .files import copy_plain, remove_tree
 from .target import Target
 from .toolchain import Toolchain
@@ -64,28 +63,16 @@ def default_variables() -> dict[str, str]:
     return variables
 
 
-def entry_points_of(source: Path) -> set[str]:
-    text = source.read_text(encoding="utf-8")
-    names = set(re.findall(r"MINDSPEED_LAUNCH\(\s*(aclnn[A-Z]\w*)\s*,(?!\s*\.\.\.)", text))
-    names |= {f"mindspeed_catlass_{name}" for name in re.findall(r"(?<!define )MINDSPEED_CATLASS\((\w+)\)", text)}
-    for header in re.findall(r'#include "(\w+\.h)"', text):
-        for path in filter(Path.exists, {source.parent / header, ROOT / "csrc" / header}):
-            names |= entry_points_of(path)
-    return names
-
-
 def describe_operators() -> dict[str, dict[str, list[str]]]:
-    """Each operator of csrc/ops, with the symbols that its file launches, by the library that has them."""
+    """Each name in `torch.ops`, with the symbols that it launches, by the library that has them."""
     operators = {}
-    for source in [ROOT / "csrc/autograd.cpp", *sorted((ROOT / "csrc/ops").glob("*.cpp"))]:
-        symbols: dict[str, list[str]] = {}
-        for name in sorted(entry_points_of(source)):
-            if name.startswith("aclnn"):
-                symbols.setdefault(str(OP_API), []).extend([f"{name}GetWorkspaceSize", name])
-            else:
-                symbols[f"lib/lib{name}.so"] = [name]
-        for name in re.findall(r'"([\w.]+)\(Tensor', source.read_text(encoding="utf-8")):
-            operators[name] = symbols
+    for binding in families.bindings():
+        symbols = {
+            f"lib/libmindspeed_catlass_{entry.stem}.so": [f"mindspeed_catlass_{entry.stem}"] for entry in binding.direct
+        }
+        if op_types := sorted(map(families.op_type, binding.vendor)):
+            symbols[str(OP_API)] = [f"aclnn{name}{phase}" for name in op_types for phase in ("GetWorkspaceSize", "")]
+        operators |= dict.fromkeys(binding.operators, symbols)
     return operators
 
 

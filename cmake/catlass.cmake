@@ -1,10 +1,9 @@
-# Each source in op_kernel/catlass becomes lib/libmindspeed_catlass_<its name>.so. `add` makes one for the target.
+# Each of DIRECT_KERNELS becomes lib/libmindspeed_catlass_<its name>.so. `add` makes one for the target.
 function(add_catlass_libraries root add)
-    file(GLOB sources CONFIGURE_DEPENDS "${root}/op_kernel/catlass/*.cpp")
-    foreach(source IN LISTS sources)
+    foreach(source IN LISTS DIRECT_KERNELS)
         get_filename_component(stem "${source}" NAME_WE)
         set(name mindspeed_catlass_${stem})
-        cmake_language(CALL ${add} ${name} "${source}")
+        cmake_language(CALL ${add} ${name} "${root}/op_kernel/${source}")
         target_include_directories(${name} SYSTEM PRIVATE "${CATLASS_INCLUDE}")
         target_compile_definitions(${name} PRIVATE CATLASS_ARCH=2201)
         install(TARGETS ${name} DESTINATION lib)

@@ -1,4 +1,4 @@
-file(GLOB operators CONFIGURE_DEPENDS ops/*.cpp)
+file(GLOB operators CONFIGURE_DEPENDS */*.cpp)
 add_library(binding OBJECT autograd.cpp in_place.cpp launch.cpp module.cpp op_api.cpp operator.cpp rules.cpp ${operators})
 target_include_directories(binding PRIVATE . "${PROJECT_SOURCE_DIR}")
 # pybind11's headers come with PyTorch's.
@@ -12,7 +12,7 @@ set_target_properties(binding PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6
 
 # The host's vendor package has built op_host/ already.
 if(NOT TARGET cust_opapi_op_host)
-    file(GLOB host_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/op_host/*.cpp")
+    file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/op_host/*.cpp")
     add_library(cust_opapi_op_host OBJECT ${host_sources})
     target_include_directories(cust_opapi_op_host PRIVATE "${PROJECT_SOURCE_DIR}/sim/include")
 endif()

@@ -19,8 +19,7 @@ public:
     // As many blocks as have a task, within the cube cores that we may use.
     int64_t Blocks(int64_t tasks) const {
         const device::Cores cores = device::CoresOfStream(device_.index());
-        // A block takes a cube and two vector cores.
-        return std::max<int64_t>(std::min({tasks, cores.cube, cores.vector / 2, cubeCoreCap.load()}), 1);
+        return std::max<int64_t>(std::min({tasks, cores.cube, cores.vector / kVectorsPerCube, cubeCoreCap.load()}), 1);
     }
 
     // Each gives the address for the plan, or 0 for no tensor, and keeps the tensor until the call ends.
@@ -84,7 +83,7 @@ private:
 
 }  // namespace mindspeed_ops
 
-// The launcher of op_kernel/catlass/<name>.cpp.
+// The launcher of the entry file <name>.cpp.
 #define MINDSPEED_CATLASS(name)                                                             \
     [] {                                                                                    \
         static const auto launcher = reinterpret_cast<decltype(&mindspeed_catlass_##name)>( \

@@ -1,4 +1,4 @@
-// The extension's functions that are not operators. Each file in ops/ registers its own operators.
+// The extension's functions that are not operators. Each family's files register their own operators.
 #include "module.h"
 
 #include <pybind11/pybind11.h>

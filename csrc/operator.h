@@ -10,6 +10,7 @@
 
 #include "autograd.h"
 #include "launch.h"
+#include "op_host/common/ceil_div.h"
 #include "rules.h"
 #include "tensors.h"
 

@@ -14,9 +14,8 @@ public:
 
     // Slots start on whole lines of the L2 cache, where copies reach their full rate.
     Workspace& Add(Region& region, int64_t slots, int64_t slotBytes) {
-        constexpr int64_t kLineBytes = 512;
         region = {static_cast<uint64_t>(bytes_), static_cast<uint32_t>(slots),
-                  static_cast<uint32_t>((slotBytes + kLineBytes - 1) / kLineBytes * kLineBytes)};
+                  static_cast<uint32_t>(CeilDiv(slotBytes, kCacheLineBytes) * kCacheLineBytes)};
         bytes_ += blocks_ * slots * region.slotBytes;
         regions_.push_back(&region);
         return *this;

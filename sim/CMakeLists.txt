@@ -28,12 +28,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_units(AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
 endif()
 
-# Builds root/op_host and root/op_kernel into a library of aclnn entry points, as CANN's op compiler does for a chip.
+# Builds root/op_host and the entry files that follow, which lie under root/op_kernel, into a library of aclnn entry
+# points, as CANN's op compiler does for a chip.
 function(add_host_op_package name root)
     set(opbuild "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/opbuild")
     set(generated "${PROJECT_BINARY_DIR}/${name}")
-    file(GLOB host_sources CONFIGURE_DEPENDS "${root}/op_host/*.cpp")
-    file(GLOB kernels CONFIGURE_DEPENDS "${root}/op_kernel/*.cpp")
+    file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS "${root}/op_host/*.cpp")
     file(MAKE_DIRECTORY "${generated}")
 
     add_library(${name}_op_host OBJECT ${host_sources})
@@ -43,16 +43,16 @@ function(add_host_op_package name root)
     add_executable(${name}_describe "${opbuild}/describe_ops.cpp" "${opbuild}/no_chip.cpp")
     target_link_libraries(${name}_describe PRIVATE ${name}_op_host)
 
-    foreach(kernel IN LISTS kernels)
+    foreach(kernel IN LISTS ARGN)
         get_filename_component(stem "${kernel}" NAME_WE)
-        list(APPEND entry_points "${generated}/aclnn_${stem}.cpp" "${generated}/aclnn_${stem}.h")
+        list(APPEND entry_points "${generated}/aclnn_mindspeed_${stem}.cpp" "${generated}/aclnn_mindspeed_${stem}.h")
     endforeach()
     add_custom_command(
         OUTPUT "${generated}/ops.json"
         BYPRODUCTS ${entry_points}
         COMMAND ${name}_describe "${generated}/ops.json"
-        COMMAND "${PYTHON_EXECUTABLE}" "${opbuild}/generate.py" "${generated}/ops.json" "${root}/op_kernel" "${generated}"
-        DEPENDS ${name}_describe "${opbuild}/generate.py" ${kernels}
+        COMMAND "${PYTHON_EXECUTABLE}" "${opbuild}/generate.py" "${generated}/ops.json" "${generated}" ${ARGN}
+        DEPENDS ${name}_describe "${opbuild}/generate.py"
         COMMENT "Generating the aclnn entry points of ${name}"
         VERBATIM)
     add_custom_target(${name}_generate DEPENDS "${generated}/ops.json")

@@ -252,7 +252,7 @@ extern "C" __global__ __aicore__ void mindspeed_planted(GM_ADDR x, GM_ADDR y, GM
 }
 """
 PLANTED_HOST = """
-#include "common/op_def.h"
+#include "../common/op_def.h"
 struct Types { ge::DataType x; };
 struct MindspeedPlanted : mindspeed_ops::TypedOpDef<Types> {
     explicit MindspeedPlanted(const char* name) : TypedOpDef(name, {{ge::DT_FLOAT}, {ge::DT_BF16}}) {
@@ -271,14 +271,17 @@ def test_check_cann_finds_a_new_kernel_and_fails_on_its_bf16_add(checkout, tmp_p
     assert "has no kernel_operator.h" in build(checkout, "--check-cann", status=1, ASCEND_HOME_PATH=home)
     shutil.copytree(ROOT / "sim/include", home / "include")
     (home / "include/tikicpulib.h").touch()
-    for source in [*checkout.glob("op_kernel/**/*.cpp"), *checkout.glob("op_host/*.cpp")]:
+    for source in [*checkout.glob("op_kernel/*/kernels.txt"), *checkout.glob("op_host/*/*.cpp")]:
         source.unlink()
-    (checkout / "op_kernel/mindspeed_planted.cpp").write_text(PLANTED_KERNEL)
-    (checkout / "op_kernel/mindspeed_sound.cpp").write_text(PLANTED_KERNEL.replace("bfloat16_t", "float"))
-    (checkout / "op_host/planted.cpp").write_text(PLANTED_HOST)
+    (checkout / "op_kernel/norm/kernels.txt").write_text("planted | planted.cpp sound.cpp |\n")
+    output = build(checkout, "--check-cann", status=1, ASCEND_HOME_PATH=home)
+    assert "norm/planted.cpp, which does not exist" in output
+    (checkout / "op_kernel/norm/planted.cpp").write_text(PLANTED_KERNEL)
+    (checkout / "op_kernel/norm/sound.cpp").write_text(PLANTED_KERNEL.replace("bfloat16_t", "float"))
+    (checkout / "op_host/norm/planted.cpp").write_text(PLANTED_HOST)
     lines = build(checkout, "--check-cann", status=1, ASCEND_HOME_PATH=home).splitlines()
-    assert [line for line in lines if line.startswith("FAILED")] == ["FAILED op_kernel/mindspeed_planted.cpp"]
-    assert {"ok     op_kernel/mindspeed_sound.cpp", "ok     op_host/planted.cpp"} <= set(lines)
+    assert [line for line in lines if line.startswith("FAILED")] == ["FAILED op_kernel/norm/planted.cpp"]
+    assert {"ok     op_kernel/norm/sound.cpp", "ok     op_host/norm/planted.cpp"} <= set(lines)
     assert any("the A2 vector unit has no bf16 arithmetic" in line for line in lines)
     assert any("only CANN's CPU-debug branches were checked" in line for line in lines)
 

@@ -3,11 +3,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
-from gemm.bench_gemm import gemm
 from case import Case, Estimate, Work, floats, ones
 from torch import Tensor
 
 import mindspeed_ops as ops
+from gemm.bench_gemm import gemm
 from mindspeed_ops._core.fp8 import decode as decode_e4m3
 from mindspeed_ops.ops.gemm.fp8_cast import fp8_cast
 

@@ -1,9 +1,9 @@
 from __future__ import annotations
 
-from linear_attention.bench_delta_rule import DIM, estimate, inputs
 from case import Case
 from torch import Tensor
 
+from linear_attention.bench_delta_rule import DIM, estimate, inputs
 from mindspeed_ops import chunk_kda
 
 

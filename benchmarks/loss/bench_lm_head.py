@@ -1,11 +1,11 @@
 from __future__ import annotations
 
 import torch
-from loss.bench_cross_entropy import VOCABULARY, labels
 from case import Case, Estimate, Work, floats, ones
 from torch import Tensor
 from torch.nn import functional
 
+from loss.bench_cross_entropy import VOCABULARY, labels
 from mindspeed_ops import linear_cross_entropy
 
 

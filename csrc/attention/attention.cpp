@@ -12,7 +12,7 @@ Outputs Forward(const char* op, const Inputs& in) {
     const Outputs outputs = OutputsOf(in);
     if (in.q.is_meta()) return outputs;
     Attention attention(op, in);
-    attention.Forward(outputs, MINDSPEED_CATLASS(attention_forward), attention.DenseTiling(false, true));
+    attention.Forward(outputs, attention.LaunchOf(ForwardStage::kAttend), attention.DenseTiling(false, true));
     return outputs;
 }
 
@@ -76,10 +76,10 @@ Outputs Prefill(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor&
     const int64_t context = contextLength.expect_int(), blocks = keyCache.size(0), page = keyCache.size(3);
     TORCH_CHECK_VALUE(page > 0 && page % kPitchMultiple == 0, kPrefill,
                       ": the kernel takes pages of a multiple of 16 tokens, got ", page);
-    const int64_t room = blocks > 0 ? pages.size(0) * page : 0;
-    TORCH_CHECK_VALUE(context >= 0 && context <= room, kPrefill, ": context_len must lie between 0 and the ", room,
-                      " tokens that block_table holds, got ", context);
-    for (const int64_t id : EntriesOf(pages.narrow(0, 0, context > 0 ? CeilDivide(context, page) : 0)))
+    const int64_t capacity = blocks > 0 ? pages.size(0) * page : 0;
+    TORCH_CHECK_VALUE(context >= 0 && context <= capacity, kPrefill, ": context_len must lie between 0 and the ",
+                      capacity, " tokens that block_table holds, got ", context);
+    for (const int64_t id : EntriesOf(pages.narrow(0, 0, context > 0 ? CeilDiv(context, page) : 0)))
         TORCH_CHECK_VALUE(id >= 0 && id < blocks, kPrefill, ": within context_len, block_table must name one of the ",
                           blocks, " blocks, got ", id);
 
@@ -94,12 +94,11 @@ Outputs Prefill(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor&
     cached.splits = std::min<int64_t>(cached.splits, kMaxSplits - 1);
     attention.PrepareSplits(1 + cached.splits);
     const AttentionPlan whole = plan;
-    const Launcher launcher = MINDSPEED_CATLASS(attention_forward);
 
     // Each page of a head is dense, and the pages and heads may lie anywhere.
     const auto describe = [&](const char* name, const Tensor& given, int64_t tokenStride) {
-        const bool lies = given.numel() == 0 || given[0][0].is_contiguous();
-        const Tensor cache = lies ? device::Plain(given) : Dense(given);
+        const bool hasDensePages = given.numel() == 0 || given[0][0].is_contiguous();
+        const Tensor cache = hasDensePages ? device::Plain(given) : Dense(given);
         return HeadTensor{attention.call.Reads(name, cache), cache.stride(0), tokenStride, cache.stride(1),
                           plan.q.type};
     };
@@ -107,17 +106,17 @@ Outputs Prefill(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor&
     plan.v = describe("value_cache", valueCache, 1);
     plan.shape.cache = {
         {}, {}, {}, attention.call.ReadsIndices("block_table", pages), 0, blocks, page, pages.size(0), context};
-    attention.Sweep(launcher, AttentionStage::kVllmForward, cached);
+    attention.RunTileLoop(TileLoop::kShortForward, attention.LaunchOf(ForwardStage::kAttendVllmPages), cached);
 
     plan = whole;
     plan.shape.keys.tokens = k.size(0);
     plan.shape.right = 0;
     plan.splitOut.address += cached.splits * plan.splitOutStride * sizeof(float);
     plan.splitLse.address += cached.splits * plan.splitLseStride * sizeof(float);
-    attention.Sweep(launcher, AttentionStage::kForward, fresh);
+    attention.RunTileLoop(TileLoop::kForward, attention.LaunchOf(ForwardStage::kAttend), fresh);
 
     plan = whole;
-    plan.owned = attention.MostOwned();
+    plan.resident = attention.MostResident();
     attention.Combine(out, lse.t(), 1 + cached.splits);
     return {out, lse};
 }

@@ -1,12 +1,15 @@
 // Plans and launches of the attention kernels, for dense and for block-sparse attention.
 #pragma once
 
+#include <functional>
+
 #include "op_kernel/attention/plan.h"
 #include "workspace.h"
 
 namespace mindspeed_ops::attention {
 
-using Launcher = void (*)(const AttentionPlan*, uint32_t, void*);
+// This launches one kernel on so many blocks, with the plan as it stands by then.
+using Launch = std::function<void(int64_t blocks)>;
 using Outputs = std::tuple<Tensor, Tensor>;
 using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
@@ -47,20 +50,19 @@ struct Inputs {
     Lengths only = {};
 };
 
+// A forward's inner tiles may be long, and a gradient's loop has two products for each of them.
+enum class TileLoop { kForward, kShortForward, kQueryGradient, kKeyGradient };
+
 // How a launch cuts its work. It follows from the shapes alone, so the bits do not depend on the cores.
 struct Tiling {
-    int64_t owned;
-    // The most that a task streams.
-    int64_t streamed;
+    int64_t resident;
+    // No task's inner loop is longer than this.
+    int64_t innerLength;
     int64_t tasks;
     int64_t splits = 1;
     // Of the tasks, so many are not split.
     int64_t whole = 0;
 };
-
-inline int64_t CeilDivide(int64_t count, int64_t size) {
-    return (count + size - 1) / size;
-}
 
 inline const std::vector<Limit> kLimits{{"D", 1, kMaxHeadDim}, {"Dv", 1, kMaxHeadDim}, {"Hq", 1, kMaxQueryHeads}};
 
@@ -77,7 +79,7 @@ class HeadCall : public DirectCall {
 public:
     using DirectCall::DirectCall;
 
-    // It stays where it lies if its channels are dense.
+    // It needs no copy if its channels are dense.
     HeadTensor ReadsHeads(const char* name, const Tensor& tensor);
     HeadTensor WritesHeads(const char* name, const Tensor& tensor);
     IndexTensor ReadsIndices(const char* name, const OptionalTensor& tensor);
@@ -88,22 +90,31 @@ class Attention {
 public:
     Attention(const char* op, const Inputs& in);
 
-    Tiling DenseTiling(bool ownsKeys, bool maySplit) const;
+    Tiling DenseTiling(bool keysResident, bool maySplit) const;
     Tiling Split(Tiling tiling, bool areAlike = false) const;
-    int64_t MostOwned() const;
+    int64_t MostResident() const;
     int64_t MostKeys() const;
 
-    void Forward(const Outputs& outputs, Launcher launcher, const Tiling& tiling);
-    // Makes room for the results of this many splits, which Combine then joins.
+    void Forward(const Outputs& outputs, const Launch& launch, const Tiling& tiling);
+    // This allocates the results of this many splits, which Combine then joins.
     void PrepareSplits(int64_t splits);
     void Combine(const Tensor& out, const Tensor& lse, int64_t splits);
 
-    // Comes before the sweeps, and gives the sinks' gradient.
+    // Comes before the passes, and gives the sinks' gradient.
     void PrepareBackward(const Tensor& dOut, const Outputs& outputs, const Gradients& gradients);
     void DenseBackward();
 
-    // One launch of the kernel body.
-    void Sweep(Launcher launcher, AttentionStage stage, const Tiling& tiling);
+    // This is one launch of the attention body.
+    void RunTileLoop(TileLoop loop, const Launch& launch, const Tiling& tiling);
+    Launch LaunchOf(ForwardStage stage);
+    Launch LaunchOf(BackwardStage stage);
+
+    // `rest` follows the shared part in the kernel's own plan.
+    template <typename Plan, typename... Rest>
+    Launch LaunchOf(void (*launcher)(const Plan*, uint32_t, void*), Rest... rest) {
+        return [this, launcher, rest...](int64_t blocks) { call.Launch(launcher, Plan{plan, rest...}, blocks); };
+    }
+
     Tensor Scratch(at::IntArrayRef shape, at::ScalarType type) const;
 
     HeadCall call;
@@ -111,13 +122,13 @@ public:
 
 private:
     int64_t PartsOfDq(const Tiling& byKeys) const;
-    void ForEachRow(Launcher launcher, AttentionStage stage);
+    void ForEachRow(const Launch& launch);
 
     Tensor q_;
     int64_t inputBytes_;
 };
 
-// Appends k and v to the caches, which are in.k and in.v. Returns q as turned, or no elements without tables.
+// Appends k and v to the caches, which are in.k and in.v. Returns q as rotated, or no elements without tables.
 Tensor Append(const char* op, const Inputs& in, const Tensor& k, const Tensor& v, const OptionalTensor& cos,
               const OptionalTensor& sin, bool interleaved, bool queriesAdvance);
 

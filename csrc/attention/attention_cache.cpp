@@ -108,7 +108,7 @@ void CheckSlotsDiffer(const char* op, const Inputs& in) {
     }
 }
 
-// Calls `launch` with the cache where it lies, if a vector core's copies can reach it there.
+// Calls `launch` with the cache itself, if a vector core's copies can reach it there.
 template <typename Launch>
 void ChangeCache(const Tensor& cache, Launch launch) {
     const bool lies = (cache.stride(3) == 1 || cache.size(3) == 1) && cache.stride(2) <= kMaxMatrixCols &&
@@ -118,10 +118,10 @@ void ChangeCache(const Tensor& cache, Launch launch) {
 
 Tensor Append(const char* op, const Inputs& in, const Tensor& k, const Tensor& v, const OptionalTensor& cos,
               const OptionalTensor& sin, bool interleaved, bool queriesAdvance) {
-    const Tensor turned = OutputLike(in.q, cos.has_value());
+    const Tensor rotated = OutputLike(in.q, cos.has_value());
     TORCH_CHECK_VALUE(cos.has_value() == sin.has_value(), op, ": give both rotary_cos and rotary_sin, or neither");
     Check(op, in);
-    if (turned.is_meta()) return turned;
+    if (rotated.is_meta()) return rotated;
 
     const Cache& cache = in.cache;
     if (cos) {
@@ -153,7 +153,7 @@ Tensor Append(const char* op, const Inputs& in, const Tensor& k, const Tensor& v
     plan.v = call.ReadsHeads("v", Dense(v));
     if (cos) {
         plan.q = call.ReadsHeads("q", Dense(in.q));
-        plan.turnedQ = call.WritesHeads("the turned q", turned);
+        plan.rotatedQ = call.WritesHeads("the rotated q", rotated);
         plan.cos = call.Reads("rotary_cos", Dense(cos));
         plan.sin = call.Reads("rotary_sin", Dense(sin));
         plan.positions = cos->size(0);
@@ -170,7 +170,7 @@ Tensor Append(const char* op, const Inputs& in, const Tensor& k, const Tensor& v
                         call.Blocks(in.q.size(0) * (cache.added + in.q.size(1))));
         });
     });
-    return turned;
+    return rotated;
 }
 
 }  // namespace mindspeed_ops::attention

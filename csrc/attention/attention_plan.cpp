@@ -4,8 +4,8 @@
 namespace mindspeed_ops::attention {
 
 // Tilings aim at a 910B1 whatever the chip.
-constexpr int64_t kNominalBlocks = 24;
-// No sweep of the backward has larger rings, on any chip.
+constexpr int64_t kNominalBlocks = kMaxCubeCores;
+// No pass of the backward has larger rings, on any chip.
 constexpr int64_t kMostRingBytes = int64_t{128} << 20;
 
 HeadTensor LayoutOf(uint64_t address, const Tensor& tensor, FloatType type) {
@@ -84,7 +84,7 @@ Attention::Attention(const char* op, const Inputs& in)
     plan.scale = in.scoring.scale;
     plan.softcap = in.scoring.softcap;
     if (!in.sinks) return;
-    const int64_t heads = plan.shape.keyHeads, group = plan.shape.group, repeats = 1 + CeilDivide(kMaxOwned, group);
+    const int64_t heads = plan.shape.keyHeads, group = plan.shape.group, repeats = 1 + CeilDiv(kMaxResident, group);
     const Tensor repeated = Scratch({heads, repeats, group}, at::kFloat);
     repeated.copy_(Dense(*in.sinks).view({heads, 1, group}).expand({heads, repeats, group}));
     plan.sinks = call.Reads("s_aux", repeated);
@@ -95,9 +95,9 @@ Tensor Attention::Scratch(at::IntArrayRef shape, at::ScalarType type) const {
     return Output(q_, c10::fromIntArrayRefSlow(shape), type);
 }
 
-int64_t Attention::MostOwned() const {
-    return std::max(plan.shape.keyDim, plan.shape.valueDim) * kMaxOwned <= kAttentionSumFloats ? kMaxOwned
-                                                                                               : kMaxOwned / 2;
+int64_t Attention::MostResident() const {
+    return std::max(plan.shape.keyDim, plan.shape.valueDim) * kMaxResident <= kAttentionSumFloats ? kMaxResident
+                                                                                                  : kMaxResident / 2;
 }
 
 int64_t Attention::MostKeys() const {
@@ -105,24 +105,24 @@ int64_t Attention::MostKeys() const {
 }
 
 // Packed sequences count as equally long.
-Tiling Attention::DenseTiling(bool ownsKeys, bool maySplit) const {
-    constexpr int64_t kLeastOwned = 64;
+Tiling Attention::DenseTiling(bool keysResident, bool maySplit) const {
+    constexpr int64_t kLeastResident = 64;
     const AttentionShape& shape = plan.shape;
     const int64_t sequences = std::max<int64_t>(shape.sequences, 1), mostRows = shape.queries.tokens * shape.group;
     const bool packsKeys = shape.keys.offsets.bytes != 0 && shape.cache.pages.bytes == 0;
-    const int64_t rows = CeilDivide(plan.allQueries * shape.group, sequences);
-    const int64_t keys = packsKeys ? CeilDivide(MostKeys(), sequences) : MostKeys();
+    const int64_t rows = CeilDiv(plan.allQueries * shape.group, sequences);
+    const int64_t keys = packsKeys ? CeilDiv(MostKeys(), sequences) : MostKeys();
     const bool areAlike = shape.queries.offsets.bytes == 0 && shape.cache.lengths.bytes == 0 &&
                           shape.cache.starts.bytes == 0 && shape.left >= keys &&
                           (shape.right == kUnbounded || keys >= 8 * shape.queries.tokens);
-    for (int64_t owned = MostOwned();; owned /= 2) {
-        const int64_t window = shape.left + shape.right + CeilDivide(owned, shape.group) + 1;
-        Tiling tiling{owned, std::min(keys, window),
-                      sequences * shape.keyHeads * CeilDivide(ownsKeys ? keys : rows, owned)};
+    for (int64_t resident = MostResident();; resident /= 2) {
+        const int64_t window = shape.left + shape.right + CeilDiv(resident, shape.group) + 1;
+        Tiling tiling{resident, std::min(keys, window),
+                      sequences * shape.keyHeads * CeilDiv(keysResident ? keys : rows, resident)};
         if (maySplit) tiling = Split(tiling, areAlike);
-        if (tiling.tasks * tiling.splits < kNominalBlocks && owned > kLeastOwned) continue;
-        tiling.owned = std::clamp<int64_t>(ownsKeys ? MostKeys() : mostRows, 1, owned);
-        tiling.streamed = ownsKeys ? mostRows : std::min(MostKeys(), window);
+        if (tiling.tasks * tiling.splits < kNominalBlocks && resident > kLeastResident) continue;
+        tiling.resident = std::clamp<int64_t>(keysResident ? MostKeys() : mostRows, 1, resident);
+        tiling.innerLength = keysResident ? mostRows : std::min(MostKeys(), window);
         return tiling;
     }
 }
@@ -133,59 +133,65 @@ Tiling Attention::Split(Tiling tiling, bool areAlike) const {
     constexpr int64_t kOverheadKeys = 256, kLeastKeys = 512, kMostTasks = 16 * kNominalBlocks;
     tiling.whole = areAlike ? tiling.tasks / kNominalBlocks * kNominalBlocks : 0;
     const auto time = [&](int64_t splits) {
-        return CeilDivide((tiling.tasks - tiling.whole) * splits, kNominalBlocks) *
-                   (tiling.streamed / splits + kOverheadKeys) +
-               (splits > 1 ? kOverheadKeys + tiling.streamed / 8 : 0);
+        return CeilDiv((tiling.tasks - tiling.whole) * splits, kNominalBlocks) *
+                   (tiling.innerLength / splits + kOverheadKeys) +
+               (splits > 1 ? kOverheadKeys + tiling.innerLength / 8 : 0);
     };
-    const int64_t most = std::min<int64_t>(kMaxSplits, tiling.streamed / kLeastKeys);
+    const int64_t most = std::min<int64_t>(kMaxSplits, tiling.innerLength / kLeastKeys);
     for (int64_t splits = 2; splits <= most && tiling.tasks * splits <= kMostTasks; ++splits) {
         if (time(splits) < time(tiling.splits)) tiling.splits = splits;
     }
     return tiling;
 }
 
-void Attention::Sweep(Launcher launcher, AttentionStage stage, const Tiling& tiling) {
-    const auto roundUp = [](int64_t count, int64_t multiple) { return CeilDivide(count, multiple) * multiple; };
-    const bool ownsKeys = stage == AttentionStage::kKeyGradient;
-    const int64_t operands = ownsKeys || stage == AttentionStage::kQueryGradient ? 2 : 1;
+Launch Attention::LaunchOf(ForwardStage stage) {
+    return LaunchOf(MINDSPEED_CATLASS(attention_forward), stage);
+}
+
+Launch Attention::LaunchOf(BackwardStage stage) {
+    return LaunchOf(MINDSPEED_CATLASS(attention_backward), stage);
+}
+
+void Attention::RunTileLoop(TileLoop loop, const Launch& launch, const Tiling& tiling) {
+    const auto roundUp = [](int64_t count, int64_t multiple) { return CeilDiv(count, multiple) * multiple; };
+    const bool keysResident = loop == TileLoop::kKeyGradient;
+    const int64_t operands = keysResident || loop == TileLoop::kQueryGradient ? 2 : 1;
     // A launch takes longer to fill and drain its pipes with long steps, so only many of them pay.
     plan.hasLongSteps =
-        stage == AttentionStage::kForward && tiling.owned == kMaxOwned && tiling.streamed >= 8 * kLongStep;
+        loop == TileLoop::kForward && tiling.resident == kMaxResident && tiling.innerLength >= 8 * kLongStep;
     const auto scoresOf = [&](int64_t step) {
-        const int64_t streamed = std::clamp<int64_t>(tiling.streamed, 1, step);
-        return (ownsKeys ? streamed : tiling.owned) * roundUp(ownsKeys ? tiling.owned : streamed, kRepeatFloats);
+        const int64_t innerTile = std::clamp<int64_t>(tiling.innerLength, 1, step);
+        return (keysResident ? innerTile : tiling.resident) *
+               roundUp(keysResident ? tiling.resident : innerTile, kRepeatFloats);
     };
     // Small inputs take short steps, so that the rings stay in proportion to them.
     constexpr int64_t kShortestStep = 128, kRingsPerInput = 16, kSmallRingBytes = 4 << 20;
     const int64_t bytesPerScore = std::min(tiling.tasks * tiling.splits, kNominalBlocks) * operands * 2 * sizeof(float);
-    plan.step = kMaxStreamed;
+    plan.step = kMaxInnerTile;
     while (plan.step > kShortestStep &&
            scoresOf(plan.step) * bytesPerScore > std::max(kSmallRingBytes, kRingsPerInput * inputBytes_))
         plan.step /= 2;
-    plan.hasLongSteps = plan.hasLongSteps && plan.step == kMaxStreamed;
+    plan.hasLongSteps = plan.hasLongSteps && plan.step == kMaxInnerTile;
     const int64_t scores = scoresOf(plan.hasLongSteps ? kLongStep : plan.step);
-    const int64_t sums = tiling.owned * roundUp(std::max(plan.shape.keyDim, plan.shape.valueDim), kPitchMultiple);
-    plan.stage = stage;
-    plan.owned = tiling.owned;
+    const int64_t sums = tiling.resident * roundUp(std::max(plan.shape.keyDim, plan.shape.valueDim), kPitchMultiple);
+    plan.resident = tiling.resident;
     plan.splits = tiling.splits;
     plan.wholeTasks = tiling.whole;
     // Short steps need more of them in flight to hide the flags, and long ones must still fit the L2 cache.
-    plan.stepsInFlight = scores > kMaxOwned * kMaxStreamed / 4 ? 2 : kMaxStepsInFlight;
+    plan.stepsInFlight = scores > kMaxResident * kMaxInnerTile / 4 ? 2 : kMaxStepsInFlight;
     const int64_t blocks = call.Blocks(tiling.tasks * tiling.splits), slots = operands * plan.stepsInFlight;
     const uint64_t workspace = Workspace(blocks)
                                    .Add(plan.scores, slots, scores * sizeof(float))
                                    .Add(plan.sums, slots, sums * sizeof(float))
                                    .Allocate(call, q_);
-    call.Launch(launcher, plan, blocks);
+    launch(blocks);
     call.KeepWritten(workspace);
     call.Release(workspace);
 }
 
-void Attention::ForEachRow(Launcher launcher, AttentionStage stage) {
+void Attention::ForEachRow(const Launch& launch) {
     const AttentionShape& shape = plan.shape;
-    plan.stage = stage;
-    call.Launch(launcher, plan,
-                call.Blocks(shape.keyHeads * (shape.sequences + plan.allQueries * shape.group / kRepeatFloats)));
+    launch(call.Blocks(shape.keyHeads * (shape.sequences + plan.allQueries * shape.group / kRepeatFloats)));
     call.KeepWritten(0);
 }
 
@@ -206,17 +212,17 @@ void Attention::Combine(const Tensor& out, const Tensor& lse, int64_t splits) {
     plan.out = call.WritesHeads("out", out);
     plan.lse = call.WritesHeads("lse", AsHeads(lse));
     plan.splits = splits;
-    ForEachRow(MINDSPEED_CATLASS(attention_forward), AttentionStage::kCombine);
+    ForEachRow(LaunchOf(ForwardStage::kCombineSplits));
 }
 
-void Attention::Forward(const Outputs& outputs, Launcher launcher, const Tiling& tiling) {
+void Attention::Forward(const Outputs& outputs, const Launch& launch, const Tiling& tiling) {
     const auto& [out, lse] = outputs;
     if (tiling.splits > 1) PrepareSplits(tiling.splits);
     if (tiling.splits == 1 || tiling.whole > 0) {
         plan.out = call.WritesHeads("out", out);
         plan.lse = call.WritesHeads("lse", AsHeads(lse));
     }
-    Sweep(launcher, AttentionStage::kForward, tiling);
+    RunTileLoop(TileLoop::kForward, launch, tiling);
     if (tiling.splits > 1) Combine(out, lse, tiling.splits);
 }
 
@@ -229,7 +235,7 @@ void Attention::PrepareBackward(const Tensor& dOut, const Outputs& outputs, cons
         call.Writes("the rows' statistics", Scratch({plan.allQueries, q_.size(-2), kStatisticsFloats}, at::kFloat));
     const Tensor terms = Output(q_, RowShape(q_), at::kFloat, plan.sinks != 0);
     if (plan.sinks != 0) plan.dSinks = call.WritesHeads("the terms of the sinks' gradient", terms.unsqueeze(-1));
-    ForEachRow(MINDSPEED_CATLASS(attention_backward), AttentionStage::kStatistics);
+    ForEachRow(LaunchOf(BackwardStage::kStatistics));
     plan.allQueries > 0 ? SumPartials(terms, dSinks) : void(dSinks.zero_());
     plan.dq = call.WritesHeads("dq", dq);
     plan.dk = call.WritesHeads("dk", dk);
@@ -246,31 +252,30 @@ int64_t Attention::PartsOfDq(const Tiling& byKeys) const {
     const int64_t seen = std::min(MostKeys() / packedTogether, shape.left + shape.right + 1);
     const int64_t rowBytes = plan.allQueries * q_.size(-2) * sizeof(float);
     const int64_t spare = kMostBytes - kMostRingBytes - rowBytes * kStatisticsFloats;
-    const int64_t partBytes = rowBytes * CeilDivide(shape.keyDim, kPitchMultiple) * kPitchMultiple;
+    const int64_t partBytes = rowBytes * CeilDiv(shape.keyDim, kPitchMultiple) * kPitchMultiple;
     const int64_t most = std::min({kMostParts, seen / kKeysPerPart, spare / std::max<int64_t>(partBytes, 1)});
-    int64_t best = 0, leastRounds = CeilDivide(byKeys.tasks, kNominalBlocks) * 4 / 3 + 1;
+    int64_t best = 0, leastRounds = CeilDiv(byKeys.tasks, kNominalBlocks) * 4 / 3 + 1;
     for (int64_t parts = 1; parts <= most; ++parts) {
-        const int64_t rounds = CeilDivide(shape.keyHeads * parts, kNominalBlocks) * CeilDivide(tiles, parts);
+        const int64_t rounds = CeilDiv(shape.keyHeads * parts, kNominalBlocks) * CeilDiv(tiles, parts);
         if (rounds < leastRounds) best = parts, leastRounds = rounds;
     }
     return best;
 }
 
 void Attention::DenseBackward() {
-    const Launcher launcher = MINDSPEED_CATLASS(attention_backward);
     Tiling byKeys = DenseTiling(true, false);
     plan.parts = PartsOfDq(byKeys);
     if (plan.parts == 0) {
-        Sweep(launcher, AttentionStage::kQueryGradient, DenseTiling(false, false));
-        return Sweep(launcher, AttentionStage::kKeyGradient, byKeys);
+        RunTileLoop(TileLoop::kQueryGradient, LaunchOf(BackwardStage::kQueryGradient), DenseTiling(false, false));
+        return RunTileLoop(TileLoop::kKeyGradient, LaunchOf(BackwardStage::kKeyGradient), byKeys);
     }
-    const int64_t pitch = CeilDivide(plan.shape.keyDim, kPitchMultiple) * kPitchMultiple;
+    const int64_t pitch = CeilDiv(plan.shape.keyDim, kPitchMultiple) * kPitchMultiple;
     plan.dqParts =
         call.Writes("the parts of dq", Scratch({plan.parts, plan.allQueries, q_.size(-2), pitch}, at::kFloat));
-    ForEachRow(launcher, AttentionStage::kClearParts);
+    ForEachRow(LaunchOf(BackwardStage::kClearParts));
     byKeys.tasks = plan.shape.keyHeads * plan.parts;
-    Sweep(launcher, AttentionStage::kKeyGradient, byKeys);
-    ForEachRow(launcher, AttentionStage::kSumParts);
+    RunTileLoop(TileLoop::kKeyGradient, LaunchOf(BackwardStage::kKeyGradient), byKeys);
+    ForEachRow(LaunchOf(BackwardStage::kSumParts));
 }
 
 }  // namespace mindspeed_ops::attention

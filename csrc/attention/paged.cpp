@@ -1,6 +1,5 @@
-#include "block_copy.h"
-
 #include "aclnn_mindspeed_block_transfer.h"
+#include "block_copy.h"
 #include "in_place.h"
 
 namespace mindspeed_ops::paged {

@@ -6,18 +6,18 @@
 
 namespace mindspeed_ops::gemm {
 
-bool Lies(const Tensor& tensor, int64_t along, int64_t across) {
+bool IsContiguousAlong(const Tensor& tensor, int64_t along, int64_t across) {
     return (tensor.stride(along) == 1 || tensor.size(along) == 1) &&
            (tensor.stride(across) >= tensor.size(along) || tensor.size(across) == 1);
 }
 
 Tensor Readable(const Tensor& given) {
     const Tensor tensor = device::Plain(given);
-    return Lies(tensor, -1, -2) || Lies(tensor, -2, -1) ? tensor : Dense(tensor);
+    return IsContiguousAlong(tensor, -1, -2) || IsContiguousAlong(tensor, -2, -1) ? tensor : Dense(tensor);
 }
 
 bool IsTransposed(const Tensor& readable) {
-    return !Lies(readable, -1, -2);
+    return !IsContiguousAlong(readable, -1, -2);
 }
 
 GemmOperand Describe(DirectCall& call, const char* name, const Tensor& given) {
@@ -30,13 +30,13 @@ GemmOperand Describe(DirectCall& call, const char* name, const Tensor& given) {
 
 // Blocks that walk strips may each be at a group of their own, so the L2 cache must hold that many streamed factors.
 bool IsShallow(const GemmPlan& plan) {
-    constexpr int64_t kCachedElements = 32 << 20, kMostBlocks = 24;
+    constexpr int64_t kCachedElements = 32 << 20;
     if (plan.grouping == Grouping::kRowIndices || plan.grouping == Grouping::kDepthCounts) return false;
     if (plan.terms > 1 || plan.k > kGemmStages * kGemmDepth) return false;
     const int64_t groups = plan.grouping == Grouping::kSplitHeads ? 1 : std::max<int64_t>(plan.groupCount, 1);
     const int64_t m = plan.grouping == Grouping::kRowCounts ? plan.m / groups : plan.m;
     const bool readOnce = std::min(m, plan.n) <= kGemmWideSide;
-    return readOnce || std::max(m, plan.n) * plan.k * std::min(groups, kMostBlocks) <= kCachedElements;
+    return readOnce || std::max(m, plan.n) * plan.k * std::min(groups, kMaxCubeCores) <= kCachedElements;
 }
 
 // Groups with fewer rows than a tile wait for HBM whatever is done, and a vector core that finishes tiles is not ahead.

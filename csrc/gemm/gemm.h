@@ -25,11 +25,7 @@ struct Gemm {
     OptionalTensor divisor = {};
 };
 
-inline int64_t CeilDiv(int64_t total, int64_t part) {
-    return (total + part - 1) / part;
-}
-
-// A matrix, or a stack of them, whose rows or whose columns are contiguous is read where it lies. Others are copied.
+// A matrix, or a stack of them, whose rows or whose columns are contiguous is read without a copy. Others are copied.
 Tensor Readable(const Tensor& given);
 bool IsTransposed(const Tensor& readable);
 GemmOperand Describe(DirectCall& call, const char* name, const Tensor& given);

@@ -114,10 +114,11 @@ TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
                        "causal_conv1d_update_kernel(Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias, "
                        "Tensor? state_indices, bool silu) -> Tensor")
         .Limits({{"W", 1, kMaxTaps}, {"D", 0, kMaxConvChannels}, {"L", 1, kMaxConvStateLength}});
-    Define<Recurrent>(library, "fused_recurrent_gated_delta_rule",
-                      "fused_recurrent_gated_delta_rule_kernel(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, "
-                      "Tensor? initial_state, Tensor? cu_seqlens, float? scale, bool normalise, bool output_final_state) "
-                      "-> (Tensor o, Tensor final_state)")
+    Define<Recurrent>(
+        library, "fused_recurrent_gated_delta_rule",
+        "fused_recurrent_gated_delta_rule_kernel(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, "
+        "Tensor? initial_state, Tensor? cu_seqlens, float? scale, bool normalise, bool output_final_state) "
+        "-> (Tensor o, Tensor final_state)")
         .Limits({{"K", 1, kMaxKeyDim}, {"Hk*K+G*Hk*V", 0, kMaxMatrixCols}});
     Define<RecurrentKda>(
         library, "fused_recurrent_kda",

@@ -27,11 +27,11 @@ inline bool NeedsPadding(const Tensor& k, const Tensor& v) {
     return k.sym_size(3) % kPitchMultiple != 0 || v.sym_size(3) % kPitchMultiple != 0;
 }
 
-inline Tensor Cut(const Tensor& padded, const Tensor& like) {
+inline Tensor Unpadded(const Tensor& padded, const Tensor& like) {
     return padded.size(-1) == like.size(-1) ? padded : padded.narrow(-1, 0, like.size(-1)).contiguous();
 }
 
-inline Tensor CutState(const Tensor& padded, const Tensor& k, const Tensor& v) {
+inline Tensor UnpaddedState(const Tensor& padded, const Tensor& k, const Tensor& v) {
     if (padded.dim() != 4 || !NeedsPadding(k, v)) return padded;
     return padded.narrow(2, 0, k.size(3)).narrow(3, 0, v.size(3)).contiguous();
 }
@@ -71,8 +71,8 @@ ForwardResults Forward(const Tensor& q, const Tensor& k, const Tensor& v, const 
     Tensor o = OutputLike(*in.v), finalState = SequenceStates(in, keepFinalState);
     if (!q.is_meta()) {
         RunForward(family, in, kept, o, keepFinalState ? OptionalTensor(finalState) : std::nullopt);
-        o = Cut(o, v);
-        finalState = CutState(finalState, k, v);
+        o = Unpadded(o, v);
+        finalState = UnpaddedState(finalState, k, v);
     }
     const auto result = [&](const OptionalTensor& tensor) { return keep ? *tensor : OutputLike(q, false); };
     return {o,
@@ -147,7 +147,7 @@ GradientResults Gradients(const Tensor& dO, const OptionalTensor& dFinal, const 
     last.plan.gradients.g = last.call.Writes("dg", dg);
     last.plan.gradients.beta = last.call.Writes("dbeta", dbeta);
     last.Run();
-    return {Cut(dq, q), Cut(dk, k), Cut(dv, v), Cut(dg, g), dbeta, CutState(dInitial, k, v)};
+    return {Unpadded(dq, q), Unpadded(dk, k), Unpadded(dv, v), Unpadded(dg, g), dbeta, UnpaddedState(dInitial, k, v)};
 }
 
 inline void Record(Recording& call) {

@@ -129,7 +129,7 @@ private:
     int64_t SplitColumns() {
         constexpr uint32_t kLeastCols = 32;
         const auto tasks = [&](int64_t cols) {
-            return plan.sequences.count * plan.valueHeads * ((plan.valueDim + cols - 1) / cols);
+            return plan.sequences.count * plan.valueHeads * CeilDiv(plan.valueDim, cols);
         };
         uint32_t cols = kMaxScanCols;
         while (cols * plan.keyDim > kScanStateFloats ||

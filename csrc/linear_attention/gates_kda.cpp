@@ -13,7 +13,7 @@ Tensor Tokens(const Tensor& tensor) {
 }
 
 int64_t Strips(const Tensor& tokens) {
-    return (tokens.size(2) + kNarrowCols - 1) / kNarrowCols;
+    return CeilDiv(tokens.size(2), kNarrowCols);
 }
 
 // The fewest slices of the tokens that, times the strips of all heads, divide evenly among the cores.

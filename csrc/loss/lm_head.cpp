@@ -1,5 +1,4 @@
-// The LM head and its loss, a chunk of tokens at a time: logits = hidden weight^T, their loss, and then their gradient,
-// which two more products turn into those of hidden and weight.
+// The cross entropy of an LM head, as a row function of head_chunks.h.
 //
 // A scalar loss has its gradients summed in the forward, while the logits are at hand, and the backward only scales
 // them. A loss for each token cannot, so its backward makes the logits again.
@@ -10,8 +9,7 @@
 #include <ATen/ops/empty.h>
 
 #include "cross_entropy.h"
-#include "gemm/gemm.h"
-#include "module.h"
+#include "head_chunks.h"
 #include "op_kernel/loss/tiling.h"
 
 namespace mindspeed_ops::lm_head {
@@ -35,65 +33,35 @@ void CheckChunkSize(const c10::SymInt& chunkSize) {
     TORCH_CHECK_VALUE(chunkSize > 0, kOp, ": chunk_size must be above zero, got ", chunkSize);
 }
 
-// One that is not wanted has no elements. The factors are those of MindspeedCrossEntropyGrad, or just a `constant`.
-struct Gradients {
-    Tensor hidden;
-    Tensor weight;
-    // Whether `weight` takes the logits' gradient of all the tokens, in place of its own.
-    bool defersWeight = false;
+// The factors are those of MindspeedCrossEntropyGrad, or just a `constant`.
+struct Gradients : HeadGradients {
     double constant = 0;
     OptionalTensor ofTokens = {};
     OptionalTensor upstream = {};
     OptionalTensor divisor = {};
 };
 
-void Sweep(const Head& head, const Losses& losses, const Gradients& gradients) {
+void CrossEntropyOfHead(const Head& head, const Losses& losses, const Gradients& gradients) {
     const Vocabulary& vocabulary = head.vocabulary;
     vocabulary.Check(head.labels, head.ignoreIndex);
-    const int64_t tokens = head.labels.numel(), classes = head.weight.size(0), width = head.weight.size(1);
-    const int64_t chunk = std::min(head.chunkSize, tokens);
-    const at::ScalarType type = head.hidden.scalar_type();
-    const Tensor hidden = Rows(head.hidden), weight = Dense(head.weight).to(type), labels = Flat(head.labels);
+    const Tensor labels = Flat(head.labels);
     const OptionalTensor ofTokens = Flat(gradients.ofTokens);
-    const bool forHidden = gradients.hidden.numel() > 0, forWeight = gradients.weight.numel() > 0;
-    const Tensor allLogits = Output(hidden, {chunk, classes}, at::kFloat);
-    const bool defers = gradients.defersWeight;
-    const Tensor allDlogits =
-        defers ? gradients.weight : Output(hidden, {chunk, classes}, type, forHidden || forWeight);
-    const Tensor dhidden = gradients.hidden.view({forHidden ? tokens : 0, width});
-    const bool inOneLaunch = gradients.constant != 0 && classes > kMaxShortRow && !vocabulary.IsSharded();
+    const bool inOneLaunch = gradients.constant != 0 && head.weight.size(0) > kMaxShortRow && !vocabulary.IsSharded();
     OptionalTensor upstream = Flat(gradients.upstream);
-    if (gradients.constant > 1 && !inOneLaunch) upstream = Output(hidden, {1}, at::kFloat).fill_(gradients.constant);
+    if (gradients.constant > 1 && !inOneLaunch) upstream = Output(labels, {1}, at::kFloat).fill_(gradients.constant);
 
-    // Without tokens it still goes round once, to zero the weight's gradient.
-    for (int64_t first = 0; first < std::max<int64_t>(tokens, 1); first += std::max<int64_t>(chunk, 1)) {
-        if (first > 0) HandleSignals();
-        const int64_t rows = std::min(chunk, tokens - first);
-        const auto own = [&](const Tensor& tensor) { return tensor.narrow(0, first, rows); };
-        const Tensor logits = allLogits.narrow(0, 0, rows), stats = Output(hidden, {2, rows}, at::kFloat);
-        const auto measure = [&](const OptionalTensor& dlogits, double scale) {
-            losses.Measure(logits, own(labels), first, head.ignoreIndex, vocabulary, stats, dlogits, scale);
-        };
-        gemm::Run(kOp, {{own(hidden), weight.t(), logits}});
-        if (!forHidden && !forWeight) {
-            measure({}, 0);
-            continue;
-        }
-        const Tensor dlogits = allDlogits.narrow(0, defers ? first : 0, rows);
-        if (inOneLaunch) {
-            measure(dlogits, gradients.constant);
-        } else {
-            measure({}, 0);
-            MINDSPEED_LAUNCH(aclnnMindspeedCrossEntropyGrad, logits, own(labels), stats,
-                             ofTokens ? own(*ofTokens) : ofTokens, upstream, Flat(gradients.divisor), head.ignoreIndex,
-                             vocabulary.first, vocabulary.all, dlogits);
-        }
-        if (defers) continue;
-        const OptionalTensor earlier = first > 0 ? OptionalTensor(gradients.weight) : std::nullopt;
-        gemm::Run(kOp, {{dlogits, weight, forHidden ? own(dhidden) : dhidden},
-                        {dlogits.t(), own(hidden), gradients.weight, earlier}});
-    }
-    if (defers) gemm::Run(kOp, {{allDlogits, weight, dhidden}});
+    const auto ofRows = [&](int64_t first, const Tensor& logits, const OptionalTensor& dlogits) {
+        const auto own = [&](const Tensor& tensor) { return tensor.narrow(0, first, logits.size(0)); };
+        const Tensor stats = Output(logits, {2, logits.size(0)}, at::kFloat);
+        const bool fuses = dlogits && inOneLaunch;
+        losses.Measure(logits, own(labels), first, head.ignoreIndex, vocabulary, stats, fuses ? dlogits : std::nullopt,
+                       fuses ? gradients.constant : 0);
+        if (!dlogits || fuses) return;
+        MINDSPEED_LAUNCH(aclnnMindspeedCrossEntropyGrad, logits, own(labels), stats,
+                         ofTokens ? own(*ofTokens) : ofTokens, upstream, Flat(gradients.divisor), head.ignoreIndex,
+                         vocabulary.first, vocabulary.all, *dlogits);
+    };
+    ForEachChunk(kOp, head.hidden, head.weight, labels.numel(), head.chunkSize, gradients, ofRows);
     vocabulary.SumInPlace(gradients.hidden);
 }
 
@@ -106,13 +74,14 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> Forward(const Tensor& hidden,
     const Losses losses(kOp, hidden, labels, reduction);
     const bool needsHeadroom = hidden.scalar_type() == at::kHalf && (forHidden || forWeight);
     const bool defers = defer && forWeight;
-    const Gradients sums{Output(hidden, hidden.sym_sizes(), at::kFloat, forHidden),
-                         defers ? Output(hidden, {labels.sym_numel(), weight.sym_size(0)}, hidden.scalar_type())
-                                : Output(hidden, weight.sym_sizes(), at::kFloat, forWeight),
-                         defers, needsHeadroom ? kHalfHeadroom : 1};
+    const Gradients sums{{Output(hidden, hidden.sym_sizes(), at::kFloat, forHidden),
+                          defers ? Output(hidden, {labels.sym_numel(), weight.sym_size(0)}, hidden.scalar_type())
+                                 : Output(hidden, weight.sym_sizes(), at::kFloat, forWeight),
+                          defers},
+                         needsHeadroom ? kHalfHeadroom : 1};
     if (!hidden.is_meta()) {
         const Vocabulary vocabulary(kOp, weight.size(0), rank, ranks, group);
-        Sweep({hidden, weight, labels, ignoreIndex, chunkSize.expect_int(), vocabulary}, losses, sums);
+        CrossEntropyOfHead({hidden, weight, labels, ignoreIndex, chunkSize.expect_int(), vocabulary}, losses, sums);
         if (needsHeadroom) sums.hidden.mul_(1 / kHalfHeadroom);
         if (needsHeadroom && !defers) sums.weight.mul_(1 / kHalfHeadroom);
         losses.Reduce(std::nullopt);
@@ -147,8 +116,8 @@ std::tuple<Tensor, Tensor> Recompute(const Tensor& hidden, const Tensor& weight,
     const Tensor dweight = Output(hidden, weight.sym_sizes(), at::kFloat, forWeight);
     if (!hidden.is_meta()) {
         const Vocabulary vocabulary(kOp, weight.size(0), rank, ranks, group);
-        Sweep({hidden, weight, labels, ignoreIndex, chunkSize.expect_int(), vocabulary},
-              Losses(kOp, hidden, labels, "none"), {dhidden, dweight, false, 0, dlosses, upstream, divisor});
+        CrossEntropyOfHead({hidden, weight, labels, ignoreIndex, chunkSize.expect_int(), vocabulary},
+                           Losses(kOp, hidden, labels, "none"), {{dhidden, dweight}, 0, dlosses, upstream, divisor});
     }
     return {dhidden.to(hidden.scalar_type()), dweight.to(weight.scalar_type())};
 }

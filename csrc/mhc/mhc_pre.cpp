@@ -31,7 +31,7 @@ struct Connection {
     TileShape Strip() const {
         const int64_t laneBytes = 4 * (4 * Mixes() + 2 * kMaxStreams + 6) * kTokenLanes + 8 * kMaxMixes * kBlockFloats;
         const int64_t colBytes = (2 * 2 + 4) * Streams() + 2 + 4;
-        return StripOfStreams(Streams(), x.size(2), (kMhcBufferBytes - laneBytes) / colBytes, 2);
+        return StripOfStreams(Streams(), x.size(2), (kUnifiedBufferBytes - laneBytes) / colBytes, 2);
     }
 
     MhcPlan Plan(DirectCall& call, MhcStage stage) const {
@@ -63,11 +63,9 @@ struct Connection {
 
     // As many blocks as have a strip of phi's columns, or a few tokens.
     int64_t BlocksForColumns(const DirectCall& call) const {
-        return call.Blocks(Streams() * ((x.size(2) + kMhcTileCols - 1) / kMhcTileCols));
+        return call.Blocks(Streams() * CeilDiv(x.size(2), kMhcTileCols));
     }
-    int64_t BlocksForTokens(const DirectCall& call) const {
-        return call.Blocks((Tokens() + kBlockTokens - 1) / kBlockTokens);
-    }
+    int64_t BlocksForTokens(const DirectCall& call) const { return call.Blocks(CeilDiv(Tokens(), kBlockTokens)); }
 
     void LaunchWithRing(DirectCall& call, MhcPlan& plan, int64_t blocks, int64_t slots) const {
         Workspace(blocks).Add(plan.products, slots, kMhcTileRows * kMhcTileCols * sizeof(float)).Allocate(call, x);

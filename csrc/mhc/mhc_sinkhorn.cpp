@@ -13,7 +13,7 @@ int64_t Slices(const Tensor& rows, int64_t streams, int64_t iterations) {
     TORCH_CHECK_VALUE(streams >= 1 && streams <= kMaxStreams && rows.size(1) == (2 + streams) * streams, kOp,
                       ": hc_mult must be from 1 to ", kMaxStreams, " and fit the ", rows.size(1), " mixes, got ",
                       streams);
-    return std::clamp<int64_t>((rows.size(0) + kTokenLanes - 1) / kTokenLanes, 1,
+    return std::clamp<int64_t>(CeilDiv(rows.size(0), kTokenLanes), 1,
                                device::CoresOfStream(rows.device().index()).vector);
 }
 

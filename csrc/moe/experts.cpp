@@ -1,7 +1,7 @@
 #include "aclnn_mindspeed_expert_product.h"
 #include "aclnn_mindspeed_expert_reduce.h"
-#include "op_kernel/common/layout.h"
 #include "block_copy.h"
+#include "op_kernel/common/layout.h"
 
 namespace mindspeed_ops::experts {
 

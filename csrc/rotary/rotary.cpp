@@ -54,7 +54,7 @@ void Record(Recording& call) {
 }
 
 void Differentiate(Backward& call) {
-    // Turning the result back would not give the input: it has been rounded, and cos² + sin² may be anything.
+    // Rotating the result back would not give the input: it has been rounded, and cos² + sin² may be anything.
     TORCH_CHECK(call.Result(0) || !(call.Needs("cos_half") || call.Needs("sin_half")),
                 "rope_rotate: the gradients of cos_half and sin_half need keep=True");
     call.Give({"x", "cos_half", "sin_half"},

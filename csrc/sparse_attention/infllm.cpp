@@ -12,49 +12,52 @@ class SparseAttention : public Attention {
 public:
     // `chosen` is [key head, token, K], or [sequence, key head, token, K].
     SparseAttention(const char* op, const Inputs& in, const Tensor& chosen) : Attention(op, in) {
-        const int64_t width = chosen.size(-1), lists = plan.shape.keyHeads * plan.allQueries;
+        const int64_t width = chosen.size(-1), rows = plan.shape.keyHeads * plan.allQueries;
         TORCH_CHECK_VALUE(width <= kMaxChosenBlocks && chosen.numel() <= INT32_MAX, op,
                           ": the kernel takes a topk_idx of up to ", kMaxChosenBlocks,
                           " blocks a token and 2^31 in all, got ", chosen.sizes());
-        plan.lists.given = call.ReadsIndices("topk_idx", chosen);
-        plan.lists.headStride = chosen.size(-2) * width;
-        plan.lists.sequenceStride = chosen.dim() == 4 ? chosen.size(1) * plan.lists.headStride : 0;
-        plan.lists.width = width;
-        plan.lists.pitch = (width / kBlockFloats + 1) * kBlockFloats;
-        plan.lists.blocks = call.Writes("the sorted blocks", Scratch({lists, plan.lists.pitch}, at::kInt));
-        MakeLists(AttentionStage::kSortBlocks, lists);
+        lists_.given = call.ReadsIndices("topk_idx", chosen);
+        lists_.headStride = chosen.size(-2) * width;
+        lists_.sequenceStride = chosen.dim() == 4 ? chosen.size(1) * lists_.headStride : 0;
+        lists_.width = width;
+        lists_.pitch = (width / kBlockFloats + 1) * kBlockFloats;
+        lists_.blocks = call.Writes("the sorted blocks", Scratch({rows, lists_.pitch}, at::kInt));
+        MakeLists(SparseStage::kSortBlocks, rows);
     }
 
     // A task has the heads of one token, or an equal share of them.
     Tiling ByToken() const {
         const AttentionShape& shape = plan.shape;
-        int64_t owned = std::min(shape.group, MostOwned());
-        while (shape.group % owned != 0) --owned;
-        return {owned, std::min<int64_t>(MostKeys(), plan.lists.width * kSparseBlock),
-                plan.allQueries * shape.keyHeads * shape.group / owned};
+        int64_t resident = std::min(shape.group, MostResident());
+        while (shape.group % resident != 0) --resident;
+        return {resident, std::min<int64_t>(MostKeys(), lists_.width * kSparseBlock),
+                plan.allQueries * shape.keyHeads * shape.group / resident};
     }
 
-    void SweepByBlock() {
+    Launch SparseLaunch(SparseStage stage) { return LaunchOf(MINDSPEED_CATLASS(infllm_attention), lists_, stage); }
+
+    void KeyGradients() {
         const AttentionShape& shape = plan.shape;
         const int64_t tasks = shape.keyHeads * (MostKeys() / kSparseBlock + shape.sequences + 1);
-        const int64_t entries = shape.keyHeads * plan.allQueries * plan.lists.width;
-        plan.lists.counts = call.Writes("the choosers' counts", Scratch({tasks, 2}, at::kInt));
-        MakeLists(AttentionStage::kCountChoosers, tasks);
-        plan.lists.bounds = call.Writes("the choosers' bounds", Scratch({tasks, 2, 2}, at::kInt));
-        plan.lists.choosers = call.Writes("the choosers", Scratch({entries}, at::kInt));
-        MakeLists(AttentionStage::kListChoosers, tasks);
-        Sweep(MINDSPEED_CATLASS(infllm_attention), AttentionStage::kKeyGradient,
-              {kSparseBlock, plan.allQueries * shape.group, tasks});
+        const int64_t entries = shape.keyHeads * plan.allQueries * lists_.width;
+        lists_.counts = call.Writes("the choosers' counts", Scratch({tasks, 2}, at::kInt));
+        MakeLists(SparseStage::kCountChoosers, tasks);
+        lists_.bounds = call.Writes("the choosers' bounds", Scratch({tasks, 2, 2}, at::kInt));
+        lists_.choosers = call.Writes("the choosers", Scratch({entries}, at::kInt));
+        MakeLists(SparseStage::kListChoosers, tasks);
+        RunTileLoop(TileLoop::kKeyGradient, SparseLaunch(SparseStage::kKeyGradient),
+                    {kSparseBlock, plan.allQueries * shape.group, tasks});
     }
 
 private:
-    void MakeLists(AttentionStage stage, int64_t tasks) {
-        AttentionPlan byToken = plan;
-        byToken.stage = stage;
-        byToken.shape.group = 1;
+    void MakeLists(SparseStage stage, int64_t tasks) {
+        SparsePlan byToken{plan, lists_, stage};
+        byToken.attention.shape.group = 1;
         call.Launch(MINDSPEED_CATLASS(infllm_attention), byToken, call.Blocks(tasks));
         call.KeepWritten(0);
     }
+
+    BlockLists lists_{};
 };
 
 Outputs Attend(const char* op, const Inputs& in, const Tensor& chosen) {
@@ -62,7 +65,7 @@ Outputs Attend(const char* op, const Inputs& in, const Tensor& chosen) {
     const Outputs outputs = OutputsOf(in);
     if (in.q.is_meta()) return outputs;
     SparseAttention attention(op, in, chosen);
-    attention.Forward(outputs, MINDSPEED_CATLASS(infllm_attention), attention.Split(attention.ByToken()));
+    attention.Forward(outputs, attention.SparseLaunch(SparseStage::kForward), attention.Split(attention.ByToken()));
     return outputs;
 }
 
@@ -83,7 +86,7 @@ Outputs Packed(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& 
     const Outputs outputs = Attend(kPacked, NoShorter(in, denseLength), chosen);
     if (q.is_meta() || denseLength <= 0) return outputs;
     Attention dense(kPacked, Shorter(in, denseLength));
-    dense.Forward(outputs, MINDSPEED_CATLASS(attention_forward), dense.DenseTiling(false, true));
+    dense.Forward(outputs, dense.LaunchOf(ForwardStage::kAttend), dense.DenseTiling(false, true));
     return outputs;
 }
 
@@ -98,8 +101,9 @@ std::tuple<Tensor, Tensor, Tensor> PackedGradients(const Tensor& dOut, const Ten
     if (!q.is_meta()) {
         SparseAttention attention(kPacked, NoShorter(in, denseLength), chosen);
         attention.PrepareBackward(dOut, {out, lse}, gradients);
-        attention.Sweep(MINDSPEED_CATLASS(infllm_attention), AttentionStage::kQueryGradient, attention.ByToken());
-        attention.SweepByBlock();
+        attention.RunTileLoop(TileLoop::kQueryGradient, attention.SparseLaunch(SparseStage::kQueryGradient),
+                              attention.ByToken());
+        attention.KeyGradients();
     }
     if (!q.is_meta() && denseLength > 0) {
         Attention dense(kPacked, Shorter(in, denseLength));

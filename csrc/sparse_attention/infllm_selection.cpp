@@ -73,10 +73,11 @@ public:
         Attention attention(op_, coarse_);
         lse_ = attention.Scratch({fine_.q.size(0), fine_.q.size(1), 1}, at::kFloat);
         attention.plan.lse = attention.call.WritesHeads("lse", lse_);
-        attention.plan.windows = {kCoarseness * stride_, attention.call.ReadsIndices("cu_seqlens_k", fine_.keyOffsets),
-                                  stride_, attention.plan.shape.filter.offsets, kUnbounded};
-        attention.Sweep(MINDSPEED_CATLASS(infllm_scores), AttentionStage::kForward,
-                        TilingOf(attention, fine_.q.size(0)));
+        const WindowLayout windows{kCoarseness * stride_, attention.call.ReadsIndices("cu_seqlens_k", fine_.keyOffsets),
+                                   stride_, attention.plan.shape.filter.offsets, kUnbounded};
+        attention.RunTileLoop(TileLoop::kForward,
+                              attention.LaunchOf(MINDSPEED_CATLASS(infllm_scores), windows, ScoresStage::kDenominators),
+                              TilingOf(attention, windows, fine_.q.size(0)));
     }
 
     void Score(const Tensor& scores, int64_t firstToken) const {
@@ -86,19 +87,19 @@ public:
         plan.shape.endToken = firstToken + scores.size(1);
         plan.lse = attention.call.ReadsHeads("lse", lse_);
         plan.out = RowsOf(attention.call.Writes("the scores", scores), scores, plan.q.type, firstToken);
-        plan.windows = {stride_, {}, 0, plan.shape.filter.offsets, scores.size(2)};
-        attention.Sweep(MINDSPEED_CATLASS(infllm_scores), AttentionStage::kGroupScores,
-                        attention.Split(TilingOf(attention, scores.size(1))));
+        const WindowLayout windows{stride_, {}, 0, plan.shape.filter.offsets, scores.size(2)};
+        attention.RunTileLoop(TileLoop::kShortForward,
+                              attention.LaunchOf(MINDSPEED_CATLASS(infllm_scores), windows, ScoresStage::kGroupScores),
+                              attention.Split(TilingOf(attention, windows, scores.size(1))));
     }
 
 private:
     // A task has whole tokens.
-    static Tiling TilingOf(const Attention& attention, int64_t tokens) {
+    static Tiling TilingOf(const Attention& attention, const WindowLayout& windows, int64_t tokens) {
         const AttentionShape& shape = attention.plan.shape;
-        const int64_t each = std::clamp<int64_t>(tokens, 1, attention.MostOwned() / shape.group);
-        const int64_t tiles = std::max(CeilDivide(tokens, each), std::min(tokens, shape.sequences));
-        return {each * shape.group, std::min(attention.MostKeys(), attention.plan.windows.width),
-                shape.keyHeads * tiles};
+        const int64_t each = std::clamp<int64_t>(tokens, 1, attention.MostResident() / shape.group);
+        const int64_t tiles = std::max(CeilDiv(tokens, each), std::min(tokens, shape.sequences));
+        return {each * shape.group, std::min(attention.MostKeys(), windows.width), shape.keyHeads * tiles};
     }
 
     const char* op_;
@@ -133,7 +134,7 @@ struct Selection {
         CheckWithin(op, "a count of blocks", blocks, 0, kMaxBlocks);
         CheckWithin(op, "cache_len", cacheLength, 0, kUnbounded);
         if (pooling) {
-            CheckWithin(op, "stride", pooling->stride, CeilDivide(blockSize, kMaxWindowsPerBlock), blockSize);
+            CheckWithin(op, "stride", pooling->stride, CeilDiv(blockSize, kMaxWindowsPerBlock), blockSize);
             CheckWithin(op, "local_blocks", pooling->localBlocks, 0, INT64_MAX);
             CheckWithin(op, "init_blocks", pooling->initBlocks, 0, INT64_MAX);
         }
@@ -256,7 +257,7 @@ Tensor Choose(const Tensor& q, const Tensor& k1, const Tensor& k2, const Tensor&
                               {},
                               keyOffsets,
                               0,
-                              CeilDivide((k1.size(0) + 1) * stride, kSparseBlock),
+                              CeilDiv((k1.size(0) + 1) * stride, kSparseBlock),
                               kSparseBlock,
                               Pooling{localBlocks, initBlocks, stride},
                               denseLength};

@@ -71,9 +71,9 @@ Tensor Contiguous(const Tensor& q, const Tensor& kv, const Tensor& kvScales, con
 
 void CheckPages(const Tensor& lengths, const Tensor& table, int64_t pages, int64_t width) {
     const std::vector<int64_t> ends = EntriesOf(lengths), ids = EntriesOf(table);
-    const int64_t room = table.size(1) * kMqaPageKeys;
+    const int64_t capacity = table.size(1) * kMqaPageKeys;
     for (size_t i = 0; i < ends.size(); ++i) {
-        TORCH_CHECK_VALUE(ends[i] >= 0 && ends[i] <= room, kPaged, ": context_lens must be 0 to the ", room,
+        TORCH_CHECK_VALUE(ends[i] >= 0 && ends[i] <= capacity, kPaged, ": context_lens must be 0 to the ", capacity,
                           " keys that block_table has room for, got ", ends[i]);
         TORCH_CHECK_VALUE(ends[i] <= width, kPaged, ": max_context_len must cover each of context_lens, got ", width,
                           " for ", ends[i]);

@@ -1,6 +1,6 @@
 // MindspeedSituGlu and its gradient: definitions, shape inference and tiling.
-#include "../../op_kernel/common/select_layout.h"
 #include "../../op_kernel/activation/situ_tiling.h"
+#include "../../op_kernel/common/layout.h"
 #include "../common/op_def.h"
 #include "../common/row_tiles.h"
 

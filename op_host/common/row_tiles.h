@@ -21,4 +21,10 @@ inline TileShape TileForRows(const BufferPlan& plan, int64_t cols, int64_t maxRo
     return tile;
 }
 
+// Strips of nearly equal width, up to `most`. Each starts on a cache line of 16-bit elements.
+inline int64_t StripWidth(int64_t cols, int64_t most) {
+    constexpr int64_t step = kCacheLineBytes / 2;
+    return cols <= most ? std::max<int64_t>(cols, 1) : CeilDiv(CeilDiv(cols, CeilDiv(cols, most)), step) * step;
+}
+
 }  // namespace mindspeed_ops

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <numeric>
 
+#include "ceil_div.h"
+
 namespace mindspeed_ops {
 
 // A core's start-up is not worth less work than this.
@@ -21,7 +23,7 @@ constexpr int64_t kMinConvSliceTokens = 32;
 
 // The fewest slices that, times the strips, divide evenly among the cores.
 inline int64_t ConvSlices(int64_t tokens, int64_t channels, int64_t cores) {
-    const int64_t strips = (channels + kConvStripChannels - 1) / kConvStripChannels;
+    const int64_t strips = CeilDiv(channels, kConvStripChannels);
     return std::clamp<int64_t>(tokens / kMinConvSliceTokens, 1, cores / std::gcd(cores, strips));
 }
 

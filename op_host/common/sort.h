@@ -1,7 +1,7 @@
 // Tiling's side of a sort.
 #pragma once
 
-#include "../../op_kernel/common/arch.h"
+#include "../../op_kernel/common/layout.h"
 
 namespace mindspeed_ops {
 

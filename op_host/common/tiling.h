@@ -5,14 +5,11 @@
 #include <cstdint>
 
 #include "../../op_kernel/common/layout.h"
+#include "ceil_div.h"
 #include "register/op_def_registry.h"
 #include "tiling/platform/platform_ascendc.h"
 
 namespace mindspeed_ops {
-
-inline int64_t CeilDiv(int64_t value, int64_t divisor) {
-    return (value + divisor - 1) / divisor;
-}
 
 inline uint32_t PitchOf(int64_t cols) {
     return static_cast<uint32_t>(CeilDiv(cols, kPitchMultiple) * kPitchMultiple);

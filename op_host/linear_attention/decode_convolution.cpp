@@ -1,8 +1,8 @@
 // MindspeedCausalConv1dUpdate: definition, shape inference and tiling.
-#include "convolution.h"
 #include "../common/mixed_types.h"
-#include "pool.h"
 #include "../common/slices.h"
+#include "convolution.h"
+#include "pool.h"
 
 namespace mindspeed_ops {
 namespace {

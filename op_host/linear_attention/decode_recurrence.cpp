@@ -2,10 +2,10 @@
 // and tiling.
 #include <cmath>
 
-#include "channel_gate.h"
 #include "../common/mixed_types.h"
-#include "pool.h"
 #include "../common/sequences.h"
+#include "channel_gate.h"
+#include "pool.h"
 
 namespace mindspeed_ops {
 namespace {
@@ -33,12 +33,13 @@ int64_t BufferBytes(const RecurrenceTiling& t, int64_t rows, bool perChannel) {
     const int64_t keyPitch = t.keyTile.pitch;
     const int64_t valuePitch = t.valueTile.pitch;
     const int64_t state = (2 * keyPitch + kStateBandRows) * valuePitch + keyPitch * kBlockFloats;
-    const int64_t tiles = rows * (2 * keyPitch + valuePitch + (1 + kGateScratchTiles) * kPitchMultiple + kRepeatFloats);
+    const int64_t tiles =
+        rows * (2 * keyPitch + valuePitch + (1 + kSoftplusScratchTiles) * kPitchMultiple + kRepeatFloats);
     const int64_t perRow = 3 * (1 + kBlockFloats) * PitchOf(rows);
-    const int64_t fixed = (5 + kGateScratchTiles) * kBankSkewFloats + kGateParameterRows * kPitchMultiple;
+    const int64_t fixed = (5 + kSoftplusScratchTiles) * kBankSkewFloats + kGateParameterRows * kPitchMultiple;
     const int64_t streams =
         2 * (keyPitch + valuePitch) * bytesOf(t.type) + kPitchMultiple * (bytesOf(t.gType) + bytesOf(t.betaType));
-    const int64_t channelTiles = 1 + (t.channelGate.form != kNoGate) * kGateScratchTiles;
+    const int64_t channelTiles = 1 + (t.channelGate.form != kNoGate) * kSoftplusScratchTiles;
     const int64_t channels = keyPitch * (rows * (4 * channelTiles + bytesOf(t.gType)) + 4);
     return 4 * (state + tiles + perRow + fixed) + rows * streams + perChannel * channels;
 }

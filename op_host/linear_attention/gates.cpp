@@ -31,7 +31,7 @@ ge::graphStatus Finish(gert::TilingContext* context, BufferPlan& buffers, int64_
     const int64_t heads = InputShape(context, kB).GetDim(1);
     if (heads < 1 || heads > kMaxMatrixCols || slices < 1) return ge::GRAPH_FAILED;
     const FloatType type = InputType(context, kB);
-    buffers.Read(type).Read(type).Write(type).Tiles(1 + kGateScratchTiles).Rows(kGateParameterRows);
+    buffers.Read(type).Read(type).Write(type).Tiles(1 + kSoftplusScratchTiles).Rows(kGateParameterRows);
     const bool sharesRows = heads % kBlockFloats == 0 && kRepeatFloats % heads == 0;
     const int64_t rowTokens = sharesRows ? std::gcd(kRepeatFloats / heads, tokens) : 1;
     GatesTiling& tiling = *context->GetTilingData<GatesTiling>();

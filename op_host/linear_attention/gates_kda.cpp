@@ -1,6 +1,6 @@
 // MindspeedKdaGate and MindspeedKdaGateGrad: definitions, shape inference and tiling.
-#include "channel_gate.h"
 #include "../common/op_def.h"
+#include "channel_gate.h"
 
 namespace mindspeed_ops {
 namespace {
@@ -40,7 +40,7 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
     const int64_t slices = *context->GetAttrs()->GetInt(kSlices);
     if (heads < 1 || keyDim < 1 || heads * keyDim > kMaxMatrixCols || slices < 1) return ge::GRAPH_FAILED;
     const FloatType type = InputType(context, kG), yType = backward ? InputType(context, kDy) : OutputType(context, 0);
-    BufferPlan buffers = BufferPlan(platform).Read(type).Tiles(1 + kGateScratchTiles).Rows(1);
+    BufferPlan buffers = BufferPlan(platform).Read(type).Tiles(1 + kSoftplusScratchTiles).Rows(1);
     backward ? buffers.Read(yType).Write(type).Tiles(4) : buffers.Write(yType);
     const TileShape tile = buffers.Tallest(std::min<int64_t>(keyDim, kNarrowCols), CeilDiv(tokens, slices));
     *context->GetTilingData<KdaGateTiling>() = {

@@ -1,7 +1,6 @@
 // MindspeedAttnRes and its gradient: definitions, shape inference and tiling.
 #include "../../op_kernel/mhc/attn_res_tiling.h"
 #include "../common/op_def.h"
-#include "../moe/routes.h"
 #include "../common/row_tiles.h"
 
 namespace mindspeed_ops {

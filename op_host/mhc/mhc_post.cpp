@@ -1,8 +1,8 @@
 // MindspeedMhcPost and MindspeedMhcPostGrad: definitions, shape inference and tiling.
 #include "../../op_kernel/mhc/tiling.h"
-#include "mhc_strips.h"
 #include "../common/op_def.h"
 #include "../common/row_tiles.h"
+#include "mhc_strips.h"
 
 namespace mindspeed_ops {
 namespace {

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "../../op_kernel/common/layout.h"
+#include "../common/ceil_div.h"
 
 namespace mindspeed_ops {
 
@@ -12,11 +13,10 @@ namespace mindspeed_ops {
 inline TileShape StripOfStreams(int64_t streams, int64_t hidden, int64_t mostCols, uint32_t depth) {
     // 512 bytes of 16-bit elements, where copies run fastest.
     constexpr int64_t kStep = 256;
-    const auto over = [](int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; };
-    const int64_t strips = over(hidden, std::min<int64_t>(mostCols, kMaxTileCols) / kStep * kStep);
-    const int64_t cols = std::min(hidden, over(hidden, strips * kStep) * kStep);
+    const int64_t strips = CeilDiv(hidden, std::min<int64_t>(mostCols, kMaxTileCols) / kStep * kStep);
+    const int64_t cols = std::min(hidden, CeilDiv(hidden, strips * kStep) * kStep);
     return {static_cast<uint32_t>(streams), static_cast<uint32_t>(cols),
-            static_cast<uint32_t>(over(cols, kPitchMultiple) * kPitchMultiple), depth};
+            static_cast<uint32_t>(CeilDiv(cols, kPitchMultiple) * kPitchMultiple), depth};
 }
 
 }  // namespace mindspeed_ops

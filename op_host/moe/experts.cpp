@@ -1,8 +1,8 @@
 // MindspeedExpertProduct and MindspeedExpertReduce: definitions, shape inference and tiling.
 #include "../common/id_list.h"
 #include "../common/op_def.h"
-#include "routes.h"
 #include "../common/slices.h"
+#include "routes.h"
 
 namespace mindspeed_ops {
 namespace {

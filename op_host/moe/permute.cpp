@@ -2,8 +2,8 @@
 // and tiling.
 #include "../common/id_list.h"
 #include "../common/op_def.h"
-#include "routes.h"
 #include "../common/slices.h"
+#include "routes.h"
 #include "slot_chunks.h"
 
 namespace mindspeed_ops {

@@ -1,6 +1,5 @@
 // MindspeedTopkSoftmax, MindspeedBiasedTopk and their gradients: definitions, shape inference and tiling.
-#include "../../op_kernel/common/select_layout.h"
-#include "../../op_kernel/linear_attention/gates/tiling.h"
+#include "../../op_kernel/common/layout.h"
 #include "../../op_kernel/moe/router/tiling.h"
 #include "../common/op_def.h"
 #include "../common/row_tiles.h"
@@ -68,7 +67,7 @@ public:
         const int64_t fixed =
             kMaxBitsFloats + kSelectScratchFloats + pitch + choice.candidatePitch + 24 * kRepeatFloats;
         const int64_t most = std::min<int64_t>({(platform_.bufferBytes / 4 - fixed) / floats, kMaxTileRows,
-                                                kMaxSortRuns * kSortLength / choice.sortFloats, kMaxTileCols / pitch});
+                                                kMaxRepeats * kSortLength / choice.sortFloats, kMaxTileCols / pitch});
         const int64_t share = std::max<int64_t>(CeilDiv(plan.tokens, Cores()), 1);
         // The maths takes far longer than the copies, so one tile in flight is enough.
         plan.tile = {static_cast<uint32_t>(CeilDiv(share, CeilDiv(share, most))), static_cast<uint32_t>(experts_),
@@ -147,7 +146,7 @@ ge::graphStatus BiasedGradTiling(gert::TilingContext* context) {
     if (!router.Fits()) return ge::GRAPH_FAILED;
     const auto score = static_cast<RouterScore>(*context->GetAttrs()->GetInt(1));
     *context->GetTilingData<BiasedTopKTiling>() = {
-        router.Backward(true, 2 + (score == kSqrtSoftplusScore ? kGateScratchTiles : 1)), score, kAbsent, 0,
+        router.Backward(true, 2 + (score == kSqrtSoftplusScore ? kSoftplusScratchTiles : 1)), score, kAbsent, 0,
         *context->GetAttrs()->GetFloat(2)};
     return router.Launch();
 }

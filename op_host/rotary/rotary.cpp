@@ -102,9 +102,9 @@ ge::graphStatus Tiling(gert::TilingContext* context) {
     tiling.first = tiling.width - 2 * PairsOf(context);
     BufferPlan buffers{Platform(context)};
     if (tiling.first > 0) {
-        const int64_t room = kRopePingPongBytes / (tiling.xType == kFloat32 ? 4 : 2);
-        const int64_t cols = std::min(tiling.first, room);
-        tiling.rest = {static_cast<uint32_t>(room / PitchOf(cols)), static_cast<uint32_t>(cols), PitchOf(cols), 1};
+        const int64_t capacity = kRopePingPongBytes / (tiling.xType == kFloat32 ? 4 : 2);
+        const int64_t cols = std::min(tiling.first, capacity);
+        tiling.rest = {static_cast<uint32_t>(capacity / PitchOf(cols)), static_cast<uint32_t>(cols), PitchOf(cols), 1};
         buffers.Floats(2 * kRopePingPongBytes / sizeof(float));
     }
     buffers.Read(tiling.keptType).Tiles(keeps);

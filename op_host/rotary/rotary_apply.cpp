@@ -56,10 +56,10 @@ ge::graphStatus Finish(gert::TilingContext* context, RotaryTiling& tiling, int64
     const int64_t cores = NormSlices(tokens, heads * tiling.channels, platform.vectorCores);
     // In floats for each element. A tile in 16 bits takes as much with its copy in floats as one that came as floats.
     const int64_t tiles = 4 + ownTiles + (tiling.alignedHalves ? 0 : 2), tables = tiling.tableType == kFloat32 ? 6 : 4;
-    const int64_t room = (platform.bufferBytes / 4 - (tiles + tables) * kBankSkewFloats) / tiling.pitch - 1;
-    const int64_t mostHeads = std::min<int64_t>((room - tables) / tiles, kMaxTileRows);
+    const int64_t capacity = (platform.bufferBytes / 4 - (tiles + tables) * kBankSkewFloats) / tiling.pitch - 1;
+    const int64_t mostHeads = std::min<int64_t>((capacity - tables) / tiles, kMaxTileRows);
     tiling.tileHeads = static_cast<uint32_t>(CeilDiv(heads, CeilDiv(heads, mostHeads)));
-    const int64_t fit = std::min({room / (tiles * heads + tables), kMaxTileRows / heads, CeilDiv(tokens, cores)});
+    const int64_t fit = std::min({capacity / (tiles * heads + tables), kMaxTileRows / heads, CeilDiv(tokens, cores)});
     tiling.tileTokens = static_cast<uint32_t>(std::max<int64_t>(fit, 1));
     return SetLaunch(context, cores);
 }

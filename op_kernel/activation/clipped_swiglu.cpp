@@ -1,6 +1,6 @@
 // y = u * g * sigmoid(alpha * g), with g = min(gate, limit) and u = clamp(up, -limit, limit) + up_bias.
 //
-// gate and up are the halves of each row of gate_up. Each vector core takes a slice of the rows.
+// gate and up are the halves of each row of gate_up [rows, 2 * cols]. Each vector core takes a slice of the rows.
 #include "swiglu.h"
 
 extern "C" __global__ __aicore__ void mindspeed_clipped_swiglu(GM_ADDR gateUp, GM_ADDR y, GM_ADDR workspace,

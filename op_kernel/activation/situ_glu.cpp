@@ -1,6 +1,6 @@
 // y = beta * tanh(gate / beta) * sigmoid(gate) * u, with u = up, or linear_beta * tanh(up / linear_beta).
 //
-// gate and up are the halves of each row of gate_up. Each vector core takes a slice of the rows.
+// gate and up are the halves of each row of gate_up [rows, 2 * cols]. Each vector core takes a slice of the rows.
 #include "../common/vector/activation.h"
 #include "../common/vector/stream.h"
 #include "soft_cap.h"

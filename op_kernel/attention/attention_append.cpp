@@ -1,4 +1,4 @@
-// Writes each sequence's new keys and values after those that its cache holds, and turns q and the new keys.
+// Writes each sequence's new keys and values after those that its cache holds, and rotates q and the new keys.
 //
 // A pair (a, b) of channels becomes (a cos - b sin, b cos + a sin). A vector core takes one token's heads at a time. A
 // token that has no place in its cache is dropped.
@@ -44,16 +44,16 @@ public:
             const HeadRows from{sequence, token, 0, heads, {0, heads}};
             const HeadRows to = isQuery ? from : InCache(from, position);
             if (to.outer < 0) continue;
-            const bool turns = !isValue && plan_.pairs > 0;
-            if (turns) ReadAngles(Least(position, plan_.positions - 1));
-            Move(isQuery   ? plan_.turnedQ
+            const bool rotates = !isValue && plan_.pairs > 0;
+            if (rotates) ReadAngles(Least(position, plan_.positions - 1));
+            Move(isQuery   ? plan_.rotatedQ
                  : isValue ? plan_.valueCache
                            : plan_.keyCache,
                  to,
                  isQuery   ? plan_.q
                  : isValue ? plan_.v
                            : plan_.k,
-                 from, isValue ? shape.valueDim : shape.keyDim, turns);
+                 from, isValue ? shape.valueDim : shape.keyDim, rotates);
         }
     }
 
@@ -82,18 +82,18 @@ private:
     }
 
     __aicore__ __inline__ void Move(const HeadTensor& dst, HeadRows to, const HeadTensor& src, HeadRows from,
-                                    uint32_t channels, bool turns) {
+                                    uint32_t channels, bool rotates) {
         const int64_t bandRows = RowIo::BandRows(channels);
         for (int64_t head = 0; head < from.group; head += bandRows) {
             from.rows = to.rows = {head, Least(head + bandRows, from.group)};
             io_.Read(heads_, src, from, channels);
-            if (turns) {
+            if (rotates) {
                 Tile tile = TileOf(from.rows.Size(), channels);
                 tile.cols = 2 * plan_.pairs;
                 for (uint32_t row = 0; row < tile.rows; ++row)
                     AscendC::Gather(partners_[row * tile.pitch], heads_[row * tile.pitch], partnerAt_, 0, tile.cols);
                 Scale(heads_, EachRow(cos_), tile);
-                Sweep<Arithmetic::kMulAdd>(Full(heads_, tile), Full(partners_, tile), EachRow(sin_), tile);
+                Elementwise<Arithmetic::kMulAdd>(Full(heads_, tile), Full(partners_, tile), EachRow(sin_), tile);
             }
             io_.Write(dst, heads_, to, channels);
         }
@@ -104,7 +104,7 @@ private:
     Floats heads_;
     Floats partners_;
     Floats table_;
-    // These five have an entry for each channel that turns. The last two are offsets in bytes.
+    // These five have an entry for each channel that rotates. The last two are offsets in bytes.
     Floats cos_;
     Floats sin_;
     Floats signs_;

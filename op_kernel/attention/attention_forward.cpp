@@ -1,10 +1,127 @@
 // out = softmax(mask(cap(scale q k^T))) v, and each row's lse, over dense, packed or paged keys.
 //
-// A task owns up to 256 rows and streams their keys 1024 or 2048 at a time, so only a few tiles of scores exist at
-// once, in the L2 cache. With few tasks the keys are split, and a second launch combines the parts.
-// attention/schedule.h has the body.
-#include "combine.h"
-#include "vllm_cube.h"
+// q is [tokens, Hq, D], and k and v are [keys, Hk, D]. The cube does Q K^T and P V, and the vector cores the online
+// softmax. A task keeps a Q tile of up to 256 rows resident, and loops over KV tiles of 1024 or 2048 keys, so only a
+// few tiles of scores exist at once, in the L2 cache. With few tasks the keys are split, and a second launch combines
+// the parts. schedule.h has the body.
+#include "cube.h"
+#include "softmax.h"
+
+namespace mindspeed_ops {
+
+// Joins the results of the splits of the keys, in their order: out = sum of exp(lse_s - lse) out_s.
+
+class SplitCombiner {
+public:
+    __aicore__ __inline__ SplitCombiner(AscendC::TPipe& pipe, const AttentionPlan& plan)
+        : plan_(plan),
+          io_(pipe, RowIo::kOutFloats),
+          outputs_(AllocateFloats(pipe, RowIo::kOutFloats + kBankSkewFloats)),
+          part_(AllocateFloats(pipe, RowIo::kOutFloats)),
+          scratch_(AllocateFloats(pipe, kRepeatFloats * kBlockFloats)),
+          weights_(AllocateFloats(pipe, kMaxSplits * kRepeatFloats)),
+          maxima_(AllocateFloats(pipe, kRepeatFloats)),
+          totals_(AllocateFloats(pipe, kRepeatFloats)) {}
+
+    __aicore__ __inline__ void Run() {
+        // The splits of this walk are the bands of a task's rows.
+        const int64_t bandRows = kVectorsPerCube * RowIo::BandRows(plan_.shape.valueDim);
+        TaskWalk<false> tasks(plan_.shape, plan_.resident, CeilDiv(plan_.resident, bandRows), plan_.wholeTasks);
+        for (Task task; tasks.Next(task);) {
+            const int64_t first = task.resident.begin + task.split * bandRows;
+            if (task.isWhole || first >= task.resident.end) continue;
+            const Range rows = HalfOf(task.resident.Within({first, first + bandRows}));
+            if (!rows.Empty()) Combine(QueryRows(plan_.shape, task, rows));
+        }
+    }
+
+private:
+    __aicore__ __inline__ void Combine(const HeadRows& rows) {
+        const int32_t count = rows.rows.Size();
+        const Tile tile = TileOf(count, plan_.shape.valueDim);
+        HeadTensor lse = plan_.splitLse, out = plan_.splitOut;
+        AscendC::Duplicate(maxima_, kLowest, count);
+        for (uint32_t split = 0; split < plan_.splits; ++split, lse.address += plan_.splitLseStride * sizeof(float)) {
+            io_.ReadEach(weights_[split * kRepeatFloats], lse, rows);
+            AscendC::Max(maxima_, maxima_, weights_[split * kRepeatFloats], count);
+        }
+        AscendC::Duplicate(totals_, 0.0f, count);
+        AscendC::Duplicate(outputs_, 0.0f, tile.Count());
+        for (uint32_t split = 0; split < plan_.splits; ++split, out.address += plan_.splitOutStride * sizeof(float)) {
+            const Floats weights = weights_[split * kRepeatFloats];
+            AscendC::Sub(weights, weights, maxima_, count);
+            AscendC::Exp(weights, weights, count);
+            AscendC::Add(totals_, totals_, weights, count);
+            Spread(scratch_, weights, tile);
+            io_.Read(part_, out, rows, tile.cols);
+            Elementwise<Arithmetic::kMulAdd>(Full(outputs_, tile), Full(part_, tile), PerRow(scratch_), tile);
+        }
+        Normalize(maxima_, totals_, scratch_, count, kInfinity);
+        io_.WriteEach(plan_.lse, maxima_, rows);
+        Spread(scratch_, totals_, tile);
+        Scale(outputs_, PerRow(scratch_), tile);
+        io_.Write(plan_.out, outputs_, rows, tile.cols);
+    }
+
+    const AttentionPlan& plan_;
+    RowIo io_;
+    Floats outputs_;
+    Floats part_;
+    Floats scratch_;
+    // A repeat for each split.
+    Floats weights_;
+    Floats maxima_;
+    Floats totals_;
+};
+
+// Loads from vLLM's first layout of a paged cache: a head's keys as [D / 8, page, 8], and its values as [D, page].
+//
+// A copy to L1 fills each row's block of 16 channels up with zeros. So a key's groups of 8 each get a strip of their
+// own, q gets the same, and their product is that of the true channels. Values arrive transposed.
+
+struct VllmLoader {
+    static constexpr uint32_t kGroup = 8;
+    const AttentionPlan& plan;
+    const AllVisible<false>& source;
+    const L1& l1;
+
+    __aicore__ inline uint32_t Channels(uint32_t operand) const {
+        return operand == 0 ? plan.shape.keyDim / kGroup * kFractalSide : plan.shape.valueDim;
+    }
+
+    __aicore__ inline void LoadResident(const L1Matrix& dst, uint32_t, const Task& task) const {
+        const HeadRows place = QueryRows(plan.shape, task, task.resident);
+        const Runs runs(plan.q, place);
+        for (uint32_t i = 0; i < runs.Count(); ++i) LoadGroups(dst, runs[i], kGroup);
+    }
+
+    // The places start on a multiple of 16, and so do the pages.
+    __aicore__ inline L1Matrix LoadInnerTile(L1Buffer buffer, uint32_t operand, const Task& task, Range places) const {
+        const CacheLayout& cache = plan.shape.cache;
+        const uint32_t keys = places.Size(), channels = Channels(operand);
+        const L1Matrix dst = operand == 0 ? buffer.As(keys, channels) : buffer.As(channels, keys);
+        for (uint32_t done = 0, count; done < keys; done += count) {
+            const int64_t key = places.begin + done, token = key % cache.pageTokens;
+            const int64_t page = Greatest<int64_t>(PageOf(cache, task.sequence.index, key), 0);
+            GM_ADDR data = AddressOf(operand == 0 ? plan.k : plan.v, page, token, task.keyHead);
+            count = Least<int64_t>(keys - done, cache.pageTokens - token);
+            if (operand == 0) {
+                LoadGroups(dst, {data, kGroup, done, 1, count}, cache.pageTokens * kGroup);
+            } else {
+                LoadRun(l1, dst.Part(0, done, channels, count), {data, cache.pageTokens, 0, 1, channels});
+            }
+        }
+        return operand == 0 ? dst : dst.Transposed();
+    }
+
+private:
+    __aicore__ inline void LoadGroups(const L1Matrix& dst, Run run, int64_t groupStride) const {
+        for (uint32_t col = 0; col < dst.cols; col += kFractalSide, run.data += groupStride * sizeof(Bits16))
+            LoadRun(l1, dst.Part(0, col, dst.rows, kGroup), run);
+    }
+};
+
+}  // namespace mindspeed_ops
 
 template <typename Loader>
 __global__ __mix__(1, 2) void MindspeedAttention(mindspeed_ops::AttentionPlan plan) {
@@ -20,14 +137,18 @@ __global__ __mix__(1, 2) void MindspeedAttentionCombine(mindspeed_ops::Attention
     }
 }
 
-void mindspeed_catlass_attention_forward(const mindspeed_ops::AttentionPlan* plan, uint32_t blocks, void* stream) {
+void mindspeed_catlass_attention_forward(const mindspeed_ops::ForwardPlan* plan, uint32_t blocks, void* stream) {
     using namespace mindspeed_ops;
     using Rows = RowLoader<AllVisible<false>>;
-    if (plan->stage == AttentionStage::kForward) {
-        MindspeedAttention<Rows><<<blocks, nullptr, stream>>>(*plan);
-    } else if (plan->stage == AttentionStage::kVllmForward) {
-        MindspeedAttention<VllmLoader><<<blocks, nullptr, stream>>>(*plan);
-    } else {
-        MindspeedAttentionCombine<<<blocks, nullptr, stream>>>(*plan);
+    switch (plan->stage) {
+        case ForwardStage::kAttend:
+            MindspeedAttention<Rows><<<blocks, nullptr, stream>>>(plan->attention);
+            break;
+        case ForwardStage::kAttendVllmPages:
+            MindspeedAttention<VllmLoader><<<blocks, nullptr, stream>>>(plan->attention);
+            break;
+        case ForwardStage::kCombineSplits:
+            MindspeedAttentionCombine<<<blocks, nullptr, stream>>>(plan->attention);
+            break;
     }
 }

@@ -5,7 +5,7 @@
 //   query gradient    S, dP = dO v^T       dq += dS k
 //   key gradient      S, dP                dk += dS^T q, dv += P^T dO, and if the plan has parts, dq += dS k
 //
-// What a task owns stays in L1, and what it streams goes through a ring of stages there.
+// The resident tile stays in L1, and the inner tiles go through a ring of stages there.
 #pragma once
 
 #include "../common/cube/tile_multiplier.h"
@@ -43,16 +43,17 @@ struct RowLoader {
         return operand == 0 ? plan.shape.keyDim : plan.shape.valueDim;
     }
 
-    __aicore__ inline void LoadOwned(const L1Matrix& dst, uint32_t operand, const Task& task) const {
-        Source::kOwnsKeys ? LoadKeys(dst, operand, task, task.owned) : LoadRows(dst, operand, task, task.owned);
+    __aicore__ inline void LoadResident(const L1Matrix& dst, uint32_t operand, const Task& task) const {
+        Source::kKeysResident ? LoadKeys(dst, operand, task, task.resident)
+                              : LoadRows(dst, operand, task, task.resident);
     }
 
-    __aicore__ inline L1Matrix LoadStreamed(L1Buffer buffer, uint32_t operand, const Task& task, Range places) const {
+    __aicore__ inline L1Matrix LoadInnerTile(L1Buffer buffer, uint32_t operand, const Task& task, Range places) const {
         const L1Matrix dst = buffer.As(places.Size(), Channels(operand));
         while (!places.Empty()) {
             const Range piece = source.Piece(task, places);
             const L1Matrix part = dst.Part(dst.rows - places.Size(), 0, piece.Size(), dst.cols);
-            Source::kOwnsKeys ? LoadRows(part, operand, task, piece) : LoadKeys(part, operand, task, piece);
+            Source::kKeysResident ? LoadRows(part, operand, task, piece) : LoadKeys(part, operand, task, piece);
             places.begin += piece.Size();
         }
         return dst;
@@ -104,28 +105,29 @@ public:
         if (step.first) {
             resident_.BeginFill();
             for (uint32_t operand = 0; operand < kOperands; ++operand)
-                loader_.LoadOwned(Owned(step, operand), operand, step);
+                loader_.LoadResident(Resident(step, operand), operand, step);
             resident_.EndFill(0);
             resident_.BeginDrain(0);
         }
         for (uint32_t operand = 0; operand < kOperands; ++operand) {
-            const L1Matrix owned = Owned(step, operand);
+            const L1Matrix resident = Resident(step, operand);
             const Matrix scores = Scores(step, operand);
             // Long rows leave the cube fastest, so where a tile of scores cannot hold all, it takes fewer rows.
-            const uint32_t fitting = Fitting(kStageElements, RoundUp(owned.cols, kFractalSide));
+            const uint32_t fitting = Fitting(kStageElements, RoundUp(resident.cols, kFractalSide));
             const uint32_t most =
-                Source::kOwnsKeys ? Least(fitting, Fitting(kAttentionSumFloats, owned.stripRows)) : fitting;
-            const uint32_t mostOwned = Source::kOwnsKeys ? owned.rows : Fitting(kAttentionSumFloats, most);
-            for (int64_t done = 0; done < step.streamed.Size(); done += most) {
+                Source::kKeysResident ? Least(fitting, Fitting(kAttentionSumFloats, resident.stripRows)) : fitting;
+            const uint32_t mostResident = Source::kKeysResident ? resident.rows : Fitting(kAttentionSumFloats, most);
+            for (int64_t done = 0; done < step.innerTile.Size(); done += most) {
                 const uint32_t stage = stages_.BeginFill();
-                const L1Matrix streamed = loader_.LoadStreamed(Stage(stage), operand, step, Part(step, done, most));
+                const L1Matrix innerTile = loader_.LoadInnerTile(Stage(stage), operand, step, Part(step, done, most));
                 stages_.EndFill(stage);
                 stages_.BeginDrain(stage);
-                for (uint32_t first = 0; first < owned.rows; first += mostOwned) {
-                    const L1Matrix part = owned.Part(first, 0, Least(mostOwned, owned.rows - first), owned.cols);
-                    tiles_.Multiply(Source::kOwnsKeys ? streamed : part,
-                                    (Source::kOwnsKeys ? part : streamed).Transposed());
-                    tiles_.Store(Source::kOwnsKeys ? scores.From(done, first) : scores.From(first, done));
+                for (uint32_t first = 0; first < resident.rows; first += mostResident) {
+                    const L1Matrix part =
+                        resident.Part(first, 0, Least(mostResident, resident.rows - first), resident.cols);
+                    tiles_.Multiply(Source::kKeysResident ? innerTile : part,
+                                    (Source::kKeysResident ? part : innerTile).Transposed());
+                    tiles_.Store(Source::kKeysResident ? scores.From(done, first) : scores.From(first, done));
                 }
                 stages_.EndDrain(stage);
             }
@@ -133,18 +135,18 @@ public:
         if (step.last) resident_.EndDrain(0);
     }
 
-    __aicore__ inline void Sum(const Step& step) {
+    __aicore__ inline void ProductPv(const Step& step) {
         if constexpr (pass == Pass::kForward) {
             Multiply(step, Scores(step, 0), 1);
             tiles_.Store(SumsOf(plan_, step.slot, plan_.shape.valueDim));
         } else if constexpr (pass == Pass::kGradient) {
             // The step before has added to the same floats.
             AscendC::PipeBarrier<PIPE_FIX>();
-            for (uint32_t operand = 0; operand < (Source::kOwnsKeys ? 2 : 1); ++operand) {
+            for (uint32_t operand = 0; operand < (Source::kKeysResident ? 2 : 1); ++operand) {
                 Multiply(step, Scores(step, 1 - operand), operand);
                 tiles_.Store(SumsOf(plan_, 2 * step.taskSlot + operand, loader_.Channels(operand)), !step.first);
             }
-            if constexpr (Source::kOwnsKeys) {
+            if constexpr (Source::kKeysResident) {
                 if (plan_.parts > 0) AddToDq(step);
             }
         }
@@ -157,44 +159,44 @@ public:
     }
 
 private:
-    // How much of the stream goes at once, if each place takes `each` of the room.
-    __aicore__ inline static uint32_t Fitting(uint32_t room, uint32_t each) {
-        return Least(room / each / kRepeatFloats * kRepeatFloats, kMaxOwned);
+    // So much of an inner tile fits at once, if each place takes `each` of the capacity.
+    __aicore__ inline static uint32_t Fitting(uint32_t capacity, uint32_t each) {
+        return Least(capacity / each / kRepeatFloats * kRepeatFloats, kMaxResident);
     }
 
     __aicore__ inline static Range Part(const Step& step, int64_t done, int64_t most) {
-        return {step.streamed.begin + done, Least(step.streamed.begin + done + most, step.streamed.end)};
+        return {step.innerTile.begin + done, Least(step.innerTile.begin + done + most, step.innerTile.end)};
     }
 
     __aicore__ inline static L1Buffer Stage(uint32_t stage) {
         return {2 * kAttentionSumFloats + stage * kStageElements};
     }
 
-    __aicore__ inline L1Matrix Owned(const Step& step, uint32_t operand) const {
-        return L1Buffer{operand * kAttentionSumFloats}.As(step.owned.Size(), loader_.Channels(operand));
+    __aicore__ inline L1Matrix Resident(const Step& step, uint32_t operand) const {
+        return L1Buffer{operand * kAttentionSumFloats}.As(step.resident.Size(), loader_.Channels(operand));
     }
 
     __aicore__ inline Matrix Scores(const Step& step, uint32_t operand) const {
         return ScoresOf(plan_, kOperands * step.slot + operand,
-                        (Source::kOwnsKeys ? step.owned : step.streamed).Size());
+                        (Source::kKeysResident ? step.resident : step.innerTile).Size());
     }
 
-    // The weights that have replaced these scores, times a streamed operand.
+    // This multiplies the weights that have replaced these scores by an operand of the inner tile.
     __aicore__ inline void Multiply(const Step& step, const Matrix& scores, uint32_t operand) {
         const Matrix weights = WeightsOver(scores, plan_.q.type);
-        const uint32_t owned = step.owned.Size(), room = RoundUp(owned, kFractalSide);
-        const uint32_t most = Fitting(kStageElements, room + RoundUp(loader_.Channels(operand), kFractalSide));
-        for (int64_t done = 0; done < step.streamed.Size(); done += most) {
+        const uint32_t resident = step.resident.Size(), capacity = RoundUp(resident, kFractalSide);
+        const uint32_t most = Fitting(kStageElements, capacity + RoundUp(loader_.Channels(operand), kFractalSide));
+        for (int64_t done = 0; done < step.innerTile.Size(); done += most) {
             const Range places = Part(step, done, most);
             const uint32_t stage = stages_.BeginFill();
             const L1Buffer buffer = Stage(stage);
-            const L1Matrix left =
-                Source::kOwnsKeys ? buffer.As(places.Size(), owned).Transposed() : buffer.As(owned, places.Size());
-            const L1Matrix right = loader_.LoadStreamed({buffer.offset + room * most}, operand, step, places);
-            l1_.Load(left, Source::kOwnsKeys ? weights.From(done, 0) : weights.From(0, done));
+            const L1Matrix left = Source::kKeysResident ? buffer.As(places.Size(), resident).Transposed()
+                                                        : buffer.As(resident, places.Size());
+            const L1Matrix right = loader_.LoadInnerTile({buffer.offset + capacity * most}, operand, step, places);
+            l1_.Load(left, Source::kKeysResident ? weights.From(done, 0) : weights.From(0, done));
             stages_.EndFill(stage);
             stages_.BeginDrain(stage);
-            tiles_.Multiply(left, right, {done == 0, places.end == step.streamed.end});
+            tiles_.Multiply(left, right, {done == 0, places.end == step.innerTile.end});
             stages_.EndDrain(stage);
         }
     }
@@ -203,21 +205,22 @@ private:
     __aicore__ inline void AddToDq(const Step& step) {
         const Matrix weights = WeightsOver(Scores(step, 1), plan_.q.type);
         const Matrix dq = PartOfDq(plan_, step, BackAndForth(step.tile, plan_.parts));
-        const uint32_t room = Fitting(kAttentionSumFloats, dq.width), most = Fitting(kStageElements, room + dq.width);
-        for (int64_t done = 0; done < step.streamed.Size(); done += room) {
-            const Range rows = Part(step, done, room);
+        const uint32_t capacity = Fitting(kAttentionSumFloats, dq.width),
+                       most = Fitting(kStageElements, capacity + dq.width);
+        for (int64_t done = 0; done < step.innerTile.Size(); done += capacity) {
+            const Range rows = Part(step, done, capacity);
             Task keys = step;
-            for (int64_t key = step.owned.begin; key < step.owned.end; key += most) {
-                keys.owned = step.owned.Within({key, key + most});
+            for (int64_t key = step.resident.begin; key < step.resident.end; key += most) {
+                keys.resident = step.resident.Within({key, key + most});
                 const uint32_t stage = stages_.BeginFill();
                 const L1Buffer buffer = Stage(stage);
-                const L1Matrix left = buffer.As(rows.Size(), keys.owned.Size());
-                const L1Matrix right = L1Buffer{buffer.offset + room * most}.As(left.cols, loader_.Channels(0));
-                loader_.LoadOwned(right, 0, keys);
-                l1_.Load(left, weights.From(done, key - step.owned.begin));
+                const L1Matrix left = buffer.As(rows.Size(), keys.resident.Size());
+                const L1Matrix right = L1Buffer{buffer.offset + capacity * most}.As(left.cols, loader_.Channels(0));
+                loader_.LoadResident(right, 0, keys);
+                l1_.Load(left, weights.From(done, key - step.resident.begin));
                 stages_.EndFill(stage);
                 stages_.BeginDrain(stage);
-                tiles_.Multiply(left, right, {key == step.owned.begin, keys.owned.end == step.owned.end});
+                tiles_.Multiply(left, right, {key == step.resident.begin, keys.resident.end == step.resident.end});
                 stages_.EndDrain(stage);
             }
             tiles_.Store(dq.From(rows.begin, 0), true);

@@ -1,17 +1,76 @@
-// The vector cores' two stages of either sweep of the backward.
+// The vector cores' two stages of either pass of the backward.
 //
-//   Weigh      P = exp(S - lse);  dS = P (dP - dO . O), times the soft cap's derivative
+//   Softmax    P = exp(S - lse);  dS = P (dP - dO . O), times the soft cap's derivative
 //   Collect    after the last step, rounds what the cube has summed: scale dq, or scale dk and dv
 #pragma once
 
 #include "logits.h"
-#include "statistics.h"
+#include "row_io.h"
 
 namespace mindspeed_ops {
 
+// What the backward needs of each row before it starts: lse, and dO . O. A sink's gradient is the sum, over its head's
+// rows, of -exp(sink - lse) dO . O.
+
+// Those of a task's key head, from the first row of its sequence on.
+__aicore__ __inline__ Matrix StatisticsOf(const AttentionPlan& plan, const Task& task) {
+    return Matrix{At(plan.statistics), kStatisticsFloats, kFloat32}.From(
+        (task.keyHead * plan.allQueries + task.sequence.firstToken) * plan.shape.group, 0);
+}
+
+class RowStatistics {
+public:
+    __aicore__ __inline__ RowStatistics(AscendC::TPipe& pipe, const AttentionPlan& plan)
+        : plan_(plan),
+          io_(pipe, RowIo::kOutFloats),
+          out_(AllocateFloats(pipe, RowIo::kOutFloats + kBankSkewFloats)),
+          dOut_(AllocateFloats(pipe, RowIo::kOutFloats)),
+          scratch_(AllocateFloats(pipe, kRepeatFloats * kRepeatFloats)),
+          lse_(AllocateFloats(pipe, kRepeatFloats)),
+          dots_(AllocateFloats(pipe, kRepeatFloats)) {}
+
+    __aicore__ __inline__ void Run() {
+        TaskWalk<false> tasks(plan_.shape, kVectorsPerCube * RowIo::BandRows(plan_.shape.valueDim), 1);
+        for (Task task; tasks.Next(task);) {
+            const Range rows = HalfOf(task.resident);
+            if (!rows.Empty()) Prepare(task, rows);
+        }
+    }
+
+private:
+    __aicore__ __inline__ void Prepare(const Task& task, const Range& rows) {
+        const HeadRows place = QueryRows(plan_.shape, task, rows);
+        const int32_t count = rows.Size();
+        const Tile tile = TileOf(count, plan_.shape.valueDim);
+        io_.Read(out_, plan_.out, place, tile.cols);
+        io_.Read(dOut_, plan_.dOut, place, tile.cols);
+        io_.ReadEach(lse_, plan_.lse, place);
+        RowDots(dots_, out_, dOut_, scratch_, tile);
+        const AscendC::BrcbRepeatParams everyOtherBlock(2, 16);
+        AscendC::Brcb(scratch_, lse_, (count + 7) / 8, everyOtherBlock);
+        AscendC::Brcb(scratch_[kBlockFloats], dots_, (count + 7) / 8, everyOtherBlock);
+        io_.Write(StatisticsOf(plan_, task).From(rows.begin, 0), scratch_, TileOf(count, kStatisticsFloats));
+        if (plan_.dSinks.type == kAbsent) return;
+        io_.ReadSinks(scratch_, plan_, task, rows);
+        AscendC::Sub(scratch_, scratch_, lse_, count);
+        AscendC::Exp(scratch_, scratch_, count);
+        AscendC::Mul(scratch_, scratch_, dots_, count);
+        AscendC::Muls(scratch_, scratch_, -1.0f, count);
+        io_.WriteEach(plan_.dSinks, scratch_, place);
+    }
+
+    const AttentionPlan& plan_;
+    RowIo io_;
+    Floats out_;
+    Floats dOut_;
+    Floats scratch_;
+    Floats lse_;
+    Floats dots_;
+};
+
 template <typename Source>
 class ScoreGradients {
-    static constexpr bool kOwnsKeys = Source::kOwnsKeys;
+    static constexpr bool kKeysResident = Source::kKeysResident;
     // A buffer of the queue has a band of S, one of dP, and their rows' statistics.
     static constexpr uint32_t kBandFloats = 8192;
     static constexpr uint32_t kProductsAt = kBandFloats + kBankSkewFloats;
@@ -28,16 +87,17 @@ public:
           scratch_(AllocateFloats(pipe, Logits::kScratchFloats)),
           logits_(pipe, plan, scratch_) {}
 
-    __aicore__ __inline__ void Weigh(const Step& step) {
-        if (step.streamed.Empty()) return;
-        const Range all = kOwnsKeys ? step.streamed : step.owned, keys = kOwnsKeys ? step.owned : step.streamed;
+    __aicore__ __inline__ void Softmax(const Step& step) {
+        if (step.innerTile.Empty()) return;
+        const Range all = kKeysResident ? step.innerTile : step.resident,
+                    keys = kKeysResident ? step.resident : step.innerTile;
         const Range rows = HalfOf(all);
         const Tile shape = TileOf(0, keys.Size(), kRepeatFloats);
         const Matrix scoreSlot = ScoresOf(plan_, 2 * step.slot, shape.cols).From(-all.begin, 0);
         const Matrix productSlot = ScoresOf(plan_, 2 * step.slot + 1, shape.cols).From(-all.begin, 0);
-        // With a soft cap, its derivative takes the second half of S's room.
-        const uint32_t room = plan_.softcap > 0 ? kBandFloats / 2 : kBandFloats;
-        const int64_t bandRows = Least(room / shape.pitch, kMaxBandRows);
+        // With a soft cap, its derivative takes the second half of S's buffer.
+        const uint32_t capacity = plan_.softcap > 0 ? kBandFloats / 2 : kBandFloats;
+        const int64_t bandRows = Least(capacity / shape.pitch, kMaxBandRows);
         // The first turn only fetches.
         for (int64_t row = rows.begin - bandRows; row < rows.end && !rows.Empty(); row += bandRows) {
             const Range next = rows.Within({row + bandRows, row + 2 * bandRows});
@@ -51,7 +111,7 @@ public:
             Mask(step, scores, band, keys.begin);
             Subtract(scores, statistics, band);
             AscendC::Exp(scores, scores, band.Count());
-            if (kOwnsKeys) io_.Write(WeightsOver(scoreSlot, plan_.q.type), scores, band);
+            if (kKeysResident) io_.Write(WeightsOver(scoreSlot, plan_.q.type), scores, band);
             Subtract(products, statistics[kBlockFloats], band);
             AscendC::Mul(products, products, scores, band.Count());
             if (plan_.softcap > 0) AscendC::Mul(products, products, slopes, band.Count());
@@ -62,23 +122,23 @@ public:
 
     __aicore__ __inline__ void Collect(const Step& step) {
         if (!step.last) return;
-        const Range rows = HalfOf(step.owned);
-        for (uint32_t operand = 0; operand < (kOwnsKeys ? 2 : 1); ++operand) {
+        const Range rows = HalfOf(step.resident);
+        for (uint32_t operand = 0; operand < (kKeysResident ? 2 : 1); ++operand) {
             const uint32_t channels = operand == 0 ? plan_.shape.keyDim : plan_.shape.valueDim;
-            const Matrix sums = SumsOf(plan_, 2 * step.taskSlot + operand, channels).From(-step.owned.begin, 0);
+            const Matrix sums = SumsOf(plan_, 2 * step.taskSlot + operand, channels).From(-step.resident.begin, 0);
             const int64_t bandRows = RowIo::BandRows(channels);
             for (int64_t row = rows.begin; row < rows.end; row += bandRows) {
                 const Tile band = TileOf(0, channels).WithRows(rows.Within({row, row + bandRows}));
                 const Bytes raw = io_.in.template AllocTensor<uint8_t>();
-                if (!step.streamed.Empty()) sums.CopyIn(raw, band);
+                if (!step.innerTile.Empty()) sums.CopyIn(raw, band);
                 io_.in.EnQue(raw);
                 Floats sum = io_.in.template DeQue<float>();
-                if (step.streamed.Empty()) AscendC::Duplicate(sum, 0.0f, band.Count());
+                if (step.innerTile.Empty()) AscendC::Duplicate(sum, 0.0f, band.Count());
                 if (operand == 0) AscendC::Muls(sum, sum, plan_.scale, band.Count());
-                io_.Write(!kOwnsKeys     ? plan_.dq
+                io_.Write(!kKeysResident ? plan_.dq
                           : operand == 0 ? plan_.dk
                                          : plan_.dv,
-                          sum, kOwnsKeys ? KeyRows(step, band.Rows()) : QueryRows(plan_.shape, step, band.Rows()),
+                          sum, kKeysResident ? KeyRows(step, band.Rows()) : QueryRows(plan_.shape, step, band.Rows()),
                           channels);
                 io_.in.FreeTensor(sum);
             }
@@ -89,7 +149,7 @@ private:
     // The true rows at the start of a band's rows from `done` on.
     __aicore__ __inline__ Range RowsAt(const Step& step, const Tile& band, uint32_t done) const {
         const Range rest{band.row + done, band.row + band.rows};
-        return kOwnsKeys ? source_.Piece(step, rest) : rest;
+        return kKeysResident ? source_.Piece(step, rest) : rest;
     }
 
     __aicore__ __inline__ void Fetch(const Step& step, const Matrix& scores, const Matrix& products, const Tile& band) {
@@ -116,7 +176,7 @@ private:
     }
 
     __aicore__ __inline__ static void Subtract(const Floats& data, const Floats& statistic, const Tile& band) {
-        Sweep<Arithmetic::kSub>(Full(data, band), Full(data, band), {statistic, kStatisticsFloats, 0}, band);
+        Elementwise<Arithmetic::kSub>(Full(data, band), Full(data, band), {statistic, kStatisticsFloats, 0}, band);
     }
 
     const AttentionPlan& plan_;

@@ -3,8 +3,8 @@
 // The G query heads of a key head are worked on together: row r of a sequence is head r % G of its token r / G.
 #pragma once
 
-#include "../common/layout.h"
 #include "../common/cube/region.h"
+#include "../common/layout.h"
 
 namespace mindspeed_ops {
 
@@ -12,10 +12,11 @@ constexpr uint32_t kMaxHeadDim = 256;
 constexpr uint32_t kMaxQueryHeads = 4096;
 // A task's result fills L0C at most, and has at most this many rows.
 constexpr uint32_t kAttentionSumFloats = 32768;
-constexpr uint32_t kMaxOwned = 256;
-// What one step streams past them. A forward's long step has no mask, and halves the traffic in partial outputs.
-constexpr uint32_t kMaxStreamed = 1024;
-constexpr uint32_t kLongStep = 2 * kMaxStreamed;
+constexpr uint32_t kMaxResident = 256;
+// One step takes an inner tile of at most this many keys or rows. A forward's long step has no mask, and halves the
+// traffic in partial outputs.
+constexpr uint32_t kMaxInnerTile = 1024;
+constexpr uint32_t kLongStep = 2 * kMaxInnerTile;
 constexpr uint32_t kMaxStepsInFlight = 3;
 constexpr uint32_t kMaxSplits = 32;
 // The backward keeps two blocks for each row: one filled with its lse, and one with dO . O.
@@ -35,7 +36,7 @@ struct HeadTensor {
 
 struct IndexTensor {
     uint64_t address;
-    // Of one entry. Zero if the tensor is absent.
+    // This is the size of one entry, or zero if the tensor is absent.
     int64_t bytes;
 };
 
@@ -87,51 +88,7 @@ struct AttentionShape {
     int64_t right;
 };
 
-// For block-sparse attention: the blocks of keys that each token chose, and the tokens that chose each block.
-struct BlockLists {
-    // The caller's lists of `width` entries, with strides in entries.
-    IndexTensor given;
-    int64_t sequenceStride;
-    int64_t headStride;
-    uint32_t width;
-    // The others are int32. `blocks` is [key head, token, pitch]: those that the token sees, once each and in order.
-    // The rest of a row, which is never empty, holds -1 minus their count.
-    uint32_t pitch;
-    uint64_t blocks;
-    // A count, and a begin and an end in `choosers`, for each block, key head and half of the tokens.
-    uint64_t counts;
-    uint64_t bounds;
-    uint64_t choosers;
-};
-
-// For scoring compressed keys, each of which stands for a window of tokens.
-struct WindowLayout {
-    // The tokens from one window to the next. Zero if every query sees every window.
-    int64_t stride;
-    // If present, a sequence that has as many windows here takes the finer stride.
-    IndexTensor fineOffsets;
-    int64_t fineStride;
-    // If present, the sequences' keys. The queries then see what they would in a prefill of all those.
-    IndexTensor keyOffsets;
-    // The columns of the scores.
-    int64_t width;
-};
-
-enum class AttentionStage : uint32_t {
-    kForward,
-    kVllmForward,
-    kCombine,
-    kStatistics,
-    kQueryGradient,
-    kKeyGradient,
-    kClearParts,
-    kSumParts,
-    kSortBlocks,
-    kCountChoosers,
-    kListChoosers,
-    kGroupScores,
-};
-
+// Every kernel on the attention body has this part in its plan.
 struct AttentionPlan {
     AttentionShape shape;
     HeadTensor q;
@@ -156,37 +113,49 @@ struct AttentionPlan {
     // [key head, token, group, kStatisticsFloats], with so many tokens.
     uint64_t statistics;
     int64_t allQueries;
-    // If there are any parts, the sweep by keys also adds up dq: in floats, as [part, key head, token, group, channel].
+    // If there are any parts, the pass over KV tiles also adds up dq: in floats, as [part, key head, token, group,
+    // channel].
     uint64_t dqParts;
     int64_t parts;
-    BlockLists lists;
-    WindowLayout windows;
     Region scores;
     Region sums;
     float scale;
     float softcap;
-    // The rows or keys of a task, and the parts that its stream is split into.
-    uint32_t owned;
+    // A task's resident tile has this many rows or keys, and its inner loop this many splits.
+    uint32_t resident;
     uint32_t splits;
     // So many tasks come first, and are not split.
     uint32_t wholeTasks;
     uint32_t stepsInFlight;
-    // What a step streams, unless it is a long one.
+    // A step's inner tile has this length, unless the step is a long one.
     uint32_t step;
     bool hasLongSteps;
-    AttentionStage stage;
 };
 
-// Turns q, and writes new keys and values into their caches.
+enum class ForwardStage : uint32_t { kAttend, kAttendVllmPages, kCombineSplits };
+
+struct ForwardPlan {
+    AttentionPlan attention;
+    ForwardStage stage;
+};
+
+enum class BackwardStage : uint32_t { kStatistics, kQueryGradient, kKeyGradient, kClearParts, kSumParts };
+
+struct BackwardPlan {
+    AttentionPlan attention;
+    BackwardStage stage;
+};
+
+// This rotates q, and writes new keys and values into their caches.
 struct AppendPlan {
     AttentionShape shape;
     HeadTensor q;
-    HeadTensor turnedQ;
+    HeadTensor rotatedQ;
     HeadTensor k;
     HeadTensor v;
     HeadTensor keyCache;
     HeadTensor valueCache;
-    // [positions, pairs]. With no pairs, nothing turns.
+    // [positions, pairs]. With no pairs, nothing rotates.
     uint64_t cos;
     uint64_t sin;
     int64_t positions;
@@ -200,10 +169,10 @@ struct AppendPlan {
 }  // namespace mindspeed_ops
 
 extern "C" {
-__attribute__((visibility("default"))) void mindspeed_catlass_attention_forward(
-    const mindspeed_ops::AttentionPlan* plan, uint32_t blocks, void* stream);
+__attribute__((visibility("default"))) void mindspeed_catlass_attention_forward(const mindspeed_ops::ForwardPlan* plan,
+                                                                                uint32_t blocks, void* stream);
 __attribute__((visibility("default"))) void mindspeed_catlass_attention_backward(
-    const mindspeed_ops::AttentionPlan* plan, uint32_t blocks, void* stream);
+    const mindspeed_ops::BackwardPlan* plan, uint32_t blocks, void* stream);
 __attribute__((visibility("default"))) void mindspeed_catlass_attention_append(const mindspeed_ops::AppendPlan* plan,
                                                                                uint32_t blocks, void* stream);
 }

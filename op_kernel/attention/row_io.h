@@ -9,7 +9,7 @@ namespace mindspeed_ops {
 constexpr float kInfinity = __builtin_inff();
 // A running maximum starts here, so that a row of masked scores gives exp(-inf), and not NaN.
 constexpr float kLowest = -3.0e38f;
-constexpr uint32_t kMaxCoreRows = kMaxOwned / kVectorsPerCube;
+constexpr uint32_t kMaxCoreRows = kMaxResident / kVectorsPerCube;
 
 __aicore__ __inline__ float ToFloat(int64_t value) {
     return static_cast<float>(static_cast<int32_t>(value));

@@ -47,7 +47,7 @@ public:
         const bool byHead = group < tokens_;
         const Range& all = rows_.rows;
         const int64_t row = byHead ? all.begin + index : Greatest(all.begin, (token_ + index) * group);
-        const int64_t count = byHead ? CeilDivide(all.end - row, group) : Least(all.end - row, group - row % group);
+        const int64_t count = byHead ? CeilDiv(all.end - row, group) : Least(all.end - row, group - row % group);
         return {AddressOf(tensor_, rows_.outer, rows_.firstToken + row / group, rows_.firstHead + row % group),
                 byHead ? tensor_.tokenStride : tensor_.headStride, static_cast<uint32_t>(row - all.begin),
                 static_cast<uint32_t>(byHead ? group : 1), static_cast<uint32_t>(count)};

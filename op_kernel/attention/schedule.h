@@ -1,7 +1,8 @@
 // Tasks, their steps, and the pipeline that takes each step through a block's three cores.
 //
-// A task owns a tile of one key head's rows, and streams keys past it; for dk and dv it owns keys, and streams rows. So
-// each result has one owner, who sums in a fixed order. What is streamed comes from a source, such as AllVisible.
+// A task keeps a Q tile of one key head resident, and loops over KV tiles. For dk and dv it keeps a KV tile resident,
+// and loops over Q tiles. So one task sums each result, in a fixed order. A source, such as AllVisible, gives the inner
+// loop its range.
 #pragma once
 
 #include "../common/cube/cross_core.h"
@@ -14,7 +15,7 @@ struct Task {
     Sequence sequence;
     int64_t keyHead;
     // Rows or keys, from the start of the sequence.
-    Range owned;
+    Range resident;
     // Among the tiles of all sequences.
     int64_t tile;
     int64_t split;
@@ -29,12 +30,17 @@ __aicore__ __inline__ int64_t BackAndForth(int64_t turn, int64_t count) {
 
 // This block's tasks. The longest of a causal sequence come first. With `parts`, the tiles of a key head take
 // turns among that many, and all those of one part go to one block.
-template <bool ownsKeys>
+template <bool keysResident>
 class TaskWalk {
 public:
-    __aicore__ __inline__ TaskWalk(const AttentionShape& shape, int64_t owned, int64_t splits, int64_t wholeTasks = 0,
-                                   int64_t parts = 0)
-        : shape_(shape), sequences_(shape), owned_(owned), splits_(splits), wholeTasks_(wholeTasks), parts_(parts) {}
+    __aicore__ __inline__ TaskWalk(const AttentionShape& shape, int64_t resident, int64_t splits,
+                                   int64_t wholeTasks = 0, int64_t parts = 0)
+        : shape_(shape),
+          sequences_(shape),
+          resident_(resident),
+          splits_(splits),
+          wholeTasks_(wholeTasks),
+          parts_(parts) {}
 
     __aicore__ __inline__ bool Next(Task& task) {
         const int64_t turn = NextTurn(), past = Greatest<int64_t>(turn - wholeTasks_, 0);
@@ -42,18 +48,18 @@ public:
         while (tile >= tiles_.end) {
             if (!sequences_.Next()) return false;
             all_ = AllOf(sequences_.Current());
-            tiles_ = {tiles_.end, tiles_.end + (all_.Empty() ? 0 : CeilDivide(all_.Size(), owned_))};
+            tiles_ = {tiles_.end, tiles_.end + (all_.Empty() ? 0 : CeilDiv(all_.Size(), resident_))};
         }
-        const int64_t begin = all_.begin + owned_ * (ownsKeys ? tile - tiles_.begin : tiles_.end - 1 - tile);
-        const Range owned{begin, Least(begin + owned_, all_.end)};
-        task = {sequences_.Current(), index % shape_.keyHeads, owned, tile, past % splits_, turn < wholeTasks_};
+        const int64_t begin = all_.begin + resident_ * (keysResident ? tile - tiles_.begin : tiles_.end - 1 - tile);
+        const Range resident{begin, Least(begin + resident_, all_.end)};
+        task = {sequences_.Current(), index % shape_.keyHeads, resident, tile, past % splits_, turn < wholeTasks_};
         return true;
     }
 
 private:
     __aicore__ __inline__ int64_t NextTurn() {
         const int64_t blocks = AscendC::GetBlockNum(), heads = shape_.keyHeads;
-        if (!ownsKeys || parts_ == 0) {
+        if (!keysResident || parts_ == 0) {
             const int64_t first = turn_++ * blocks;
             return first + BackAndForth(first + BlockIndex(), blocks);
         }
@@ -63,7 +69,7 @@ private:
     }
 
     __aicore__ __inline__ Range AllOf(const Sequence& sequence) const {
-        if (ownsKeys) return {0, sequence.keys.Size()};
+        if (keysResident) return {0, sequence.keys.Size()};
         const Range tokens =
             Range{shape_.firstToken - sequence.firstToken, shape_.endToken - sequence.firstToken}.Within(
                 {0, sequence.queries.Size()});
@@ -72,7 +78,7 @@ private:
 
     const AttentionShape& shape_;
     AttentionSequences sequences_;
-    int64_t owned_;
+    int64_t resident_;
     int64_t splits_;
     int64_t wholeTasks_;
     int64_t parts_;
@@ -82,22 +88,22 @@ private:
     Range tiles_{};
 };
 
-// The source that streams whatever any of the owned tile sees, or is seen by.
-template <bool ownsKeys>
+// This source's inner loop covers all that the resident tile sees, or is seen by.
+template <bool keysResident>
 struct AllVisible {
-    static constexpr bool kOwnsKeys = ownsKeys;
+    static constexpr bool kKeysResident = keysResident;
     const AttentionPlan& plan;
 
-    // The mask, over places in the stream if they are keys, and over true rows otherwise.
+    // The mask is over places in the inner loop if they are keys, and over true rows otherwise.
     __aicore__ __inline__ Visibility VisibilityOf(const Task& task) const {
         return Visibility::Of(plan.shape, task.sequence);
     }
 
-    // The places in the stream that a task goes through.
-    __aicore__ __inline__ Range Stream(const Task& task) const {
+    // These are the places of a task's inner loop.
+    __aicore__ __inline__ Range InnerLoop(const Task& task) const {
         const Visibility visibility = VisibilityOf(task);
-        return ownsKeys ? visibility.RowsOf(task.owned, task.sequence.queries.Size() * plan.shape.group)
-                        : visibility.KeysOf(task.owned, task.sequence.keys.Size());
+        return keysResident ? visibility.RowsOf(task.resident, task.sequence.queries.Size() * plan.shape.group)
+                            : visibility.KeysOf(task.resident, task.sequence.keys.Size());
     }
 
     // The keys or rows at the start of these places, as far as they follow each other.
@@ -105,8 +111,8 @@ struct AllVisible {
 };
 
 struct Step : Task {
-    // Places in the stream. A task with none still has one step.
-    Range streamed;
+    // A task whose inner loop is empty still has one step.
+    Range innerTile;
     bool first;
     bool last;
     // Each counts round the steps in flight: one with every step, and one with every task.
@@ -140,9 +146,9 @@ __aicore__ __inline__ Matrix PartOfDq(const AttentionPlan& plan, const Task& tas
         ((part * shape.keyHeads + task.keyHead) * plan.allQueries + task.sequence.firstToken) * shape.group, 0);
 }
 
-// A step has four stages: the cube Scores, the vector cores Weigh, the cube Sums, and the vector cores Collect. The
-// first two run ahead of the others, across tasks too. A slot needs no flag to be freed: by the time that it comes
-// round, the three flags have put its last reader behind.
+// A step has four stages: Score (Q K^T) on the cube, Softmax on the vector cores, ProductPv on the cube, and Collect on
+// the vector cores. The first two run ahead of the others, across tasks too. A slot needs no flag to be freed: by the
+// time that it comes round, the three flags have put its last reader behind.
 template <typename Source, typename Worker>
 class StepPipeline {
 public:
@@ -150,7 +156,7 @@ public:
         : plan_(plan),
           source_(source),
           worker_(worker),
-          tasks_(plan.shape, plan.owned, plan.splits, plan.wholeTasks, plan.parts) {}
+          tasks_(plan.shape, plan.resident, plan.splits, plan.wholeTasks, plan.parts) {}
 
     __aicore__ __inline__ void Run() {
         const uint32_t depth = plan_.stepsInFlight;
@@ -172,13 +178,13 @@ private:
         if (next_.first) {
             if (!tasks_.Next(next_)) return false;
             next_.taskSlot = (next_.taskSlot + 1) % plan_.stepsInFlight;
-            const Range all = source_.Stream(next_);
+            const Range all = source_.InnerLoop(next_);
             const int64_t splits = next_.isWhole ? 1 : plan_.splits;
-            const int64_t share = CeilDivide(Greatest<int64_t>(all.Size(), 0), splits * kRepeatFloats) * kRepeatFloats;
+            const int64_t share = CeilDiv(Greatest<int64_t>(all.Size(), 0), splits * kRepeatFloats) * kRepeatFloats;
             rest_ = all.Within({all.begin + next_.split * share, all.begin + (next_.split + 1) * share});
         }
-        next_.streamed = {rest_.begin, Clamp(rest_.end, rest_.begin, rest_.begin + StepLength())};
-        rest_.begin = next_.streamed.end;
+        next_.innerTile = {rest_.begin, Clamp(rest_.end, rest_.begin, rest_.begin + StepLength())};
+        rest_.begin = next_.innerTile.end;
         next_.last = rest_.Empty();
         return true;
     }
@@ -191,30 +197,30 @@ private:
         const int64_t phase = (next_.tile + next_.keyHead) * (kLongStep / kPhases);
         const int64_t length = kLongStep - (rest_.begin + phase) % kLongStep;
         const bool isLong = length == kLongStep && rest_.Size() >= length &&
-                            source_.VisibilityOf(next_).SeesAll(next_.owned, {rest_.begin, rest_.begin + length});
-        return isLong ? length : Least<int64_t>(length, kMaxStreamed);
+                            source_.VisibilityOf(next_).SeesAll(next_.resident, {rest_.begin, rest_.begin + length});
+        return isLong ? length : Least<int64_t>(length, kMaxInnerTile);
     }
 
     __aicore__ __inline__ void Begin(const Step& step) {
         if constexpr (Worker::kOnCube) {
-            if (!step.streamed.Empty()) worker_.Score(step);
+            if (!step.innerTile.Empty()) worker_.Score(step);
             scored_.SetAfterWrites();
         } else {
             scored_.Wait();
-            worker_.Weigh(step);
+            worker_.Softmax(step);
             // A core that has written nothing must still be done with what it has read.
             Order<AscendC::HardEvent::V_MTE3>();
-            weighed_.SetAfterWrites();
+            softmaxDone_.SetAfterWrites();
         }
     }
 
     __aicore__ __inline__ void End(const Step& step) {
         if constexpr (Worker::kOnCube) {
-            weighed_.Wait();
-            if (!step.streamed.Empty()) worker_.Sum(step);
-            summed_.SetAfterWrites();
+            softmaxDone_.Wait();
+            if (!step.innerTile.Empty()) worker_.ProductPv(step);
+            productDone_.SetAfterWrites();
         } else {
-            summed_.Wait();
+            productDone_.Wait();
             worker_.Collect(step);
         }
     }
@@ -222,12 +228,12 @@ private:
     const AttentionPlan& plan_;
     const Source& source_;
     Worker& worker_;
-    TaskWalk<Source::kOwnsKeys> tasks_;
+    TaskWalk<Source::kKeysResident> tasks_;
     const CrossCoreFlag scored_{0};
-    const CrossCoreFlag weighed_{1};
-    const CrossCoreFlag summed_{2};
+    const CrossCoreFlag softmaxDone_{1};
+    const CrossCoreFlag productDone_{2};
     Step next_{};
-    // What the current task has yet to stream.
+    // This is what is left of the current task's inner loop.
     Range rest_{};
 };
 

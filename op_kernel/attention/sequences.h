@@ -1,8 +1,8 @@
 // Where each sequence's queries and keys lie, and which of them see each other. Index tensors may hold anything.
 #pragma once
 
-#include "../common/vector/id_list.h"
 #include "../common/cube/block.h"
+#include "../common/vector/id_list.h"
 #include "plan.h"
 
 namespace mindspeed_ops {
@@ -13,10 +13,6 @@ __aicore__ __inline__ IdList ListOf(const IndexTensor& tensor) {
 
 __aicore__ __inline__ int64_t Clamp(int64_t value, int64_t least, int64_t most) {
     return Least(Greatest(value, least), most);
-}
-
-__aicore__ __inline__ int64_t CeilDivide(int64_t count, int64_t size) {
-    return (count + size - 1) / size;
 }
 
 __aicore__ __inline__ int64_t ElementBytes(const HeadTensor& tensor) {

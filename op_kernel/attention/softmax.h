@@ -1,6 +1,6 @@
 // The vector cores' two stages of the forward: an online softmax. For each row, with m its maximum so far:
 //
-//   Weigh      m' = max(m, max S);  P = exp(S - m');  l = exp(m - m') l + sum P
+//   Softmax    m' = max(m, max S);  P = exp(S - m');  l = exp(m - m') l + sum P
 //   Collect    O = exp(m - m') O + P v, and after the last step out = O / l
 //
 // Each core takes half of the rows, and keeps their O in UB. A sink is where m and l start.
@@ -31,7 +31,7 @@ __aicore__ __inline__ void Normalize(const Floats& maxima, const Floats& totals,
 template <typename Source, bool hasValues = true>
 class OnlineSoftmax {
     static constexpr uint32_t kBandFloats = 8192;
-    static_assert(kBandFloats / kMaxStreamed == kBlockFloats, "a band's statistics are whole blocks, or half of one");
+    static_assert(kBandFloats / kMaxInnerTile == kBlockFloats, "a band's statistics are whole blocks, or half of one");
 
 public:
     static constexpr bool kOnCube = false;
@@ -50,14 +50,14 @@ public:
           decays_(AllocateFloats(pipe, kMaxStepsInFlight * kMaxCoreRows)),
           totals_(AllocateFloats(pipe, kMaxStepsInFlight * kMaxCoreRows)) {}
 
-    __aicore__ __inline__ void Weigh(const Step& step) {
-        const Range rows = HalfOf(step.owned);
+    __aicore__ __inline__ void Softmax(const Step& step) {
+        const Range rows = HalfOf(step.resident);
         if (rows.Empty()) return;
         const int32_t count = rows.Size();
         const Floats totals = totals_[step.taskSlot * kMaxCoreRows], decays = decays_[step.slot * kMaxCoreRows];
         if (step.first) Start(step, rows, totals);
-        if (!step.streamed.Empty()) {
-            WeighBands(step, rows);
+        if (!step.innerTile.Empty()) {
+            SoftmaxOfBands(step, rows);
             AscendC::Sub(decays, maxima_, newMaxima_, count);
             AscendC::Exp(decays, decays, count);
             AscendC::Mul(totals, totals, decays, count);
@@ -71,7 +71,7 @@ public:
     }
 
     __aicore__ __inline__ void Collect(const Step& step) {
-        const Range rows = HalfOf(step.owned);
+        const Range rows = HalfOf(step.resident);
         if (!hasValues || rows.Empty()) return;
         const uint32_t channels = plan_.shape.valueDim, bandRows = RowIo::BandRows(channels);
         const Tile all = TileOf(rows.Size(), channels);
@@ -80,8 +80,8 @@ public:
         } else {
             ScaleOutputs(decays_[step.slot * kMaxCoreRows], all);
         }
-        const Matrix sums = SumsOf(plan_, step.slot, channels).From(rows.begin - step.owned.begin, 0);
-        for (uint32_t row = 0; row < all.rows && !step.streamed.Empty(); row += 2 * bandRows) {
+        const Matrix sums = SumsOf(plan_, step.slot, channels).From(rows.begin - step.resident.begin, 0);
+        for (uint32_t row = 0; row < all.rows && !step.innerTile.Empty(); row += 2 * bandRows) {
             const Tile band = all.WithRows({row, Least(row + 2 * bandRows, all.rows)});
             io_.Fetch(sums, band);
             Floats sum = io_.in.template DeQue<float>();
@@ -121,9 +121,9 @@ private:
         AscendC::Exp(totals, totals, count);
     }
 
-    __aicore__ __inline__ void WeighBands(const Step& step, const Range& rows) {
-        const Tile all = TileOf(rows.Size(), step.streamed.Size(), kRepeatFloats);
-        const Matrix slot = ScoresOf(plan_, step.slot, all.cols).From(rows.begin - step.owned.begin, 0);
+    __aicore__ __inline__ void SoftmaxOfBands(const Step& step, const Range& rows) {
+        const Tile all = TileOf(rows.Size(), step.innerTile.Size(), kRepeatFloats);
+        const Matrix slot = ScoresOf(plan_, step.slot, all.cols).From(rows.begin - step.resident.begin, 0);
         const Visibility visibility = source_.VisibilityOf(step);
         const uint32_t fitting = kBandFloats / all.pitch;
         const uint32_t bandRows = Least(fitting, Greatest(fitting / kBlockFloats, 1u) * kBlockFloats);
@@ -135,7 +135,7 @@ private:
             const Tile band = all.WithRows(all.Rows().Within({row, row + bandRows}));
             Floats scores = io_.in.template DeQue<float>();
             logits_.ScaleAndCap(scores, band);
-            logits_.Mask(scores, band, visibility, rows.begin + row, step.streamed.begin);
+            logits_.Mask(scores, band, visibility, rows.begin + row, step.innerTile.begin);
             logits_.MaskTail(scores, band);
             Fold<Arithmetic::kMax>(newMaxima_[row], scores, band);
             // A band that starts inside a block takes the rows before it along.

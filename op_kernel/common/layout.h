@@ -1,29 +1,25 @@
 // How tiles lie in the unified buffer. Kernels and tiling both include this.
 #pragma once
 
-#include <cstdint>
+#include "arch.h"
 
 namespace mindspeed_ops {
 
 // A tensor's element type comes with the tiling data. Arithmetic is float whatever it is, so one kernel serves all.
 enum FloatType : uint32_t { kAbsent, kFloat16, kBFloat16, kFloat32 };
 
-constexpr uint32_t kBlockBytes = 32;
-constexpr uint32_t kBlockFloats = 8;
-constexpr uint32_t kRepeatFloats = 64;
 // A row's pitch is a multiple of this, so that it starts on a block both as 16-bit elements and as floats.
 constexpr uint32_t kPitchMultiple = 16;
 // An instruction has at most 255 repeats, and Brcb takes rows eight at a time.
 constexpr uint32_t kMaxTileRows = 248;
-constexpr uint32_t kMaxTileCols = 255 * kRepeatFloats;
+constexpr uint32_t kMaxTileCols = kMaxRepeats * kRepeatFloats;
 // Up to this width an instruction takes one repeat from every row of a tile. Above it, it runs along one row.
 constexpr uint32_t kNarrowCols = 512;
 // RowDots folds a row that is not narrow to this many floats.
 constexpr uint32_t kFoldFloats = 1024;
-// Half the bank groups. Two operands that lie this far apart, modulo twice as much, never wait for each other.
-constexpr uint32_t kBankSkewFloats = 64;
-// A copy's gap between two rows is a 32-bit count of bytes.
-constexpr int64_t kMaxMatrixCols = (int64_t{1} << 30) - 1;
+// This is enough for AllocateBits, however large the tile.
+constexpr uint32_t kMaxBitsFloats = 1024;
+constexpr uint32_t kSoftplusScratchTiles = 3;
 
 struct TileShape {
     uint32_t rows;

@@ -4,9 +4,9 @@
 // each, if they are to add c or to scale, or if the tile ends inside a fractal. They also write what has no product.
 #pragma once
 
-#include "../common/vector/tile_io.h"
 #include "../common/cube/block_multiplier.h"
 #include "../common/cube/workspace.h"
+#include "../common/vector/tile_io.h"
 #include "products.h"
 
 namespace mindspeed_ops {

@@ -1,8 +1,8 @@
 // What the binding tells the GEMM kernel, and the function that launches it.
 #pragma once
 
-#include "../common/layout.h"
 #include "../common/cube/region.h"
+#include "../common/layout.h"
 
 namespace mindspeed_ops {
 

@@ -1,8 +1,8 @@
 // The products that a GEMM's groups stand for.
 #pragma once
 
-#include "../common/vector/id_list.h"
 #include "../common/cube/block.h"
+#include "../common/vector/id_list.h"
 #include "plan.h"
 
 namespace mindspeed_ops {
@@ -42,10 +42,10 @@ public:
             product.resultOffset = group * plan.heads.gap;
             return true;
         }
-        const int64_t room = (grouping == Grouping::kDepthCounts ? plan.k : plan.m) - done_;
+        const int64_t capacity = (grouping == Grouping::kDepthCounts ? plan.k : plan.m) - done_;
         const bool counted = grouping != Grouping::kBatch && group < plan.groupCount;
         const int64_t zero = plan.runningTotals ? done_ : 0;
-        const int64_t size = counted ? Least(Greatest(GroupEntry(plan, group), zero) - zero, room) : room;
+        const int64_t size = counted ? Least(Greatest(GroupEntry(plan, group), zero) - zero, capacity) : capacity;
         if (grouping == Grouping::kRowCounts) {
             product.rows = {done_, done_ + size};
             product.bGroup = group;

@@ -9,17 +9,13 @@
 
 namespace mindspeed_ops {
 
-__aicore__ __inline__ int64_t CountParts(int64_t total, int64_t part) {
-    return (total + part - 1) / part;
-}
-
 // Rows or columns, in `count` parts that are as even as whole grains allow, and so take equally long.
-struct Cut {
+struct Partition {
     Range whole;
     int64_t grain;
     int64_t count;
 
-    __aicore__ __inline__ int64_t Grains() const { return CountParts(whole.Size(), grain); }
+    __aicore__ __inline__ int64_t Grains() const { return CeilDiv(whole.Size(), grain); }
 
     __aicore__ __inline__ Range Span(const Range& grains) const {
         return whole.Within({whole.begin + grains.begin * grain, whole.begin + grains.end * grain});
@@ -56,8 +52,8 @@ public:
 private:
     // A wave goes down a band of this many tiles before it goes across.
     static constexpr int64_t kBandTiles = 16;
-    // A copy pays for whole sectors of 128 bytes, so cuts across contiguous elements keep to those.
-    static constexpr int64_t kSectorElements = 64;
+    // A copy pays for whole sectors, so tiles that are split along contiguous elements keep to those.
+    static constexpr int64_t kSectorElements = kSectorBytes / 2;
     // Writing a tile takes about as long as this much more of k.
     static constexpr int64_t kResultDepth = 64;
 
@@ -65,7 +61,7 @@ private:
 
     // For each step of k, when the tiles' narrow side runs along the first of these.
     __aicore__ __inline__ static int64_t Loaded(int64_t first, int64_t second) {
-        return first * CountParts(second, kGemmWideSide) + second * CountParts(first, kGemmNarrowSide);
+        return first * CeilDiv(second, kGemmWideSide) + second * CeilDiv(first, kGemmNarrowSide);
     }
 
     __aicore__ __inline__ bool NextProduct() {
@@ -77,15 +73,15 @@ private:
         // The shared factor is the wide one if L1 holds all of that.
         const bool tall =
             plan_.shallow ? walksDown_ != (product_.depth.Size() <= 2 * kGemmDepth) : Loaded(m, n) > Loaded(n, m);
-        down_ = {product_.rows, RowGrain(), CountParts(m, tall ? kGemmWideSide : kGemmNarrowSide)};
-        across_ = {product_.cols, kSectorElements, CountParts(n, tall ? kGemmNarrowSide : kGemmWideSide)};
+        down_ = {product_.rows, RowGrain(), CeilDiv(m, tall ? kGemmWideSide : kGemmNarrowSide)};
+        across_ = {product_.cols, kSectorElements, CeilDiv(n, tall ? kGemmNarrowSide : kGemmWideSide)};
         tileSide_ = walksDown_ == tall ? kGemmWideSide : kGemmNarrowSide;
         before_ += work_;
         work_ = down_.count * across_.count;
         if (plan_.shallow && work_ > 0) {
-            const Cut &strips = walksDown_ ? across_ : down_, &length = walksDown_ ? down_ : across_;
-            grainWork_ = CountParts(strips.whole.Size(), strips.count * kPitchMultiple) * length.grain /
-                         kPitchMultiple * CountParts(product_.depth.Size() + kResultDepth, kPitchMultiple);
+            const Partition &strips = walksDown_ ? across_ : down_, &length = walksDown_ ? down_ : across_;
+            grainWork_ = CeilDiv(strips.whole.Size(), strips.count * kPitchMultiple) * length.grain / kPitchMultiple *
+                         CeilDiv(product_.depth.Size() + kResultDepth, kPitchMultiple);
             work_ = strips.count * length.Grains() * grainWork_;
         }
         return true;
@@ -106,7 +102,7 @@ private:
         if (parts > 1) {
             const bool byRows = tile.M() > tile.N();
             Range& side = byRows ? tile.rows : tile.cols;
-            side = Cut{side, byRows ? RowGrain() : kSectorElements, parts}.Part((turn_ - inFullWaves) % parts);
+            side = Partition{side, byRows ? RowGrain() : kSectorElements, parts}.Part((turn_ - inFullWaves) % parts);
         }
         turn_ += blocks_;
         // An empty part is in the last wave, so nothing follows it.
@@ -117,12 +113,12 @@ private:
     __aicore__ __inline__ bool NextOfStrip(GemmTile& tile) {
         const Range own = Range{share_.begin - before_, share_.end - before_}.Within({0, work_});
         if (own.Empty()) return false;
-        const int64_t first = CountParts(own.begin, grainWork_), end = CountParts(own.end, grainWork_);
+        const int64_t first = CeilDiv(own.begin, grainWork_), end = CeilDiv(own.end, grainWork_);
         if (first == end) return false;
-        const Cut &strips = walksDown_ ? across_ : down_, &length = walksDown_ ? down_ : across_;
+        const Partition &strips = walksDown_ ? across_ : down_, &length = walksDown_ ? down_ : across_;
         const int64_t strip = first / length.Grains(), start = first % length.Grains();
         const int64_t left = Least(end - first, length.Grains() - start);
-        const int64_t grains = CountParts(left, CountParts(left * length.grain, tileSide_));
+        const int64_t grains = CeilDiv(left, CeilDiv(left * length.grain, tileSide_));
         tile = product_;
         (walksDown_ ? tile.cols : tile.rows) = strips.Part(strip);
         (walksDown_ ? tile.rows : tile.cols) = length.Span({start, start + grains});
@@ -134,7 +130,7 @@ private:
     __aicore__ __inline__ bool NextIndexed(GemmTile& tile) {
         Range& rows = product_.rows;
         if (rows.Empty()) {
-            const Cut across{{0, plan_.n}, kSectorElements, CountParts(plan_.n, kGemmWideSide)};
+            const Partition across{{0, plan_.n}, kSectorElements, CeilDiv(plan_.n, kGemmWideSide)};
             const int64_t top = turn_ / across.count * kGemmNarrowSide;
             if (top >= plan_.m) return false;
             rows = {top, Least<int64_t>(top + kGemmNarrowSide, plan_.m)};
@@ -155,8 +151,8 @@ private:
     int64_t blocks_;
     GemmProducts products_;
     GemmTile product_{};
-    Cut down_{};
-    Cut across_{};
+    Partition down_{};
+    Partition across_{};
     // The work of all products, of those before the current one, and of that one. Waves count it in tiles, and strips
     // in the cube's cycles.
     int64_t total_ = 0;

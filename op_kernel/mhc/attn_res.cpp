@@ -26,8 +26,8 @@ extern "C" __global__ __aicore__ void mindspeed_attn_res(GM_ADDR prefixSum, GM_A
             AscendC::Duplicate(sum, 0.0f, tile.Count());
             for (uint32_t source = 0; source <= plan.blocks; ++source) {
                 softmax.Read(source, tile);
-                Sweep<Arithmetic::kMulAdd>(Full(sum, tile), Full(softmax.x, tile),
-                                           softmax.Factors(softmax.probs, source, tile), tile);
+                Elementwise<Arithmetic::kMulAdd>(Full(sum, tile), Full(softmax.x, tile),
+                                                 softmax.Factors(softmax.probs, source, tile), tile);
             }
             softmax.io.Write({y, plan.cols, plan.type}, sum, tile);
         }

@@ -85,13 +85,13 @@ public:
     template <Arithmetic op>
     __aicore__ __inline__ const Floats& Fold(const Floats& values, float start) const {
         AscendC::Duplicate(perToken_, start, kBandTokens);
-        Sweep<op>(EachRow(perToken_), Full(values, table), EachRow(perToken_), table);
+        Elementwise<op>(EachRow(perToken_), Full(values, table), EachRow(perToken_), table);
         return perToken_;
     }
 
     template <Arithmetic op>
     __aicore__ __inline__ void Across(const Floats& dst, const Floats& values, const Floats& perToken) const {
-        Sweep<op>(Full(dst, table), Full(values, table), EachRow(perToken), table);
+        Elementwise<op>(Full(dst, table), Full(values, table), EachRow(perToken), table);
     }
 
     // A source's row of a table, as factors for the rows of a tile. It lasts until the next call.

@@ -27,7 +27,7 @@ __aicore__ __inline__ void ToFactors(const SourceSoftmax& softmax, float inverse
 
 __aicore__ __inline__ void AddScaled(const Floats& sum, const Floats& values, const Operand& factors,
                                      const Tile& tile) {
-    Sweep<Arithmetic::kMulAdd>(Full(sum, tile), Full(values, tile), factors, tile);
+    Elementwise<Arithmetic::kMulAdd>(Full(sum, tile), Full(values, tile), factors, tile);
 }
 
 }  // namespace mindspeed_ops
@@ -57,8 +57,8 @@ extern "C" __global__ __aicore__ void mindspeed_attn_res_grad(GM_ADDR prefixSum,
             if (tile.cols < plan.cols) softmax.io.Read(upstream, dyMatrix, tile);
             for (uint32_t source = 0; source <= plan.blocks; ++source) {
                 softmax.Read(source, tile);
-                Sweep<Arithmetic::kMul>(Full(dx, tile), Full(upstream, tile),
-                                        softmax.Factors(softmax.probs, source, tile), tile);
+                Elementwise<Arithmetic::kMul>(Full(dx, tile), Full(upstream, tile),
+                                              softmax.Factors(softmax.probs, source, tile), tile);
                 const Operand a = softmax.Factors(softmax.upstreamDots, source, tile);
                 AddScaled(dx, softmax.weight[tile.col], a, tile);
                 AddScaled(dweight[tile.col], softmax.x, a, tile);

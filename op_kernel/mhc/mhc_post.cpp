@@ -1,4 +1,4 @@
-// y[j] = post[j] * h + the sum over i of res[i, j] * x[i], for each token's streams x, on the vector cores.
+// y[j] = post[j] * h + the sum over i of res[i, j] * x[i], for each token's streams x [N, D], on the vector cores.
 //
 // Without res, that sum is x[j]. Each core takes a slice of the tokens.
 #include "streams.h"
@@ -31,9 +31,9 @@ extern "C" __global__ __aicore__ void mindspeed_mhc_post(GM_ADDR x, GM_ADDR h, G
             xIn.Next(streams, tile);
             hIn.Next(branch, RowOf(tile, token));
             for (uint32_t j = 0; j < n; ++j) {
-                WeighStreams(sum, branch, RowOf(tile, token), postWeights + j);
+                WeightedSum(sum, branch, RowOf(tile, token), postWeights + j);
                 if (plan.hasRes) {
-                    WeighStreams(sum, streams, tile, resWeights + j, n, true);
+                    WeightedSum(sum, streams, tile, resWeights + j, n, true);
                 } else {
                     AscendC::Add(sum, sum, streams[j * tile.pitch], static_cast<int32_t>(tile.cols));
                 }

@@ -53,10 +53,10 @@ extern "C" __global__ __aicore__ void mindspeed_mhc_post_grad(GM_ADDR dy, GM_ADD
                     AccumulateDot(dots[(row * n + j) * kRepeatFloats], sources[row * pitch], gradients[j * pitch], sum,
                                   tile.cols);
                 if (row > 0) {
-                    WeighStreams(sum, gradients, tile, resWeights + (row - 1) * n);
+                    WeightedSum(sum, gradients, tile, resWeights + (row - 1) * n);
                     dxOut.Put(sum, RowOf(tile, tile.row + row - 1));
                 } else if (plan.hasPost) {
-                    WeighStreams(sum, gradients, tile, postWeights);
+                    WeightedSum(sum, gradients, tile, postWeights);
                     dhOut.Put(sum, RowOf(tile, token));
                 }
             }

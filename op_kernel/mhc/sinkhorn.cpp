@@ -1,4 +1,4 @@
-// pre, post and comb from a hyper-connection's mixes, on the vector cores. mhc/sinkhorn.h has the maths.
+// pre, post and comb from a hyper-connection's mixes, on the vector cores. sinkhorn.h has the maths.
 //
 // Each core takes a slice of the tokens.
 #include "sinkhorn.h"

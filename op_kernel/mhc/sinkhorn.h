@@ -5,7 +5,7 @@
 // Then comb is divided by its column sums and its row sums in turn, each plus eps, starting and ending with columns.
 #pragma once
 
-#include "../common/vector/sigmoid.h"
+#include "../common/vector/activation.h"
 #include "lanes.h"
 #include "streams.h"
 
@@ -64,7 +64,7 @@ protected:
 
     // Leaves z in pre and post, and the softmax in comb.
     __aicore__ __inline__ void Begin(const Floats& mixes) {
-        Sweep<Arithmetic::kMul>(Full(weights_, all_), Full(mixes, all_), PerRow(alphas_), all_);
+        Elementwise<Arithmetic::kMul>(Full(weights_, all_), Full(mixes, all_), PerRow(alphas_), all_);
         Shift(weights_, PerRow(biases_), all_);
         if (Groups() == 1) return;
         const Floats comb = Weights(kComb);

@@ -1,4 +1,4 @@
-// The gradients of a hyper-connection's mixes, alpha and bias, on the vector cores. mhc/sinkhorn_grad.h has the maths.
+// The gradients of a hyper-connection's mixes, alpha and bias, on the vector cores. sinkhorn_grad.h has the maths.
 //
 // Each core takes a slice of the tokens, and writes its own row of both sums.
 #include "sinkhorn_grad.h"

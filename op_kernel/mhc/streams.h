@@ -20,7 +20,7 @@ __aicore__ __inline__ Range StreamRows(const Range& tokens, uint32_t streams) {
     return {tokens.begin * streams, tokens.end * streams};
 }
 
-// The scalar unit reads a token's few weights where they lie.
+// The scalar unit reads a token's few weights without a copy.
 __aicore__ __inline__ void ReadWeights(float* weights, GM_ADDR all, int64_t token, uint32_t count) {
     AscendC::GlobalTensor<float> source;
     source.SetGlobalBuffer(reinterpret_cast<__gm__ float*>(all));
@@ -28,8 +28,8 @@ __aicore__ __inline__ void ReadWeights(float* weights, GM_ADDR all, int64_t toke
 }
 
 // sum = the sum over i of weights[i * step] * streams[i]. With `add`, on top of what it holds.
-__aicore__ __inline__ void WeighStreams(const Floats& sum, const Floats& streams, const Tile& tile,
-                                        const float* weights, uint32_t step = 1, bool add = false) {
+__aicore__ __inline__ void WeightedSum(const Floats& sum, const Floats& streams, const Tile& tile, const float* weights,
+                                       uint32_t step = 1, bool add = false) {
     const int32_t cols = static_cast<int32_t>(tile.cols);
     if (!add) AscendC::Muls(sum, streams, weights[0], cols);
     for (uint32_t i = !add; i < tile.rows; ++i) AscendC::Axpy(sum, streams[i * tile.pitch], weights[i * step], cols);

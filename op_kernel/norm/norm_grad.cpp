@@ -148,7 +148,7 @@ private:
     __aicore__ __inline__ void WriteDgate(const Tile& tile) {
         const Floats& ungated = denominator_;
         if (weightIn_.Present()) {
-            Sweep<Arithmetic::kMul>(Full(ungated, tile), Full(x_, tile), EachRow(weight_), tile);
+            Elementwise<Arithmetic::kMul>(Full(ungated, tile), Full(x_, tile), EachRow(weight_), tile);
         } else {
             CopyFloats(ungated, x_, tile.Count());
         }
@@ -169,7 +169,7 @@ private:
             AscendC::Mul(dots_, dots_, rstd_, static_cast<int32_t>(tile.rows));
         }
         Spread(dotBlocks_, dots_, tile);
-        Sweep<Arithmetic::kMulAdd>(Full(other_, tile), Full(x_, tile), PerRow(dotBlocks_), tile);
+        Elementwise<Arithmetic::kMulAdd>(Full(other_, tile), Full(x_, tile), PerRow(dotBlocks_), tile);
         Scale(other_, PerRow(rstdBlocks_), tile);
         if (dsumIn_.Present()) {
             dsumIn_.Next(x_, tile);

@@ -65,12 +65,12 @@ protected:
         }
     }
 
-    // Floats are used where they lie, and other types are cast into `room`.
-    __aicore__ __inline__ static Floats AsFloats(const Bytes& raw, FloatType type, const Floats& room,
+    // Floats are used in place, and other types are cast into `buffer`.
+    __aicore__ __inline__ static Floats AsFloats(const Bytes& raw, FloatType type, const Floats& buffer,
                                                  const Tile& tile) {
         if (type == kFloat32) return raw.ReinterpretCast<float>();
-        Matrix{nullptr, 0, type}.ToFloats(room, raw, tile);
-        return room;
+        Matrix{nullptr, 0, type}.ToFloats(buffer, raw, tile);
+        return buffer;
     }
 
     // Where to find the partners of a tile's first channels. With aligned halves, those of the second half are at

@@ -30,7 +30,7 @@ __aicore__ __inline__ AscendC::LocalTensor<uint32_t> ShuffleOffsets(AscendC::TPi
 
 class RopeBase {
 protected:
-    // `direction` is 1, or -1 to turn the other way.
+    // `direction` is 1, or -1 to rotate the other way.
     __aicore__ __inline__ RopeBase(AscendC::TPipe& pipe, const RopeTiling& tiling, GM_ADDR cos, GM_ADDR sin,
                                    float direction)
         : t_(tiling),
@@ -73,13 +73,13 @@ protected:
         AscendC::Gather(swapped_, values_, swapPairs_, 0, static_cast<uint32_t>(tile.Count()));
     }
 
-    // Turns values_, after SwapPairs.
+    // This rotates values_, after SwapPairs.
     __aicore__ __inline__ void Rotate(const Tile& tile, const Tile& band) {
         for (int64_t row = tile.row; row < tile.Rows().end;) {
             const Part part = PartAt(row, tile, band);
             const Operand values = Full(values_[part.inTile], tile);
             Scale(values.data, TableOf(cos_, part), part.tile);
-            Sweep<Arithmetic::kMulAdd>(values, Full(swapped_[part.inTile], tile), TableOf(sin_, part), part.tile);
+            Elementwise<Arithmetic::kMulAdd>(values, Full(swapped_[part.inTile], tile), TableOf(sin_, part), part.tile);
             row += part.tile.rows;
         }
     }

@@ -5,7 +5,7 @@
 namespace mindspeed_ops {
 
 constexpr int64_t kMaxRopePairs = 1024;
-// Each of the backward's two buffers for the channels that do not turn.
+// Each of the backward's two buffers for the channels that do not rotate.
 constexpr uint32_t kRopePingPongBytes = 24 * 1024;
 
 // Serves both directions. A row is one head of one token.

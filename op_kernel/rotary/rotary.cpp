@@ -1,4 +1,5 @@
-// The rotary embedding, out of place. A channel c below R has a partner p in its pair, and the others pass unchanged:
+// The rotary embedding, out of place, of x [tokens, heads, D]. A channel c below R has a partner p in its pair, and the
+// others pass unchanged:
 //
 //   y[c] = x[c] * cos[c] + x[p] * sign[c] * sin[c]      sign is -1 for the first of a pair
 //   y[c] = x[c] * cos[c] + x[p] * sign[p] * sin[p]      when transposed, which gives the gradient of x
@@ -56,7 +57,7 @@ private:
         if (t_.rotary < t_.channels) CopyFloats(y, x, rows.Count());
         Combine<Arithmetic::kMul>(y, x, AsFloats(in[tileBytes_], t_.tableType, wideCos_, table), tile, t_.rotary);
         const Floats sin = AsFloats(in[tileBytes_ + tableBytes_], t_.tableType, signedSin_, table);
-        Sweep<Arithmetic::kMul>(Full(signedSin_, table), Full(sin, table), EachRow(signs_), table);
+        Elementwise<Arithmetic::kMul>(Full(signedSin_, table), Full(sin, table), EachRow(signs_), table);
         AddPartners(y, x, tile);
         in_.FreeTensor(in);
 
@@ -89,7 +90,7 @@ private:
         const Tile run{0, 0, byHead ? tile.tokens : tile.heads, cols, pitch};
         for (uint32_t i = 0; i < (byHead ? tile.heads : tile.tokens); ++i) {
             const Operand factors = byHead ? Full(table, run) : EachRow(table[i * pitch]);
-            Sweep<op>({y[i * step], rowStep, 1}, {x[i * step], rowStep, 1}, factors, run);
+            Elementwise<op>({y[i * step], rowStep, 1}, {x[i * step], rowStep, 1}, factors, run);
         }
     }
 

@@ -61,8 +61,8 @@ private:
         const Floats partners = Partners(x, rows);
         rows.cols = PartneredChannels();
         for (uint32_t col = 0; col < t_.rotary; col += rows.cols) {
-            Sweep<Arithmetic::kMul>(Full(products_[col], rows), Full(dy[col], rows),
-                                    Full(col == 0 ? partners : x, rows), rows);
+            Elementwise<Arithmetic::kMul>(Full(products_[col], rows), Full(dy[col], rows),
+                                          Full(col == 0 ? partners : x, rows), rows);
         }
         in_.FreeTensor(in);
         SumHeads(dsin_, tile);

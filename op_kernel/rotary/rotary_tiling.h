@@ -5,8 +5,6 @@
 namespace mindspeed_ops {
 
 constexpr int64_t kMaxRotaryChannels = 2048;
-// An instruction's repeats lie at most 255 blocks apart.
-constexpr uint32_t kMaxRepeatStepFloats = 255 * kBlockFloats;
 
 // In elements, of a [B, S, H, D] tensor whose channels are adjacent.
 struct HeadStrides {

@@ -1,6 +1,6 @@
 """Generates each operator's aclnn header and entry points from its OpDef, in the form that CANN gives them.
 
-Usage: generate.py OPS.json KERNEL_DIR OUTPUT_DIR
+Usage: generate.py OPS.json OUTPUT_DIR ENTRY_FILE...
 """
 
 from __future__ import annotations
@@ -87,7 +87,7 @@ def header(op: Operator) -> str:
     return "\n".join([NOTICE, "#pragma once", '#include "aclnn/acl_meta.h"', *declarations, ""])
 
 
-def entry_points(op: Operator) -> str:
+def entry_points(op: Operator, entry_file: Path) -> str:
     arguments = ", ".join(f"arguments[{i}]" for i in range(len(op.inputs) + len(op.outputs) + 2))
     inputs, outputs = (", ".join(map(op.parameter, side)) for side in (op.inputs, op.outputs))
     attributes = ", ".join(
@@ -99,7 +99,7 @@ def entry_points(op: Operator) -> str:
         NOTICE,
         f'#include "aclnn_{op.kernel}.h"',
         '#include "sim/executor.h"',
-        f'#include "{op.kernel}.cpp"',
+        f'#include "{entry_file.as_posix()}"',
         f"static void Entry(uint8_t* const* arguments) {{ {op.kernel}({arguments}); }}",
         f"{prepare} {{",
         "    using namespace mindspeed_sim;",
@@ -117,16 +117,17 @@ def write_if_changed(path: Path, text: str) -> None:
         path.write_text(text)
 
 
-def main(ops_file: Path, kernel_dir: Path, output_dir: Path) -> None:
+def main(ops_file: Path, output_dir: Path, *entry_files: Path) -> None:
     operators = read_operators(ops_file)
-    unpaired = {op.kernel for op in operators} ^ {path.stem for path in kernel_dir.glob("*.cpp")}
+    entries = {f"mindspeed_{path.stem}": path for path in entry_files}
+    unpaired = {op.kernel for op in operators} ^ set(entries)
     if unpaired:
         sys.exit(
-            f"each OpDef needs a kernel file named after it in snake case; unpaired: {', '.join(sorted(unpaired))}"
+            f"each OpDef needs a listed entry file with its name in snake case; unpaired: {', '.join(sorted(unpaired))}"
         )
     for op in operators:
         write_if_changed(output_dir / f"aclnn_{op.kernel}.h", header(op))
-        write_if_changed(output_dir / f"aclnn_{op.kernel}.cpp", entry_points(op))
+        write_if_changed(output_dir / f"aclnn_{op.kernel}.cpp", entry_points(op, entries[op.kernel]))
 
 
 if __name__ == "__main__":

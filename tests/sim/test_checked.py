@@ -27,7 +27,7 @@ def bugs_of(file):
     return bugs
 
 
-BUGS, CUBE_BUGS = bugs_of("op_kernel/mindspeed_bug.cpp"), bugs_of("cube_bugs.cpp")
+BUGS, CUBE_BUGS = bugs_of("op_kernel/bug.cpp"), bugs_of("cube_bugs.cpp")
 
 
 def launch(aclnn, key, planted):
@@ -39,9 +39,7 @@ def test_each_bug_is_caught_at_its_line_and_its_repair_is_clean(aclnn, key):
     message, lines = BUGS[key]
     with sim.checked():
         launch(aclnn, key, False)
-        with pytest.raises(
-            RuntimeError, match=rf"^MindspeedBug, core [01], \S*mindspeed_bug.cpp:\d+: {message}"
-        ) as caught:
+        with pytest.raises(RuntimeError, match=rf"^MindspeedBug, core [01], \S*bug.cpp:\d+: {message}") as caught:
             launch(aclnn, key, True)
     assert int(re.search(r"\.cpp:(\d+):", str(caught.value))[1]) in lines
 

@@ -1,18 +1,15 @@
 """Holds each benchmark's estimates to their goals, and to the bytes and instructions that counts/ records."""
 
-import importlib
-
+import case
 import pytest
 from processes import ROOT
 
 from mindspeed_ops import sim
 
 ESTIMATES = [
-    pytest.param(
-        path.stem.removeprefix("bench_"), estimate, id=estimate.label, marks=[pytest.mark.slow] * estimate.slow
-    )
-    for path in sorted((ROOT / "benchmarks").glob("bench_*.py"))
-    for estimate in importlib.import_module(path.stem).ESTIMATES
+    pytest.param(stem, estimate, id=estimate.label, marks=[pytest.mark.slow] * estimate.slow)
+    for stem, module in case.modules().items()
+    for estimate in module.ESTIMATES
 ]
 
 

@@ -6,8 +6,6 @@ import sys
 import pytest
 from processes import ROOT, run
 
-KERNEL = 'extern "C" void mindspeed_scale_rows() {}\n'
-
 
 def tensor(name, optional=False, types=(0,)):
     return {"name": name, "optional": optional, "types": types, "formats": [2] * len(types), "binary_types": types}
@@ -21,9 +19,13 @@ def generate(folder, status=0, **changes):
         "outputs": [tensor("row_data"), tensor("total")],
     }
     (folder / "ops.json").write_text(json.dumps([{**operator, **changes}]))
-    (folder / "mindspeed_scale_rows.cpp").write_text(KERNEL)
     return run(
-        sys.executable, ROOT / "sim/opbuild/generate.py", folder / "ops.json", folder, folder, status=status
+        sys.executable,
+        ROOT / "sim/opbuild/generate.py",
+        folder / "ops.json",
+        folder,
+        "norm/scale_rows.cpp",
+        status=status,
     ).stderr
 
 

@@ -10,7 +10,7 @@ import torch
 
 from mindspeed_ops import sim
 
-SOURCE = (Path(__file__).parent / "op_kernel/mindspeed_vector.cpp").read_text()
+SOURCE = (Path(__file__).parent / "op_kernel/vector.cpp").read_text()
 CASES = [(int(key), comment) for key, comment in re.findall(r"KEY_IS\((\d+)\).*// (.*)", SOURCE)]
 KEYS = {comment: key for key, comment in CASES}
 SPECIAL = torch.tensor(

@@ -13,8 +13,8 @@ class PieceWalk {
 public:
     __aicore__ __inline__ PieceWalk(int64_t count, int64_t blockBytes) : blockBytes_(blockBytes) {
         const int64_t total = count * blockBytes;
-        const Range lines = CoreSlice((total + kCopierLineBytes - 1) / kCopierLineBytes);
-        left_ = {lines.begin * kCopierLineBytes, Least(lines.end * kCopierLineBytes, total)};
+        const Range lines = CoreSlice(CeilDiv(total, kCacheLineBytes));
+        left_ = {lines.begin * kCacheLineBytes, Least(lines.end * kCacheLineBytes, total)};
         if (!Done()) index_ = left_.begin / blockBytes;
     }
 
@@ -96,7 +96,7 @@ private:
 
     __aicore__ __inline__ void SendCopied() {
         if (runCount_ == 0) return;
-        const Bytes filled = pingPong_.Turn();
+        const Bytes filled = pingPong_.Swap();
         for (uint32_t run = 0, at = 0; run < runCount_; at += RoundUp(runs_[run++].bytes, kBlockBytes)) {
             AscendC::DataCopyPad(Global(runs_[run].start), filled[at], Burst(runs_[run].bytes));
         }

@@ -7,8 +7,6 @@ namespace mindspeed_ops {
 // Each of the copier's two buffers that take turns, and its buffer of zeros.
 constexpr uint32_t kCopierBytes = 64 * 1024;
 constexpr uint32_t kZeroBytes = 32 * 1024;
-// Cores divide the bytes on these boundaries, where copies run fastest.
-constexpr int64_t kCopierLineBytes = 512;
 
 // Blocks of `bytes` each, which start `stride` bytes apart.
 struct PoolLayout {

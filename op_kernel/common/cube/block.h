@@ -5,8 +5,6 @@
 
 namespace mindspeed_ops {
 
-constexpr uint32_t kVectorsPerCube = 2;
-
 __aicore__ __inline__ int64_t BlockIndex() {
     if ASCEND_IS_AIC {
         return AscendC::GetBlockIdx();

@@ -10,7 +10,7 @@
 
 namespace mindspeed_ops {
 
-// A 16-bit matrix in global memory, read where it lies.
+// A 16-bit matrix in global memory, read without a copy.
 struct Factor {
     GM_ADDR data;
     int64_t pitch;

@@ -59,7 +59,7 @@ __aicore__ __inline__ void Repeat(const Floats& dst, const Floats& a, const Floa
 
 // dst = a op b, or dst + a * b, on the tile's own elements and none of its junk. Only b may be PerRow.
 template <Arithmetic op>
-__aicore__ __inline__ void Sweep(const Operand& dst, const Operand& a, const Operand& b, const Tile& tile) {
+__aicore__ __inline__ void Elementwise(const Operand& dst, const Operand& a, const Operand& b, const Tile& tile) {
     if (tile.pitch <= kNarrowCols) {
         const AscendC::BinaryRepeatParams down(1, 1, b.colStep, dst.RowBlocks(), a.RowBlocks(), b.RowBlocks());
         for (uint32_t col = 0; col < tile.cols; col += kRepeatFloats) {
@@ -77,16 +77,16 @@ __aicore__ __inline__ void Sweep(const Operand& dst, const Operand& a, const Ope
 }
 
 __aicore__ __inline__ void Scale(const Floats& data, const Operand& factor, const Tile& tile) {
-    Sweep<Arithmetic::kMul>(Full(data, tile), Full(data, tile), factor, tile);
+    Elementwise<Arithmetic::kMul>(Full(data, tile), Full(data, tile), factor, tile);
 }
 
 __aicore__ __inline__ void Shift(const Floats& data, const Operand& offset, const Tile& tile) {
-    Sweep<Arithmetic::kAdd>(Full(data, tile), Full(data, tile), offset, tile);
+    Elementwise<Arithmetic::kAdd>(Full(data, tile), Full(data, tile), offset, tile);
 }
 
 // Adds every row of the tile to `total`. The chip lets one repeat read the last one's result only as the second source.
 __aicore__ __inline__ void AccumulateRows(const Floats& total, const Floats& data, const Tile& tile) {
-    Sweep<Arithmetic::kAdd>(EachRow(total), Full(data, tile), EachRow(total), tile);
+    Elementwise<Arithmetic::kAdd>(EachRow(total), Full(data, tile), EachRow(total), tile);
 }
 
 __aicore__ __inline__ uint32_t RowDotScratchFloats(const TileShape& shape) {

@@ -1,8 +1,8 @@
 // Scaling the rows of a piece of floats, which lie kFp8Block apart.
 #pragma once
 
-#include "broadcast.h"
 #include "../fp8_layout.h"
+#include "broadcast.h"
 
 namespace mindspeed_ops {
 

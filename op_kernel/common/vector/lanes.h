@@ -26,7 +26,7 @@ private:
 };
 
 __aicore__ __inline__ int64_t CountStrips(int64_t cols, uint32_t stripCols) {
-    return (cols + stripCols - 1) / stripCols;
+    return CeilDiv(cols, stripCols);
 }
 
 __aicore__ __inline__ Range StripAt(int64_t index, int64_t cols, uint32_t stripCols) {

@@ -20,7 +20,7 @@ public:
 
     // Swaps the buffers, and returns the filled one. The caller copies it out before the next turn.
     // The two pipes meet here, so one buffer fills while the other drains.
-    __aicore__ __inline__ const Bytes& Turn() {
+    __aicore__ __inline__ const Bytes& Swap() {
         Order<AscendC::HardEvent::MTE2_MTE3>();
         Order<AscendC::HardEvent::MTE3_MTE2>();
         const Bytes filled = filling_;

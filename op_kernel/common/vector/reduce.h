@@ -57,7 +57,7 @@ __aicore__ __inline__ void ReduceRows(const Floats& results, const Floats& data,
 
 // data = exp(data - each row's value), for values as Spread leaves them.
 __aicore__ __inline__ void ExpBelow(const Floats& data, const Floats& blocks, const Tile& tile) {
-    Sweep<Arithmetic::kSub>(Full(data, tile), Full(data, tile), PerRow(blocks), tile);
+    Elementwise<Arithmetic::kSub>(Full(data, tile), Full(data, tile), PerRow(blocks), tile);
     AscendC::Exp(data, data, tile.Count());
 }
 

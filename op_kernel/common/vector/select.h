@@ -1,8 +1,8 @@
 // Choosing lane by lane. A kernel that includes this must leave the end of the unified buffer to Select: its tiling
-// adds `.Floats(kSelectScratchFloats)`, from select_layout.h, to its BufferPlan.
+// adds `.Floats(kSelectScratchFloats)` to its BufferPlan.
 #pragma once
 
-#include "../select_layout.h"
+#include "../layout.h"
 #include "tile.h"
 
 namespace mindspeed_ops {

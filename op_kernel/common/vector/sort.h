@@ -1,7 +1,7 @@
 // What kernels that sort share: the sort unit's entries and merges, and tables of offsets for Gather.
 #pragma once
 
-#include "../arch.h"
+#include "../layout.h"
 #include "tile.h"
 
 namespace mindspeed_ops {

@@ -1,8 +1,8 @@
 // Cutting a row-major matrix into slices for cores and tiles for the unified buffer.
 #pragma once
 
-#include "kernel_operator.h"
 #include "../layout.h"
+#include "kernel_operator.h"
 
 namespace mindspeed_ops {
 
@@ -16,6 +16,10 @@ __aicore__ __inline__ T Least(T a, T b) {
 template <typename T>
 __aicore__ __inline__ T Greatest(T a, T b) {
     return a < b ? b : a;
+}
+
+__aicore__ __inline__ int64_t CeilDiv(int64_t value, int64_t divisor) {
+    return (value + divisor - 1) / divisor;
 }
 
 __aicore__ __inline__ uint32_t RoundUp(uint32_t value, uint32_t multiple) {

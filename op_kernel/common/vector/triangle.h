@@ -47,9 +47,9 @@ public:
                 Spread(scratch, a[j / kSpreadRows * kSpreadRows * kSquareSide], entries);
             }
             // Row j is final, and row i above it gains a[j, i] times it.
-            Sweep<Arithmetic::kMulAdd>(Full(x, square), EachRow(x[j * kSquareSide]),
-                                       PerRow(scratch[j % kSpreadRows * kSquareSide * kBlockFloats]),
-                                       square.WithRows({0, j}));
+            Elementwise<Arithmetic::kMulAdd>(Full(x, square), EachRow(x[j * kSquareSide]),
+                                             PerRow(scratch[j % kSpreadRows * kSquareSide * kBlockFloats]),
+                                             square.WithRows({0, j}));
         }
     }
 

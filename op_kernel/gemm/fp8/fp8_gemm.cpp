@@ -1,10 +1,10 @@
-// d = c + a b for scaled FP8 factors, on the tiles of the 16-bit GEMM.
+// d = c + a b for scaled FP8 factors a [m, k] and b [n, k], on the tiles of the 16-bit GEMM.
 //
 // For each step of a tile's k, the vector cores decode both factors to bfloat16, a block of k each, into a ring. The
 // cube multiplies from there.
-#include "decoder.h"
 #include "../epilogue.h"
 #include "../scheduler.h"
+#include "decoder.h"
 
 namespace mindspeed_ops {
 namespace {

@@ -6,12 +6,77 @@
 // chunks share a tile. One that is longer than a tile goes through in pieces, each carrying its last sum to the next.
 #include "../../common/vector/broadcast.h"
 #include "../../common/vector/lanes.h"
+#include "../../common/vector/sequences.h"
 #include "../../common/vector/stream.h"
-#include "chunks.h"
+#include "../../common/vector/tile.h"
 #include "tiling.h"
-#include "transpose.h"
 
 namespace mindspeed_ops {
+
+// The chunks of a batch: each sequence is cut from its start, so its last chunk may be short.
+
+// Visits, in order, the chunks that start in a slice of the tokens. They follow each other without a gap.
+class SliceChunks {
+public:
+    __aicore__ __inline__ SliceChunks(GM_ADDR offsets, const SequenceLayout& layout, int64_t size, const Range& slice)
+        : sequence_(offsets, layout, slice), size_(size), end_(slice.end) {
+        const Range first = sequence_.Tokens();
+        begin_ = Least(first.begin + (slice.begin - first.begin + size - 1) / size * size, first.end);
+        Seek();
+    }
+
+    __aicore__ __inline__ bool Done() const { return begin_ >= end_; }
+    __aicore__ __inline__ Range Current() const { return {begin_, Least(begin_ + size_, sequence_.Tokens().end)}; }
+
+    __aicore__ __inline__ void Advance() {
+        begin_ = Current().end;
+        Seek();
+    }
+
+private:
+    __aicore__ __inline__ void Seek() {
+        while (!Done() && begin_ >= sequence_.Tokens().end) sequence_.Advance();
+    }
+
+    SequenceWalk sequence_;
+    int64_t size_;
+    int64_t end_;
+    int64_t begin_ = 0;
+};
+
+// Transposing a tile of floats inside the unified buffer.
+
+// It allocates a table of the result's size.
+class TileTransposer {
+public:
+    // For a result of `shape`, from rows that lie `sourcePitch` apart. The source needs `shape.pitch` rows of room.
+    __aicore__ __inline__ void Init(AscendC::TPipe& pipe, const TileShape& shape, uint32_t sourcePitch) {
+        const AscendC::LocalTensor<int32_t> table =
+            AllocateFloats(pipe, shape.rows * shape.pitch).ReinterpretCast<int32_t>();
+        for (uint32_t col = 0; col < kBlockFloats; ++col) {
+            table.SetValue(col, static_cast<int32_t>(col * sourcePitch * sizeof(float)));
+        }
+        Extend(table, kBlockFloats, shape.pitch / kBlockFloats, kBlockFloats * sourcePitch);
+        Extend(table, shape.pitch, shape.rows, 1);
+        offsets_ = table.ReinterpretCast<uint32_t>();
+    }
+
+    __aicore__ __inline__ void Apply(const Floats& dst, const Floats& src, const Tile& result) const {
+        AscendC::Gather(dst, src, offsets_, 0, static_cast<uint32_t>(result.Count()));
+    }
+
+private:
+    // Doubles a run of entries until there are `runs`, each pointing `step` floats past the one before.
+    __aicore__ __inline__ void Extend(const AscendC::LocalTensor<int32_t>& table, uint32_t run, uint32_t runs,
+                                      uint32_t step) {
+        for (uint32_t done = 1; done < runs; done *= 2) {
+            AscendC::Adds(table[done * run], table, static_cast<int32_t>(done * step * sizeof(float)),
+                          static_cast<int32_t>(Least(done, runs - done) * run));
+        }
+    }
+
+    AscendC::LocalTensor<uint32_t> offsets_;
+};
 
 class ChunkCumsum {
 public:
@@ -85,7 +150,7 @@ private:
             const int32_t row = LowestRow(place, (groups - 1) * group + 1, rows);
             const Operand own{data[row * pitch], group * pitch, 1};
             const Operand before{data[(row + back) * pitch], group * pitch, 1};
-            Sweep<Arithmetic::kAdd>(own, own, before, Rows({0, groups}));
+            Elementwise<Arithmetic::kAdd>(own, own, before, Rows({0, groups}));
         }
         for (int32_t place = group; place < rows; place += group) {
             const int32_t size = Least(group, rows - place);

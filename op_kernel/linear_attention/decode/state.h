@@ -58,15 +58,15 @@ public:
     __aicore__ __inline__ void Step(const DeltaToken& token, float scale) {
         const int32_t cols = static_cast<int32_t>(strip_.cols);
         if constexpr (perChannel) Spread(spread_, token.decay, strip_);
-        for (uint32_t row = 0; row < strip_.rows; row += kSweepRows) {
+        for (uint32_t row = 0; row < strip_.rows; row += kRowsAtOnce) {
             Scale(state_[row * strip_.pitch], perChannel ? SpreadFrom(row) : Everywhere(token.decay),
-                  Band(row, kSweepRows));
+                  Band(row, kRowsAtOnce));
         }
         Project(token.k);
         AscendC::Sub(token.v, token.v, sums_, cols);
         Scale(token.v, Everywhere(token.beta), Band(0, 1));
-        for (uint32_t row = 0; row < strip_.rows; row += kSweepRows) {
-            Sweep<Arithmetic::kMulAdd>(StateFrom(row), EachRow(token.v), SpreadFrom(row), Band(row, kSweepRows));
+        for (uint32_t row = 0; row < strip_.rows; row += kRowsAtOnce) {
+            Elementwise<Arithmetic::kMulAdd>(StateFrom(row), EachRow(token.v), SpreadFrom(row), Band(row, kRowsAtOnce));
         }
         Project(token.q);
         AscendC::Muls(token.v, sums_, scale, cols);
@@ -74,7 +74,7 @@ public:
 
 private:
     // The rows that one instruction takes.
-    static constexpr uint32_t kSweepRows = kMaxKeyDim / 2;
+    static constexpr uint32_t kRowsAtOnce = kMaxKeyDim / 2;
 
     __aicore__ __inline__ Operand Everywhere(const Floats& block) const { return {block, 0, 0}; }
     __aicore__ __inline__ Operand StateFrom(uint32_t row) const { return Full(state_[row * strip_.pitch], strip_); }
@@ -88,9 +88,9 @@ private:
     __aicore__ __inline__ void Project(const Floats& x) {
         const Operand sums = Full(sums_, strip_);
         Spread(spread_, x, strip_);
-        Sweep<Arithmetic::kMul>(sums, StateFrom(0), SpreadFrom(0), Band(0, kStateBandRows));
+        Elementwise<Arithmetic::kMul>(sums, StateFrom(0), SpreadFrom(0), Band(0, kStateBandRows));
         for (uint32_t row = kStateBandRows; row < strip_.rows; row += kStateBandRows) {
-            Sweep<Arithmetic::kMulAdd>(sums, StateFrom(row), SpreadFrom(row), Band(row, kStateBandRows));
+            Elementwise<Arithmetic::kMulAdd>(sums, StateFrom(row), SpreadFrom(row), Band(row, kStateBandRows));
         }
         for (uint32_t rows = Band(0, kStateBandRows).rows; rows > 1; rows -= rows / 2) {
             const uint32_t folded = rows / 2;

@@ -84,7 +84,7 @@ public:
     // dst = src factor, and dst += src, for a src of floats.
     __aicore__ __inline__ void ReadTimes(const Floats& dst, const Matrix& src, const Operand& factor,
                                          const Tile& tile) {
-        Sweep<Arithmetic::kMul>(Full(dst, tile), Full(Borrow(src, tile), tile), factor, tile);
+        Elementwise<Arithmetic::kMul>(Full(dst, tile), Full(Borrow(src, tile), tile), factor, tile);
         Return();
     }
 
@@ -105,10 +105,10 @@ public:
     __aicore__ __inline__ void DotRows(const Floats& dots, const Floats& a, const Floats& b, const Floats& scratch,
                                        const Tile& band) const {
         const Tile folded{0, 0, band.rows, Least(kRepeatFloats, band.cols), kRepeatFloats};
-        Sweep<Arithmetic::kMul>(Full(scratch, folded), Full(a, band), Full(b, band), folded);
+        Elementwise<Arithmetic::kMul>(Full(scratch, folded), Full(a, band), Full(b, band), folded);
         for (uint32_t col = kRepeatFloats; col < band.cols; col += kRepeatFloats) {
             const Tile part{0, 0, band.rows, Least(kRepeatFloats, band.cols - col), kRepeatFloats};
-            Sweep<Arithmetic::kMulAdd>(Full(scratch, folded), Full(a[col], band), Full(b[col], band), part);
+            Elementwise<Arithmetic::kMulAdd>(Full(scratch, folded), Full(a[col], band), Full(b[col], band), part);
         }
         SumRows(dots, scratch, folded);
     }
@@ -116,7 +116,7 @@ public:
     // sums[i] = the sum of values[j] over the j that `mask` has in row i.
     __aicore__ __inline__ void SumUpTo(const Floats& sums, const Floats& values, const Floats& mask,
                                        const Floats& scratch, const Tile& square) const {
-        Sweep<Arithmetic::kMul>(Full(scratch, square), Full(mask, square), EachRow(values), square);
+        Elementwise<Arithmetic::kMul>(Full(scratch, square), Full(mask, square), EachRow(values), square);
         SumRows(sums, scratch, square);
     }
 

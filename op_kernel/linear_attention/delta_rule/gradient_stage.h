@@ -93,8 +93,8 @@ protected:
         AscendC::Sqrt(range, range, kBlockFloats);
         AscendC::Muls(range, range, 1.0f / kLargest, kBlockFloats);
         AscendC::Maxs(range, range, kLeastRange, kBlockFloats);
-        Sweep<Arithmetic::kDiv>(Full(m, square), Full(m, square), RangeOf(task), square);
-        Sweep<Arithmetic::kDiv>(Full(n, square), Full(n, square), RangeOf(task), square);
+        Elementwise<Arithmetic::kDiv>(Full(m, square), Full(m, square), RangeOf(task), square);
+        Elementwise<Arithmetic::kDiv>(Full(n, square), Full(n, square), RangeOf(task), square);
     }
 
     // dV = beta dR, in the place of dR, and dBeta += dR . V. betas_ must be set.
@@ -138,7 +138,7 @@ protected:
                     io_.Read(unit, keys ? task.K() : task.Q(), band);
                     io_.DotRows(dots_[band.row], gradient, unit, scratch, band);
                     dotBlocks_.Set(dots_, -1.0f);
-                    Sweep<Arithmetic::kMulAdd>(Full(gradient, band), Full(unit, band), dotBlocks_.Of(band), band);
+                    Elementwise<Arithmetic::kMulAdd>(Full(gradient, band), Full(unit, band), dotBlocks_.Of(band), band);
                     Scale(gradient, rstdBlocks_.Of(band), band);
                 }
                 io_.Write(task.LikeK(keys ? plan.gradients.k : plan.gradients.q), gradient, band);

@@ -36,7 +36,7 @@ public:
         cube.EndBatch();
     }
 
-    __aicore__ __inline__ void Middle(const Task& task) {
+    __aicore__ __inline__ void BetweenProducts(const Task& task) {
         io_.Read(gates_.sum, task.GateRows(), TokenRows(task, 2));
         AscendC::Exp(gamma_, gates_.sum, kDeltaChunk);
         gates_.SetDelta(io_, task);
@@ -103,7 +103,7 @@ private:
             io_.DotRows(dBeta_[band.row], read, k, scratch, band);
             io_.ReadTimes(dK, task.Exact(plan.gradient.writtenByKeys, plan.keyDim), deltas_.Of(band), band);
             io_.DotRows(dots_[band.row], dK, k, scratch, band);
-            Sweep<Arithmetic::kMulAdd>(Full(dK, band), Full(read, band), betas_.Of(band), band);
+            Elementwise<Arithmetic::kMulAdd>(Full(dK, band), Full(read, band), betas_.Of(band), band);
             AddToGroup(task, plan.gradient.dKSum, dK, band);
         }
         AscendC::MulAddDst(dSum_, dBeta_, gates_.beta, kDeltaChunk);
@@ -132,7 +132,7 @@ private:
         AscendC::Sub(dBeta_, dBeta_, dots_, kDeltaChunk);
         betas_.Set(gates_.beta, -1.0f);
         Scale(n, betas_.Of(square), square);
-        Sweep<Arithmetic::kMulAdd>(Full(pairs, square), Full(keyPairs, square), betas_.Of(square), square);
+        Elementwise<Arithmetic::kMulAdd>(Full(pairs, square), Full(keyPairs, square), betas_.Of(square), square);
         io_.SumRows(dots_, pairs, square);
         AscendC::Add(dSum_, dSum_, dots_, kDeltaChunk);
         AscendC::Duplicate(dots_, 0.0f, kDeltaChunk);
@@ -154,7 +154,8 @@ private:
         const Tile square = Square(task.Rows());
         const Floats& spans = tiles_[0];
         dSums_.Set(dSum_);
-        Sweep<Arithmetic::kMul>(Full(spans, square), Full(gates_.triangle.Lower(), square), dSums_.Of(square), square);
+        Elementwise<Arithmetic::kMul>(Full(spans, square), Full(gates_.triangle.Lower(), square), dSums_.Of(square),
+                                      square);
         AccumulateRows(dg_, spans, square);
         io_.WriteColumn(task.LikeG(task.plan->gradients.g), dg_, task.Rows());
         io_.WriteColumn(task.LikeBeta(task.plan->gradients.beta), dBeta_, task.Rows());

@@ -1,6 +1,6 @@
 // Runs a stage that takes every chunk at once. A chunk goes back and forth between a vector core and the cube:
 //
-//   Begin (AIV)    FirstProducts (AIC)    Middle (AIV)    SecondProducts (AIC)    End (AIV)
+//   Begin (AIV), FirstProducts (AIC), BetweenProducts (AIV), SecondProducts (AIC), End (AIV)
 //
 // One hand-over carries a chunk's second products and the next chunk's first, so the two must not share a region. Each
 // vector core also alternates between two ways: while it works on one, the cube works on the other.
@@ -71,7 +71,7 @@ private:
             if (Busy(way) && turn >= kDeltaWays) {
                 toVectors_.Wait();
                 if (previous_[slot].rows > 0) stage.End({&plan_, previous_[slot], slot});
-                if (current_[slot].rows > 0) stage.Middle({&plan_, current_[slot], slot});
+                if (current_[slot].rows > 0) stage.BetweenProducts({&plan_, current_[slot], slot});
                 for (uint32_t i = 0; i < kVectorsPerCube; ++i) Advance(way * kVectorsPerCube + i);
             }
             if (!Busy(way)) continue;

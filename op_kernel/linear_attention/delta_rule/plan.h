@@ -1,8 +1,8 @@
 // What the binding tells a stage of the delta rule or of KDA, and the functions that launch one.
 #pragma once
 
-#include "../../common/layout.h"
 #include "../../common/cube/region.h"
+#include "../../common/layout.h"
 
 namespace mindspeed_ops {
 

@@ -30,7 +30,7 @@ public:
         cube.Multiply(task.Exact(plan.prepare.queryPairs, kDeltaChunk), q, k.Transposed());
     }
 
-    __aicore__ __inline__ void Middle(const Task& task) {
+    __aicore__ __inline__ void BetweenProducts(const Task& task) {
         const DeltaPlan& plan = *task.plan;
         const Tile square = Square(task.Rows());
         const Triangle& triangle = gates_.triangle;

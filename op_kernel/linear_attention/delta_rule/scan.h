@@ -101,7 +101,7 @@ private:
 
         __aicore__ __inline__ void WriteDiagonal(const ScanStep& step, const Tile& rows) {
             const Floats diagonal = operand_, rounded = operand_[kScanTokens * kDeltaChunk + kBankSkewFloats];
-            Sweep<Arithmetic::kMul>(Full(diagonal, rows), Full(identity_, rows), PerRow(betas_), rows);
+            Elementwise<Arithmetic::kMul>(Full(diagonal, rows), Full(identity_, rows), PerRow(betas_), rows);
             io_.Write(step.Betas().high, diagonal, rows, step.BetasHaveLowPart() ? &rounded : nullptr);
             if (!step.BetasHaveLowPart()) return;
             AscendC::Sub(diagonal, diagonal, rounded, rows.Count());

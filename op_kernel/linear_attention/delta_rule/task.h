@@ -9,8 +9,8 @@
 // A vector beside a matrix scales its rows, and two matrices in brackets side by side multiply element by element.
 #pragma once
 
-#include "../../common/vector/chunks.h"
 #include "../../common/cube/workspace.h"
+#include "../../common/vector/chunks.h"
 #include "plan.h"
 
 namespace mindspeed_ops {

@@ -26,7 +26,7 @@ public:
     __aicore__ __inline__ void Decay(const Floats& dst, const Tile& square) const {
         AscendC::Muls(negated_, sum, -1.0f, kDeltaChunk);
         down_.Set(sum);
-        Sweep<Arithmetic::kAdd>(Full(dst, square), EachRow(negated_), down_.Of(square), square);
+        Elementwise<Arithmetic::kAdd>(Full(dst, square), EachRow(negated_), down_.Of(square), square);
         AscendC::Mul(dst, dst, triangle.Lower(), square.Count());
         AscendC::Exp(dst, dst, square.Count());
         AscendC::Mul(dst, dst, triangle.Lower(), square.Count());

@@ -7,8 +7,6 @@
 #include "../../common/vector/broadcast.h"
 #include "../../common/vector/lanes.h"
 #include "../../common/vector/matrix.h"
-#include "../../common/vector/sigmoid.h"
-#include "../../common/vector/softplus.h"
 
 namespace mindspeed_ops {
 
@@ -22,7 +20,7 @@ public:
           bound_(layout.bound),
           pitch_(shape.pitch) {
         if (!Present()) return;
-        for (uint32_t i = 0; i < kGateScratchTiles; ++i) scratch_[i] = AllocateTile(pipe, shape);
+        for (uint32_t i = 0; i < kSoftplusScratchTiles; ++i) scratch_[i] = AllocateTile(pipe, shape);
         bias_ = AllocateFloats(pipe, pitch_);
     }
 
@@ -74,7 +72,7 @@ private:
     const GateForm form_;
     const float bound_;
     const uint32_t pitch_;
-    Floats scratch_[kGateScratchTiles];
+    Floats scratch_[kSoftplusScratchTiles];
     Floats bias_;
     float rate_ = 1.0f;
 };

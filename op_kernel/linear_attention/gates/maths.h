@@ -6,7 +6,6 @@
 #include "../../common/vector/activation.h"
 #include "../../common/vector/broadcast.h"
 #include "../../common/vector/matrix.h"
-#include "../../common/vector/softplus.h"
 
 namespace mindspeed_ops {
 
@@ -17,7 +16,7 @@ public:
                                      const Matrix& dtBias)
         : aLog_(aLog), dtBias_(dtBias), pitch_(shape.pitch) {
         if (!Present()) return;
-        for (uint32_t i = 0; i < kGateScratchTiles; ++i) scratch_[i] = AllocateTile(pipe, shape);
+        for (uint32_t i = 0; i < kSoftplusScratchTiles; ++i) scratch_[i] = AllocateTile(pipe, shape);
         rate_ = AllocateFloats(pipe, pitch_);
         bias_ = AllocateFloats(pipe, pitch_);
     }
@@ -74,7 +73,7 @@ private:
     const Matrix aLog_;
     const Matrix dtBias_;
     const uint32_t pitch_;
-    Floats scratch_[kGateScratchTiles];
+    Floats scratch_[kSoftplusScratchTiles];
     Floats rate_;
     Floats bias_;
 };

@@ -4,8 +4,7 @@
 
 namespace mindspeed_ops {
 
-// What DeltaGates allocates. ChannelGate takes no more.
-constexpr uint32_t kGateScratchTiles = 3;
+// DeltaGates allocates these rows, and the scratch of Softplus. ChannelGate takes no more.
 constexpr uint32_t kGateParameterRows = 2;
 
 // Serves both directions.

@@ -33,7 +33,7 @@ public:
         cube.EndBatch();
     }
 
-    __aicore__ __inline__ void Middle(const Task& task) {
+    __aicore__ __inline__ void BetweenProducts(const Task& task) {
         WritePairGradients(task);
         const Floats spare[] = {factors_, dQ_, term_, dK_};
         for (TileWalk walk = Slabs(task); !walk.Done(); walk.Advance()) {
@@ -72,7 +72,7 @@ public:
     }
 
 private:
-    // From Middle to End, a float for each token. The second is diag(M).
+    // From BetweenProducts to End, a float for each token. The second is diag(M).
     enum CarriedRow : uint32_t { kBeta, kDiagonal, kDBeta, kCarriedRows };
 
     __aicore__ __inline__ Floats Carried(const Task& task, CarriedRow row) const {
@@ -146,9 +146,9 @@ private:
         AscendC::Add(dQ_, dQ_, term_, slab.Count());
         io_.Read(q, task.Q(), slab);
         AscendC::MulAddDst(dSums_, term_, q, slab.Count());
-        Sweep<Arithmetic::kMulAdd>(Full(dK_, slab), Full(q, slab), diagonal_.Of(slab), slab);
+        Elementwise<Arithmetic::kMulAdd>(Full(dK_, slab), Full(q, slab), diagonal_.Of(slab), slab);
         io_.Read(k, task.K(), slab);
-        Sweep<Arithmetic::kMulAdd>(Full(dQ_, slab), Full(k, slab), diagonal_.Of(slab), slab);
+        Elementwise<Arithmetic::kMulAdd>(Full(dQ_, slab), Full(k, slab), diagonal_.Of(slab), slab);
         AddToGroup(task, plan.gradient.dQSum, dQ_, slab);
     }
 

@@ -102,7 +102,8 @@ __aicore__ __inline__ void LevelFactors(const Floats& dst, const Floats& sums, u
 }
 
 __aicore__ __inline__ void SlabDelta(const Floats& dst, const Floats& sums, const Tile& slab) {
-    Sweep<Arithmetic::kSub>(Full(dst, slab), EachRow(sums[(slab.rows - 1) * kSquareSide]), Full(sums, slab), slab);
+    Elementwise<Arithmetic::kSub>(Full(dst, slab), EachRow(sums[(slab.rows - 1) * kSquareSide]), Full(sums, slab),
+                                  slab);
     AscendC::Exp(dst, dst, slab.Count());
 }
 

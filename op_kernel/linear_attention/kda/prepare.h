@@ -48,7 +48,7 @@ public:
         }
     }
 
-    __aicore__ __inline__ void Middle(const Task& task) {
+    __aicore__ __inline__ void BetweenProducts(const Task& task) {
         const DeltaPlan& plan = *task.plan;
         const Tile square = Square(task.Rows());
         io_.ReadColumn(beta_, task.LikeBeta(plan.values.beta), task.Rows());

@@ -4,8 +4,8 @@
 // x once more, from the L2 cache, to collapse it.
 #pragma once
 
-#include "../sinkhorn.h"
 #include "../../common/cube/workspace.h"
+#include "../sinkhorn.h"
 #include "parts.h"
 
 namespace mindspeed_ops {
@@ -16,7 +16,7 @@ public:
     __aicore__ __inline__ explicit TokenTiles(const MhcPlan& plan)
         : own_(EvenSlice(plan.tokens, BlockIndex(), AscendC::GetBlockNum())) {}
 
-    __aicore__ __inline__ int64_t Count() const { return (own_.Size() + kMhcTileCols - 1) / kMhcTileCols; }
+    __aicore__ __inline__ int64_t Count() const { return CeilDiv(own_.Size(), kMhcTileCols); }
 
     __aicore__ __inline__ Range At(int64_t index) const {
         const Range tile = EvenSlice(own_.Size(), index, Count());
@@ -136,7 +136,7 @@ private:
             for (TileWalk walk = StripsOf(token); !walk.Done(); walk.Advance()) {
                 const Tile tile = walk.Current();
                 xIn_.Next(streams_, tile);
-                WeighStreams(sum_, streams_, tile, pre);
+                WeightedSum(sum_, streams_, tile, pre);
                 hOut_.Put(sum_, RowOf(tile, token));
             }
         }

@@ -6,10 +6,10 @@
 // the vector cores, which take half of its rows each. Either result may be left out.
 #pragma once
 
+#include "../../common/cube/workspace.h"
 #include "../../common/vector/broadcast.h"
 #include "../../common/vector/lanes.h"
 #include "../../common/vector/stream.h"
-#include "../../common/cube/workspace.h"
 #include "parts.h"
 
 namespace mindspeed_ops {
@@ -139,7 +139,7 @@ private:
     }
 
     __aicore__ __inline__ void AddScaled(const Floats& blocks, const Tile& band) {
-        Sweep<Arithmetic::kMulAdd>(Full(sum_, band), Full(values_, band), PerRow(blocks), band);
+        Elementwise<Arithmetic::kMulAdd>(Full(sum_, band), Full(values_, band), PerRow(blocks), band);
     }
 
     const MhcPlan& plan_;

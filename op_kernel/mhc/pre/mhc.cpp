@@ -5,7 +5,8 @@
 //   h_in = the sum of pre[i] * x[i]
 //
 // The forward is SplitPhi and Collapse. The backward starts from dpre[i] = dh_in . x[i], which mhc_post's gradient
-// kernel gives, and is Coefficients and Gradients. Each is one launch, and has its own file in mhc/.
+// kernel gives, and is Coefficients and Gradients. Each is one launch, and has its own file. The cube does the products
+// with phi [2N + N^2, N D], and the vector cores the rest.
 #include "coefficients.h"
 #include "collapse.h"
 #include "gradients.h"

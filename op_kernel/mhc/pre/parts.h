@@ -5,8 +5,8 @@
 //   terms   against each other, in bf16. (hi, hi, lo) times (hi, lo, hi) is one product, good to 16 bits.
 #pragma once
 
-#include "../lanes.h"
 #include "../../common/cube/block_multiplier.h"
+#include "../lanes.h"
 #include "plan.h"
 
 namespace mindspeed_ops {

@@ -1,8 +1,8 @@
 // What the binding tells the kernels of mhc_pre_sinkhorn and mhc_head, and the function that launches them.
 #pragma once
 
-#include "../tiling.h"
 #include "../../common/cube/region.h"
+#include "../tiling.h"
 
 namespace mindspeed_ops {
 
@@ -13,8 +13,6 @@ constexpr uint32_t kMhcTileRows = 256;
 constexpr uint32_t kMhcTileCols = 2 * kTokenLanes;
 constexpr uint32_t kMhcForwardSlots = 2;
 constexpr uint32_t kMhcBackwardSlots = 4;
-// The UB of an A2 or an A3.
-constexpr int64_t kMhcBufferBytes = 192 * 1024;
 
 enum class MhcStage : uint32_t { kSplitPhi, kCollapse, kCoefficients, kGradients };
 

@@ -20,7 +20,7 @@ extern "C" __global__ __aicore__ void mindspeed_expert_reduce(GM_ADDR x, GM_ADDR
 
     const int64_t strips = (plan.cols + plan.tile.cols - 1) / plan.tile.cols;
     const Range units = CoreSlice(plan.tokens * strips);
-    const int64_t lastRow = (units.end + strips - 1) / strips * plan.terms;
+    const int64_t lastRow = CeilDiv(units.end, strips) * plan.terms;
     for (int64_t unit = units.begin; unit < units.end; ++unit) {
         const int64_t token = unit / strips;
         const int64_t col = unit % strips * plan.tile.cols;

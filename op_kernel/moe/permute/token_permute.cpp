@@ -166,11 +166,11 @@ public:
 
     __aicore__ __inline__ void Run(const Range& slots, const Integers& sources) {
         const int64_t k = plan_.k;
-        const Range tokens{slots.begin / k, (slots.end + k - 1) / k};
+        const Range tokens{slots.begin / k, CeilDiv(slots.end, k)};
         for (TileWalk walk(plan_.tile, tokens, {0, plan_.cols}); !walk.Done(); walk.Advance()) {
             const Tile tile = walk.Current();
             tokens_.CopyIn(buffers_.Filling(), tile);
-            const Bytes loaded = buffers_.Turn();
+            const Bytes loaded = buffers_.Swap();
             for (uint32_t index = 0; index < tile.rows; ++index) {
                 const Bytes token = loaded[index * tile.pitch * tokens_.ElementBytes()];
                 const Range own = slots.Within({(tile.row + index) * k, (tile.row + index + 1) * k});

@@ -1,4 +1,5 @@
-// y[t] = the sum over j of probs[t, j] * permuted[rows[t, j]], added in the order of j.
+// y[t] = the sum over j of probs[t, j] * permuted[rows[t, j]], added in the order of j, for probs [tokens, k] and y
+// [tokens, cols].
 //
 // Absent probs are ones, which makes this the permute's gradient too. A slot whose row is outside the matrix adds
 // nothing. A lane is a strip of the columns, and each vector core takes a slice of the lanes' tokens.

@@ -38,7 +38,7 @@ private:
 };
 
 __aicore__ __inline__ void Divide(const Floats& data, const Floats& blocks, const Tile& tile) {
-    Sweep<Arithmetic::kDiv>(Full(data, tile), Full(data, tile), PerRow(blocks), tile);
+    Elementwise<Arithmetic::kDiv>(Full(data, tile), Full(data, tile), PerRow(blocks), tile);
 }
 
 // dx[row, ids[row, j]] = values[row, j]. The A2 has no scatter, so the scalar unit does it. It skips an id that is no

@@ -1,10 +1,10 @@
-// For each token, with s = sigmoid(x), softmax(x) or sqrt(softplus(x)):
+// For each row of the logits x [tokens, experts], with s = sigmoid(x), softmax(x) or sqrt(softplus(x)):
 //
 //   ids     = the k largest of s + bias, within the groups whose two largest sum highest
 //   weights = scale * s[ids], over sum(s[ids]) + 1e-20 to renormalize
 //
 // The lower expert or group wins a tie. Each vector core takes a slice of the tokens.
-#include "../../common/vector/softplus.h"
+#include "../../common/vector/activation.h"
 #include "choice.h"
 
 namespace mindspeed_ops {
@@ -97,7 +97,7 @@ extern "C" __global__ __aicore__ void mindspeed_biased_topk(GM_ADDR logits, GM_A
         const Tile tile = walk.Current(), chosen = ChosenOf(tile, router);
         logitsIn.Next(scores, tile);
         ToScores(scores, plan.score, choice, rows, tile);
-        Sweep<Arithmetic::kAdd>(Full(choice.Ranks(), tile), Full(scores, tile), EachRow(biases), tile);
+        Elementwise<Arithmetic::kAdd>(Full(choice.Ranks(), tile), Full(scores, tile), EachRow(biases), tile);
         choice.RemoveNan(choice.Ranks(), tile.Count());
         if (choice.Grouped()) groups.Run(tile.rows);
         choice.Choose(tile.rows);

@@ -5,7 +5,6 @@
 // and u is zero for the others. Then dx is u * sigmoid(-x) for the sigmoid, u - softmax(x) * sum(u) for the softmax,
 // and u * sigmoid(x) / (2 * softplus(x)) for sqrt(softplus). Each vector core takes a slice of the tokens.
 #include "../../common/vector/activation.h"
-#include "../../common/vector/softplus.h"
 #include "base.h"
 
 extern "C" __global__ __aicore__ void mindspeed_biased_topk_grad(GM_ADDR logits, GM_ADDR weights, GM_ADDR ids,
@@ -25,8 +24,8 @@ extern "C" __global__ __aicore__ void mindspeed_biased_topk_grad(GM_ADDR logits,
     TileReader idsIn(pipe, {ids, k.end, kFloat32}, chosenShape);
     TileWriter dlogitsOut(pipe, {dlogits, experts.end, router.type}, router.tile);
     const Floats x = AllocateTile(pipe, router.tile), dx = AllocateTile(pipe, router.tile);
-    Floats scratch[kGateScratchTiles];
-    for (uint32_t i = 0; i < (plan.score == kSqrtSoftplusScore ? kGateScratchTiles : 1); ++i)
+    Floats scratch[kSoftplusScratchTiles];
+    for (uint32_t i = 0; i < (plan.score == kSqrtSoftplusScore ? kSoftplusScratchTiles : 1); ++i)
         scratch[i] = AllocateTile(pipe, router.tile);
     const Floats w = AllocateTile(pipe, chosenShape), u = AllocateTile(pipe, chosenShape);
     const RowValues rows(pipe, router.tile);
@@ -45,7 +44,7 @@ extern "C" __global__ __aicore__ void mindspeed_biased_topk_grad(GM_ADDR logits,
             AscendC::Div(x, w, x, chosen.Count());
             AscendC::Mul(x, x, u, chosen.Count());
             const Floats& c = rows.Reduce<Arithmetic::kAdd>(x, dx, chosen);
-            Sweep<Arithmetic::kSub>(Full(u, chosen), Full(u, chosen), PerRow(c), chosen);
+            Elementwise<Arithmetic::kSub>(Full(u, chosen), Full(u, chosen), PerRow(c), chosen);
         }
         AscendC::Mul(u, u, w, chosen.Count());
         AscendC::Duplicate(dx, 0.0f, tile.Count());

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "../../common/arch.h"
+#include "../../common/layout.h"
 
 namespace mindspeed_ops {
 
@@ -40,7 +40,7 @@ struct TopKSoftmaxTiling {
     FloatType positionsType;
 };
 
-// In the order of SCORES in mindspeed_ops/ops/topk.py.
+// In the order of SCORES in mindspeed_ops/ops/moe/topk.py.
 enum RouterScore : uint32_t { kSigmoidScore, kSoftmaxScore, kSqrtSoftplusScore, kRouterScores };
 
 struct BiasedTopKTiling {

@@ -1,4 +1,5 @@
-// ids = the k largest of each token's logits x, the lower expert first in a tie, and with m = max(x):
+// ids = the k largest of each row of the logits x [tokens, experts], the lower expert first in a tie, and with m =
+// max(x):
 //
 //   weights = exp(x[ids] - m) / s,    positions[t, j] = j * tokens + t
 //
@@ -34,7 +35,7 @@ public:
             const Tile tile = walk.Current();
             logitsIn_.Next(values_, tile);
             Choose(tile);
-            Weigh(tile);
+            SoftmaxOfChosen(tile);
             Write(ChosenOf(tile, plan_));
         }
     }
@@ -51,7 +52,7 @@ private:
         choice_.Choose(tile.rows);
     }
 
-    __aicore__ __inline__ void Weigh(const Tile& tile) {
+    __aicore__ __inline__ void SoftmaxOfChosen(const Tile& tile) {
         const Tile chosen = ChosenOf(tile, plan_);
         const Floats& scratch = choice_.Ranks();
         choice_.Take(chosen_, values_, chosen);

@@ -35,7 +35,7 @@ extern "C" __global__ __aicore__ void mindspeed_topk_softmax_grad(GM_ADDR logits
         dweightsIn.Next(dw, chosen);
         AscendC::Mul(dx, dw, w, chosen.Count());
         c.Reduce<Arithmetic::kAdd>(dx, scratch, chosen);
-        Sweep<Arithmetic::kSub>(Full(dw, chosen), Full(dw, chosen), PerRow(c.Blocks()), chosen);
+        Elementwise<Arithmetic::kSub>(Full(dw, chosen), Full(dw, chosen), PerRow(c.Blocks()), chosen);
         AscendC::Mul(dw, dw, w, chosen.Count());
 
         if (logitsIn.Present()) {

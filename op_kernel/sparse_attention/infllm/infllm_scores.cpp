@@ -1,13 +1,14 @@
 // InfLLM's stage 1: out[g, i, j] = sum over the heads h of group g of exp(scale q[i, h] . k1[j] - lse[i, h]).
 //
-// A first launch finds lse over the coarser keys k2. Both run on the attention body, with no product of values.
+// A first launch finds lse over the coarser keys k2. Both run on the attention body, with no product of values: the
+// cube multiplies q [tokens, Hq, D] by the keys [windows, Hk, D], and the vector cores do the rest.
 #include "../../attention/cube.h"
 #include "../../attention/softmax.h"
 #include "sources.h"
 
 namespace mindspeed_ops {
 
-// A task owns whole tokens. Its scores are cut into bands of whole tokens too, which the two cores take in turn.
+// A task has whole tokens. Its scores are cut into bands of whole tokens too, which the two cores take in turn.
 class GroupScores {
     static constexpr uint32_t kBandFloats = 8192;
     static constexpr float kLargestHalf = 65504.0f, kLargestBFloat16 = 3.3895313892515355e38f;
@@ -20,20 +21,20 @@ public:
           source_(source),
           io_(pipe, kBandFloats),
           zeros_(AllocateFloats(pipe, RowIo::kOutFloats)),
-          lse_(AllocateFloats(pipe, kMaxOwned * kBlockFloats)),
+          lse_(AllocateFloats(pipe, kMaxResident * kBlockFloats)),
           scratch_(AllocateFloats(pipe, Logits::kScratchFloats)),
           logits_(pipe, plan, scratch_) {
         AscendC::Duplicate(zeros_, 0.0f, RowIo::kOutFloats);
     }
 
-    __aicore__ __inline__ void Weigh(const Step& step) {
-        if (step.streamed.Empty()) return;
+    __aicore__ __inline__ void Softmax(const Step& step) {
+        if (step.innerTile.Empty()) return;
         if (step.first) ReadLse(step);
-        const uint32_t group = plan_.shape.group, rows = step.owned.Size(), cols = step.streamed.Size();
+        const uint32_t group = plan_.shape.group, rows = step.resident.Size(), cols = step.innerTile.Size();
         const uint32_t pitch = Least(Least(kBandFloats / group / kRepeatFloats * kRepeatFloats, kNarrowCols),
                                      RoundUp(cols, kRepeatFloats));
         const uint32_t bandRows = Least(kBandFloats / pitch, kMaxCoreRows) / group * group;
-        const uint32_t across = CeilDivide(cols, pitch), bands = across * CeilDivide(rows, bandRows);
+        const uint32_t across = CeilDiv(cols, pitch), bands = across * CeilDiv(rows, bandRows);
         const Matrix slot = ScoresOf(plan_, step.slot, cols);
         const Visibility visibility = source_.VisibilityOf(step);
         Tile band{};
@@ -45,18 +46,18 @@ public:
                 band = {row, col, Least(bandRows, rows - row), Least(pitch, cols - col), pitch};
                 io_.Fetch(slot, band);
             }
-            if (next >= kVectorsPerCube) WeighBand(step, fetched, visibility);
+            if (next >= kVectorsPerCube) SoftmaxOfBand(step, fetched, visibility);
         }
     }
 
     // Clears the columns that none of the task's tokens sees.
     __aicore__ __inline__ void Collect(const Step& step) {
         if (!step.last || step.split != 0) return;
-        const int64_t group = plan_.shape.group, seen = source_.Stream(step).end;
+        const int64_t group = plan_.shape.group, seen = source_.InnerLoop(step).end;
         // The layer's pooling reads no further than a sequence's own windows.
-        const int64_t width =
-            Least(plan_.windows.width, plan_.windows.keyOffsets.bytes != 0 ? step.sequence.keys.Size() : kUnbounded);
-        const Range tokens = HalfOf({step.owned.begin / group, step.owned.end / group});
+        const int64_t width = Least(source_.windows.width,
+                                    source_.windows.keyOffsets.bytes != 0 ? step.sequence.keys.Size() : kUnbounded);
+        const Range tokens = HalfOf({step.resident.begin / group, step.resident.end / group});
         for (int64_t token = tokens.begin; token < tokens.end; ++token) {
             for (int64_t col = seen; col < width; col += RowIo::kOutFloats)
                 Write(step, token, col, zeros_, Least<int64_t>(width - col, RowIo::kOutFloats));
@@ -65,16 +66,16 @@ public:
 
 private:
     __aicore__ __inline__ void ReadLse(const Step& step) {
-        for (int64_t row = step.owned.begin; row < step.owned.end; row += kMaxCoreRows) {
-            const Range rows = step.owned.Within({row, row + kMaxCoreRows});
+        for (int64_t row = step.resident.begin; row < step.resident.end; row += kMaxCoreRows) {
+            const Range rows = step.resident.Within({row, row + kMaxCoreRows});
             io_.ReadEach(scratch_, plan_.lse, QueryRows(plan_.shape, step, rows));
-            Spread(lse_[(row - step.owned.begin) * kBlockFloats], scratch_, TileOf(rows.Size(), 1));
+            Spread(lse_[(row - step.resident.begin) * kBlockFloats], scratch_, TileOf(rows.Size(), 1));
         }
     }
 
-    __aicore__ __inline__ void WeighBand(const Step& step, const Tile& band, const Visibility& visibility) {
+    __aicore__ __inline__ void SoftmaxOfBand(const Step& step, const Tile& band, const Visibility& visibility) {
         const uint32_t group = plan_.shape.group;
-        const int64_t row = step.owned.begin + band.row, window = step.streamed.begin + band.col;
+        const int64_t row = step.resident.begin + band.row, window = step.innerTile.begin + band.col;
         Floats scores = io_.in.DeQue<float>();
         logits_.ScaleAndCap(scores, band);
         logits_.Mask(scores, band, visibility, row, window);
@@ -108,17 +109,21 @@ private:
 }  // namespace mindspeed_ops
 
 template <typename Vector>
-__global__ __mix__(1, 2) void MindspeedInfllmScores(mindspeed_ops::AttentionPlan plan) {
+__global__ __mix__(1, 2) void MindspeedInfllmScores(mindspeed_ops::ScoresPlan plan) {
     using namespace mindspeed_ops;
-    RunSteps<AttentionCube<Pass::kScoresOnly, VisibleWindows>, Vector>(plan, VisibleWindows{plan});
+    RunSteps<AttentionCube<Pass::kScoresOnly, VisibleWindows>, Vector>(plan.attention,
+                                                                       VisibleWindows{plan.attention, plan.windows});
 }
 
-void mindspeed_catlass_infllm_scores(const mindspeed_ops::AttentionPlan* plan, uint32_t blocks, void* stream) {
+void mindspeed_catlass_infllm_scores(const mindspeed_ops::ScoresPlan* plan, uint32_t blocks, void* stream) {
     using namespace mindspeed_ops;
     using Denominators = OnlineSoftmax<VisibleWindows, false>;
-    if (plan->stage == AttentionStage::kGroupScores) {
-        MindspeedInfllmScores<GroupScores><<<blocks, nullptr, stream>>>(*plan);
-    } else {
-        MindspeedInfllmScores<Denominators><<<blocks, nullptr, stream>>>(*plan);
+    switch (plan->stage) {
+        case ScoresStage::kDenominators:
+            MindspeedInfllmScores<Denominators><<<blocks, nullptr, stream>>>(*plan);
+            break;
+        case ScoresStage::kGroupScores:
+            MindspeedInfllmScores<GroupScores><<<blocks, nullptr, stream>>>(*plan);
+            break;
     }
 }

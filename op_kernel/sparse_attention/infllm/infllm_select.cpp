@@ -30,7 +30,7 @@ public:
     __aicore__ __inline__ void Run() {
         TaskWalk<false> tasks(plan_.shape, kVectorsPerCube, 1);
         for (Task task; tasks.Next(task);) {
-            const Range token = HalfOf(task.owned);
+            const Range token = HalfOf(task.resident);
             if (!token.Empty()) Process(task, token.begin);
         }
     }
@@ -89,7 +89,7 @@ private:
         const Range read = Range{first, ratio * blocks.end}.Within({0, windows});
         AscendC::Duplicate(maxima, -kInfinity, count);
         if (read.Empty()) return;
-        const int32_t reached = Least<int64_t>(count, CeilDivide(read.end - first, ratio));
+        const int32_t reached = Least<int64_t>(count, CeilDiv(read.end - first, ratio));
         io_.Read(windows_, input.From(0, read.begin), TileOf(1, read.Size()));
         for (int64_t window = first; window <= first + ratio; ++window) {
             constexpr int32_t kBytes = sizeof(float);

@@ -11,8 +11,9 @@ class BlockSorter {
     static constexpr uint32_t kMostLanes = kMaxChosenBlocks + kRepeatFloats;
 
 public:
-    __aicore__ __inline__ BlockSorter(AscendC::TPipe& pipe, const AttentionPlan& plan)
-        : plan_(plan),
+    __aicore__ __inline__ BlockSorter(AscendC::TPipe& pipe, const SparsePlan& plan)
+        : plan_(plan.attention),
+          lists_(plan.lists),
           lanes_(RoundUp(plan.lists.pitch, kRepeatFloats)),
           sorter_(pipe),
           io_(pipe, 2 * kMaxChosenBlocks),
@@ -26,7 +27,7 @@ public:
     __aicore__ __inline__ void Run() {
         TaskWalk<false> tasks(plan_.shape, kVectorsPerCube, 1);
         for (Task task; tasks.Next(task);) {
-            const Range token = HalfOf(task.owned);
+            const Range token = HalfOf(task.resident);
             if (token.Empty()) continue;
             Read(task, token.begin);
             Write(task, token.begin, SortVisible(task, token));
@@ -35,7 +36,7 @@ public:
 
 private:
     __aicore__ __inline__ void Read(const Task& task, int64_t token) {
-        const BlockLists& lists = plan_.lists;
+        const BlockLists& lists = lists_;
         AscendC::Duplicate(sorter_.scores, -1.0f, lanes_);
         if (lists.width == 0) return;
         const int64_t first = task.sequence.index * lists.sequenceStride + task.keyHead * lists.headStride +
@@ -55,7 +56,7 @@ private:
     __aicore__ __inline__ uint32_t SortVisible(const Task& task, const Range& token) {
         const Floats& negated = sorter_.scores;
         const Range keys = Visibility::Of(plan_.shape, task.sequence).KeysOf(token, task.sequence.keys.Size());
-        const Range visible{keys.begin / kSparseBlock, Least(CeilDivide(keys.end, kSparseBlock), kMaxBlocks)};
+        const Range visible{keys.begin / kSparseBlock, Least(CeilDiv(keys.end, kSparseBlock), kMaxBlocks)};
         sorter_.KeepWithin(negated, lanes_, keys.Empty() || visible.Empty() ? Range{} : visible, kInfinity);
         AscendC::Muls(negated, negated, -1.0f, lanes_);
         sorter_.Sort(lanes_, lanes_);
@@ -71,10 +72,11 @@ private:
         AscendC::Muls(other_, other_, -1.0f, lanes_);
         const Integers row = io_.out.AllocTensor<int32_t>();
         AscendC::Cast(row, other_, AscendC::RoundMode::CAST_RINT, lanes_);
-        SendIntegers(io_, BlocksOf(plan_, task, token).data, row, plan_.lists.pitch);
+        SendIntegers(io_, BlocksOf(plan_, lists_, task, token).data, row, lists_.pitch);
     }
 
     const AttentionPlan& plan_;
+    const BlockLists& lists_;
     int32_t lanes_;
     Sorter sorter_;
     RowIo io_;
@@ -90,9 +92,10 @@ class ChooserFinder {
     static constexpr uint32_t kEntries = 8192;
 
 public:
-    __aicore__ __inline__ ChooserFinder(AscendC::TPipe& pipe, const AttentionPlan& plan)
-        : plan_(plan),
-          writes_(plan.stage == AttentionStage::kListChoosers),
+    __aicore__ __inline__ ChooserFinder(AscendC::TPipe& pipe, const SparsePlan& plan)
+        : plan_(plan.attention),
+          lists_(plan.lists),
+          writes_(plan.stage == SparseStage::kListChoosers),
           bandTokens_(kEntries / plan.lists.pitch),
           io_(pipe, kEntries),
           tokenOf_(AllocateFloats(pipe, kEntries).ReinterpretCast<int32_t>()),
@@ -105,7 +108,7 @@ public:
     }
 
     __aicore__ __inline__ void Run() {
-        const IdList counts = IntegersAt(plan_.lists.counts, 0);
+        const IdList counts = IntegersAt(lists_.counts, 0);
         TaskWalk<true> tasks(plan_.shape, kSparseBlock, 1);
         int64_t counted = 0, begin = 0;
         for (Task task; tasks.Next(task);) {
@@ -115,8 +118,7 @@ public:
             const Integers result = io_.out.AllocTensor<int32_t>();
             AscendC::Duplicate(result, static_cast<int32_t>(end), 2);
             if (writes_) AscendC::Duplicate(result, static_cast<int32_t>(begin), 1);
-            const IdList dst =
-                writes_ ? IntegersAt(plan_.lists.bounds, 2 * index) : IntegersAt(plan_.lists.counts, index);
+            const IdList dst = writes_ ? IntegersAt(lists_.bounds, 2 * index) : IntegersAt(lists_.counts, index);
             SendIntegers(io_, dst.data, result, 1 + writes_);
         }
     }
@@ -124,16 +126,17 @@ public:
 private:
     // Returns the place after the last token that it finds.
     __aicore__ __inline__ int64_t Find(const Task& task, int64_t place) {
-        const Range all = AllVisible<true>{plan_}.Stream(task);
+        const Range all = AllVisible<true>{plan_}.InnerLoop(task);
         if (all.Empty()) return place;
         const Range tokens = HalfOf(all);
-        const int64_t pitch = plan_.lists.pitch;
-        const int32_t block = task.owned.begin / kSparseBlock;
+        const int64_t pitch = lists_.pitch;
+        const int32_t block = task.resident.begin / kSparseBlock;
         // The first turn only fetches.
         for (int64_t token = tokens.begin - bandTokens_; token < tokens.end; token += bandTokens_) {
             const Range next = tokens.Within({token + bandTokens_, token + 2 * bandTokens_});
             if (!next.Empty())
-                io_.Fetch({BlocksOf(plan_, task, next.begin).data, 0, kFloat32}, TileOf(1, next.Size() * pitch));
+                io_.Fetch({BlocksOf(plan_, lists_, task, next.begin).data, 0, kFloat32},
+                          TileOf(1, next.Size() * pitch));
             if (token < tokens.begin) continue;
             const uint32_t entries = Least(bandTokens_, tokens.end - token) * pitch;
             Integers blocks = io_.in.DeQue<int32_t>();
@@ -143,7 +146,7 @@ private:
             if (writes_ && count > 0) {
                 const Integers choosers = io_.out.AllocTensor<int32_t>();
                 AscendC::Adds(choosers, found_, static_cast<int32_t>(token), count);
-                SendIntegers(io_, IntegersAt(plan_.lists.choosers, place).data, choosers, count);
+                SendIntegers(io_, IntegersAt(lists_.choosers, place).data, choosers, count);
             }
             place += count;
         }
@@ -151,6 +154,7 @@ private:
     }
 
     const AttentionPlan& plan_;
+    const BlockLists& lists_;
     bool writes_;
     int64_t bandTokens_;
     RowIo io_;

@@ -1,4 +1,4 @@
-// What the binding tells InfLLM's kernels beyond an AttentionPlan, and the functions that launch them.
+// What the binding tells InfLLM's kernels, and the functions that launch them.
 #pragma once
 
 #include "../../attention/plan.h"
@@ -9,10 +9,63 @@ namespace mindspeed_ops {
 constexpr uint32_t kSparseBlock = 64;
 constexpr uint32_t kMaxChosenBlocks = 2048;
 // Stage 1 keeps all the heads of a token in one task.
-constexpr uint32_t kMaxScoredGroup = kMaxOwned / 2;
+constexpr uint32_t kMaxScoredGroup = kMaxResident / 2;
 constexpr uint32_t kMaxWindowsPerBlock = 64;
 // Block numbers are sorted as floats, which must hold their halves too.
 constexpr int64_t kMaxBlocks = int64_t{1} << 22;
+
+// These are the blocks of keys that each token chose, and the tokens that chose each block.
+struct BlockLists {
+    // The caller's lists of `width` entries, with strides in entries.
+    IndexTensor given;
+    int64_t sequenceStride;
+    int64_t headStride;
+    uint32_t width;
+    // The others are int32. `blocks` is [key head, token, pitch]: those that the token sees, once each and in order.
+    // The rest of a row, which is never empty, holds -1 minus their count.
+    uint32_t pitch;
+    uint64_t blocks;
+    // A count, and a begin and an end in `choosers`, for each block, key head and half of the tokens.
+    uint64_t counts;
+    uint64_t bounds;
+    uint64_t choosers;
+};
+
+// Each compressed key stands for a window of tokens.
+struct WindowLayout {
+    // The tokens from one window to the next. Zero if every query sees every window.
+    int64_t stride;
+    // If present, a sequence that has as many windows here takes the finer stride.
+    IndexTensor fineOffsets;
+    int64_t fineStride;
+    // If present, the sequences' keys. The queries then see what they would in a prefill of all those.
+    IndexTensor keyOffsets;
+    // The columns of the scores.
+    int64_t width;
+};
+
+enum class SparseStage : uint32_t {
+    kSortBlocks,
+    kForward,
+    kQueryGradient,
+    kCountChoosers,
+    kListChoosers,
+    kKeyGradient
+};
+
+struct SparsePlan {
+    AttentionPlan attention;
+    BlockLists lists;
+    SparseStage stage;
+};
+
+enum class ScoresStage : uint32_t { kDenominators, kGroupScores };
+
+struct ScoresPlan {
+    AttentionPlan attention;
+    WindowLayout windows;
+    ScoresStage stage;
+};
 
 struct CompressPlan {
     // [tokens, channels] and [rows, channels].
@@ -54,9 +107,9 @@ struct SelectionPlan {
 }  // namespace mindspeed_ops
 
 extern "C" {
-__attribute__((visibility("default"))) void mindspeed_catlass_infllm_attention(const mindspeed_ops::AttentionPlan* plan,
+__attribute__((visibility("default"))) void mindspeed_catlass_infllm_attention(const mindspeed_ops::SparsePlan* plan,
                                                                                uint32_t blocks, void* stream);
-__attribute__((visibility("default"))) void mindspeed_catlass_infllm_scores(const mindspeed_ops::AttentionPlan* plan,
+__attribute__((visibility("default"))) void mindspeed_catlass_infllm_scores(const mindspeed_ops::ScoresPlan* plan,
                                                                             uint32_t blocks, void* stream);
 __attribute__((visibility("default"))) void mindspeed_catlass_infllm_compress(const mindspeed_ops::CompressPlan* plan,
                                                                               uint32_t blocks, void* stream);

@@ -1,8 +1,8 @@
 // A row of scores with a label each, in UB: a stable sort, and changes to ranges of its lanes.
 #pragma once
 
-#include "../../common/vector/select.h"
 #include "../../attention/row_io.h"
+#include "../../common/vector/select.h"
 #include "plan.h"
 
 namespace mindspeed_ops {

@@ -1,9 +1,9 @@
 // What the binding tells the kernel of the MQA logits, and the function that launches it.
 #pragma once
 
+#include "../../common/cube/region.h"
 #include "../../common/fp8_layout.h"
 #include "../../common/layout.h"
-#include "../../common/cube/region.h"
 
 namespace mindspeed_ops {
 

@@ -1,9 +1,9 @@
 // Assigns the logits to the blocks, in tasks of a few queries by a run of keys. A block's three cores walk the same.
 #pragma once
 
-#include "../../common/vector/id_list.h"
 #include "../../common/cube/cross_core.h"
 #include "../../common/cube/workspace.h"
+#include "../../common/vector/id_list.h"
 #include "plan.h"
 
 namespace mindspeed_ops {
