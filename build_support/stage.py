@@ -65,7 +65,7 @@ def default_variables() -> dict[str, str]:
 
 def describe_operators() -> dict[str, dict[str, list[str]]]:
     """Each name in `torch.ops`, with the symbols that it launches, by the library that has them."""
-    operators = {}
+    operators: dict[str, dict[str, list[str]]] = {}
     for binding in families.bindings():
         symbols = {
             f"lib/libmindspeed_catlass_{entry.stem}.so": [f"mindspeed_catlass_{entry.stem}"] for entry in binding.direct

@@ -16,7 +16,7 @@ VIEWS = """
     as_strided detach detach_ empty expand flatten lift_fresh mT narrow permute promote_types reshape resolve_conj
     resolve_neg select slice squeeze t transpose unflatten unsqueeze view
 """
-# op-plugin has an aclnn operator for each of these, or for what it is made of. Look a further one up there before you add it.
+# op-plugin has an aclnn operator for each of these, or for what it is made of. Look up any that you add.
 KERNELS = """
     __and__ add arange argmax clamp clone constant_pad_nd contiguous copy_ cumsum ge index_add index_put_ index_select
     logical_and lt mul ne new_zeros ones_like pad scatter sum to where

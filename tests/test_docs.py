@@ -3,7 +3,7 @@ import re
 import pytest
 from processes import ROOT, TARGET, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SAMPLES = {page.name: code for page in PAGES if (code := re.findall(r"```python\n(.*?)```", page.read_text(), re.S))}
 
 
@@ -18,6 +18,16 @@ def test_links_lead_somewhere():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([\w/.-]+)[)#]", page.read_text())]
     assert len(links) > len(PAGES)
     assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_anchors_name_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([\w/.-]*)#([\w-]+)\)", page.read_text())]
+    assert len(links) > len(PAGES)
+    assert [link for link in links if link[2] not in anchors(link[0].parent / link[1] if link[1] else link[0])] == []
 
 
 def test_every_variable_is_in_the_table():

@@ -190,7 +190,8 @@ def flash_attn_with_kvcache(
     limit = shared.limit_of(call, q, scoring, alibi_slopes)
     append, attend = call.choose(reference.kv_cache_append, limit), call.choose(reference.flash_attn_cached, limit)
     q, added = shared.append(append, q, caches, new, tables, places, scoring, rotary_interleaved)
-    out, lse = attend(q, *caches, *places, s_aux, added, *scoring, **shared.beyond_the_kernels(alibi_slopes))
+    arguments = (q, *caches, *places, s_aux, added, *scoring)
+    out, lse = attend(*arguments, **shared.beyond_the_kernels(alibi_slopes))
     return (out, lse) if return_softmax_lse else out
 
 

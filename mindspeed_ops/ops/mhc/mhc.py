@@ -125,7 +125,8 @@ def hc_split_sinkhorn(
     iterations, eps = check.count(op, "sinkhorn_iters", sinkhorn_iters), check.not_negative(op, "eps", eps)
     if mixes.shape[-1] != (width := (2 + streams) * streams):
         raise ValueError(f"{op}: mixes must have shape [..., {width}] for hc_mult={streams}, got {list(mixes.shape)}")
-    return call.choose(sinkhorn_forward)(mixes, *beside(mixes, hc_scale, hc_base), streams, iterations, eps)
+    hc_scale, hc_base = beside(mixes, hc_scale, hc_base)
+    return call.choose(sinkhorn_forward)(mixes, hc_scale, hc_base, streams, iterations, eps)
 
 
 def _collapse_sample(s: Samples, mixes: int, scales: int) -> dict[str, Any]:

@@ -111,8 +111,8 @@ def infllmv2_attn_varlen_func(
         attend = dense_reference.flash_attn_paged if topk_idx is None else reference.infllm_paged
     else:
         attend = dense_reference.flash_attn_varlen_forward if topk_idx is None else reference.infllm_forward
-    tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k, *paging.values(), topk_idx)
-    out, lse = call.choose(attend, limit)(*tensors, *scoring, **shared.beyond_the_kernels(alibi_slopes, dropout_p))
+    arguments: tuple[Any, ...] = (q, k, v, cu_seqlens_q, cu_seqlens_k, *paging.values(), topk_idx, *scoring)
+    out, lse = call.choose(attend, limit)(*arguments, **shared.beyond_the_kernels(alibi_slopes, dropout_p))
     return shared.results_of(out, lse, return_attn_probs)
 
 
@@ -172,7 +172,8 @@ def infllmv2_attn_with_kvcache(
     q, added = shared.append(append, q, caches, new, tables, places, scoring, rotary_interleaved)
     attend: Callable[..., tuple[Tensor, Tensor]]
     attend = call.choose(dense_reference.flash_attn_cached if topk_idx is None else reference.infllm_cached, limit)
-    out, lse = attend(q, *caches, *places, topk_idx, added, *scoring, **shared.beyond_the_kernels(alibi_slopes))
+    arguments: tuple[Any, ...] = (q, *caches, *places, topk_idx, added, *scoring)
+    out, lse = attend(*arguments, **shared.beyond_the_kernels(alibi_slopes))
     return (out, lse) if return_softmax_lse else out
 
 
@@ -229,12 +230,29 @@ def infllmv2_attention(
         )
     local_blocks, is_sparse = window // SPARSE_BLOCK, k.shape[0] >= dense_len
     width = min(topk + local_blocks, (k.shape[0] + SPARSE_BLOCK - 1) // SPARSE_BLOCK)
+    tensors = (q, k, v, *offsets)
     if not is_sparse:
-        return call.choose(dense_reference.flash_attn_varlen_forward)(q, k, v, *offsets, None, *scoring)[0]
+        unlisted = (*tensors, None, *scoring)
+        return call.choose(dense_reference.flash_attn_varlen_forward)(*unlisted)[0]
     limit = group_limit(call) or choice_limit(width, k.shape[1] * q.shape[0])
     compress, coarse = call.choose(reference.compress_k_kernel, limit), reference.COARSENESS * stride
     k1, offsets1 = compress(k.detach(), cu_seqlens_k, size, stride)
     k2, offsets2 = compress(k.detach(), cu_seqlens_k, 2 * coarse, coarse)
-    options = (keys, width, scoring.scale, dense_len, local_blocks, init_blocks, stride)
-    chosen = call.choose(reference.infllm_choose, limit)(q.detach(), k1, k2, *offsets, offsets1, offsets2, *options)
-    return call.choose(reference.infllm_forward, limit)(q, k, v, *offsets, chosen, *scoring, dense_len)[0]
+    choice = (
+        q.detach(),
+        k1,
+        k2,
+        *offsets,
+        offsets1,
+        offsets2,
+        keys,
+        width,
+        scoring.scale,
+        dense_len,
+        local_blocks,
+        init_blocks,
+        stride,
+    )
+    chosen = call.choose(reference.infllm_choose, limit)(*choice)
+    sparse = (*tensors, chosen, *scoring, dense_len)
+    return call.choose(reference.infllm_forward, limit)(*sparse)[0]

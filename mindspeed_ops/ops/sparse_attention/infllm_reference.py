@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
 
@@ -229,7 +230,7 @@ def infllm_paged(
 
 def infllm_cache_append(*arguments: Any) -> Tensor:
     """It differs from `kv_cache_append` only in the operator that its errors name."""
-    return kv_cache_append(*(*arguments, "infllmv2_attn_with_kvcache"))
+    return functools.partial(kv_cache_append, op="infllmv2_attn_with_kvcache")(*arguments)
 
 
 def infllm_cached(

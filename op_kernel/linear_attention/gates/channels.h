@@ -7,6 +7,7 @@
 #include "../../common/vector/broadcast.h"
 #include "../../common/vector/lanes.h"
 #include "../../common/vector/matrix.h"
+#include "tiling.h"
 
 namespace mindspeed_ops {
 

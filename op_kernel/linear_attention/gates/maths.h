@@ -6,6 +6,7 @@
 #include "../../common/vector/activation.h"
 #include "../../common/vector/broadcast.h"
 #include "../../common/vector/matrix.h"
+#include "tiling.h"
 
 namespace mindspeed_ops {
 
