@@ -1,5 +1,7 @@
 """Fused operators for training large models on Huawei Ascend NPUs."""
 
+from typing import TYPE_CHECKING
+
 # _bootstrap loads the libraries, and must come before anything that imports torch.
 from . import _bootstrap, reference, sim
 from ._cli.status import status
@@ -8,8 +10,6 @@ from ._core.device import get_num_cores, set_num_cores
 from ._core.dispatch import InPlaceError
 from ._core.preload import preload_kernels
 from .compat.stand_ins import provide
-from .integrations.transformers import patch_transformers
-from .integrations.transformers._interface import register as register_transformers_attention
 from .ops.activation.situ import situ_glu
 from .ops.activation.swiglu import clipped_swiglu
 from .ops.attention.attention import (
@@ -92,6 +92,19 @@ from .utils import (
     is_arch35,
     prepare_chunk_indices,
 )
+
+if TYPE_CHECKING:
+    from .integrations.transformers import patch_transformers, register_transformers_attention
+else:
+
+    def __getattr__(name: str) -> object:
+        """The patches take a fifth of the import's time, so they load when a program first asks for them."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .integrations import transformers
+
+        return getattr(transformers, name)
+
 
 __version__ = _bootstrap.runtime.manifest.version if _bootstrap.runtime.manifest else "unknown"
 __all__ = [

@@ -5,7 +5,6 @@
 
 namespace mindspeed_ops::fp8_gemm {
 
-using gemm::CeilDiv;
 using gemm::Gemm;
 
 constexpr int64_t kPackedDepth = 4 * kFp8Block;

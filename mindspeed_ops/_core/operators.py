@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -54,8 +53,8 @@ def operator(
     """
 
     def register(function: Function) -> Function:
-        name, parameters = function.__name__, inspect.signature(function).parameters
-        optional = tuple(key for key, parameter in parameters.items() if parameter.annotation == "Tensor | None")
+        name, annotations = function.__name__, function.__annotations__
+        optional = tuple(key for key, annotation in annotations.items() if annotation == "Tensor | None")
         schema = f"({parameters_of(function, overwrites + changes)}) -> {results or results_of(function)}"
         publish(name, function, schema)
         limits, *_ = [declare(kernel) for kernel in kernels]

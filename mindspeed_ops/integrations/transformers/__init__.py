@@ -11,8 +11,9 @@ from ..._core import checks as check
 from ..._core.tensors import CUBE_TYPES
 from ._adapter import Request
 from ._engine import Patch, patch
+from ._interface import register as register_transformers_attention
 
-__all__ = ["Patch", "patch_transformers"]
+__all__ = ["Patch", "patch_transformers", "register_transformers_attention"]
 
 
 def patch_transformers(

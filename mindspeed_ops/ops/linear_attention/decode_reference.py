@@ -94,7 +94,7 @@ def _recurrence(
             outputs.append(o)
             finals.append(final)
         o, states = torch.cat(outputs, dim=1), torch.cat(finals)
-    return o.to(dtype), states if output_final_state else None
+    return o.to(dtype), states.contiguous() if output_final_state else None
 
 
 def fused_recurrent_gated_delta_rule_kernel(

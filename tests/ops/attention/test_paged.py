@@ -129,7 +129,7 @@ def test_a_cache_with_gaps_between_its_blocks_is_not_copied():
         kv_block_transfer(first[:, 0], second[:, 1], ids([0, 3]))
         paged_kv_gather(first[:, 0], first[:, 1], ids([4, 1]), ids(7))
     names = {event.name for event in profile.function_events}
-    assert "mindspeed_ops::kv_block_transfer" in names and "aten::copy_" not in names
+    assert "mindspeed_ops::kv_block_transfer_kernel" in names and "aten::copy_" not in names
 
 
 @on_cpu
