@@ -36,7 +36,7 @@ public:
     void Keep(std::string_view name, const Tensor& value);
     // For small results, which the caller may then change in place.
     void KeepCopies(Names names);
-    // For a result that the schema leaves without a name.
+    // This keeps a result that the schema leaves without a name.
     void KeepResult(size_t index) { kept_[arguments_.size() + index] = Result(index); }
 
     // Call this if the gradients depend on an argument through a result that has no gradient. A double backward then
@@ -60,7 +60,7 @@ class Backward {
 public:
     Backward(const torch::autograd::AutogradContext& context, std::vector<Tensor> upstream);
 
-    // None for a tensor that was absent or not kept.
+    // A tensor that was absent or not kept gives None.
     c10::IValue operator[](std::string_view name) const;
     OptionalTensor Result(size_t index) const;
     bool Needs(std::string_view argument) const;
@@ -94,7 +94,7 @@ struct Derivative {
     void (*differentiate)(Backward&) = nullptr;
 };
 
-// What runs at the Autograd key.
+// This runs at the Autograd key.
 void RunAndRecord(const Kernel& kernel, c10::DispatchKeySet keys, torch::jit::Stack& stack);
 
 }  // namespace mindspeed_ops

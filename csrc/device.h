@@ -17,7 +17,7 @@ struct Cores {
 
 Cores CoresOf(c10::DeviceIndex index);
 
-// Those that the current stream may use. A trainer limits them to leave some for communication.
+// The current stream may use only these cores. A trainer limits them to leave some for communication.
 Cores CoresOfStream(c10::DeviceIndex index);
 
 // The same values, lying as the strides say. Copies only if it must.

@@ -9,7 +9,7 @@
 
 namespace mindspeed_ops {
 
-// What set_num_cores allows.
+// set_num_cores sets this cap.
 inline std::atomic<int64_t> cubeCoreCap = INT64_MAX;
 
 class DirectCall {

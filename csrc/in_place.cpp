@@ -16,7 +16,7 @@ public:
         length_ += stride * times;
     }
 
-    // From a tensor's first byte to any other.
+    // A tensor's reach runs from its first byte to any other.
     void Add(const Tensor& tensor) {
         Add(1, tensor.element_size() - 1);
         for (int64_t dim = 0; dim < tensor.dim(); ++dim)

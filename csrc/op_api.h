@@ -18,7 +18,7 @@ void* FindBundled(const char* symbol);
 // CANN's description of this thread's last failure.
 std::string RecentError();
 
-// What the import found that may explain a failure. It is set there, before any operator runs.
+// The import leaves here whatever it found that may explain a failure. It is set there, before any operator runs.
 std::string& Advice();
 
 }  // namespace mindspeed_ops::op_api

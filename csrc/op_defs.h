@@ -13,7 +13,7 @@ struct DeclaredTensor {
     std::vector<int> types;
 };
 
-// In the order of the aclnn function's parameters.
+// They come in the order of the aclnn function's parameters.
 std::vector<DeclaredTensor> DeclaredTensors(const std::string& opType);
 
 }  // namespace mindspeed_ops

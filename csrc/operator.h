@@ -20,7 +20,7 @@ namespace mindspeed_ops {
 using Limit = std::tuple<std::string, int64_t, int64_t>;
 
 struct Kernel {
-    // In torch.ops.mindspeed_ops.
+    // This is its name in torch.ops.mindspeed_ops.
     std::string name;
     // The name in errors, which is that of the public operator where there is just one.
     std::string op;
@@ -45,7 +45,7 @@ struct Kernel {
     Kernel& Differentiated(Derivative given) { return derivative = given, *this; }
 };
 
-// By name.
+// Each kernel's key is its name.
 std::map<std::string, Kernel, std::less<>>& Kernels();
 
 Kernel& Define(torch::Library& library, const char* op, const char* schema, c10::KernelFunction function);

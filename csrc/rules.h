@@ -20,7 +20,7 @@ struct TensorRule {
     // The dimensions before "...", and those after it if there is one.
     std::vector<SizeFormula> head;
     std::optional<std::vector<SizeFormula>> tail;
-    // By PyTorch's names. Empty for any type.
+    // The types have PyTorch's names. Empty for any type.
     std::vector<std::string> types;
     // The tensor whose type this one must have, unless it is allowed float32 too.
     std::optional<std::string> like;

@@ -16,7 +16,7 @@ using OptionalTensor = std::optional<Tensor>;
 
 constexpr at::ScalarType kKernelTypes[] = {at::kBFloat16, at::kHalf, at::kFloat, at::kByte, at::kInt, at::kLong};
 
-// As Python spells it.
+// The name is spelt as in Python.
 inline std::string TypeName(at::ScalarType type) {
     return std::string(c10::getDtypeNames(type).first);
 }
@@ -61,12 +61,12 @@ inline OptionalTensor Rows(const OptionalTensor& tensor) {
     return tensor ? OptionalTensor(Rows(*tensor)) : std::nullopt;
 }
 
-// For x of [B, T, ...].
+// x has the shape [B, T, ...].
 inline c10::SymInt CountSequences(const Tensor& x, const OptionalTensor& cuSeqlens) {
     return cuSeqlens ? cuSeqlens->sym_size(0) - 1 : x.sym_size(0);
 }
 
-// What an index tensor holds, in row-major order. Reading it on a device would wait, so there it counts as empty.
+// The entries come in row-major order. Reading it on a device would wait, so there it counts as empty.
 inline std::vector<int64_t> EntriesOf(const Tensor& ids) {
     if (!ids.is_cpu()) return {};
     const Tensor wide = ids.to(at::kLong).contiguous();

@@ -53,7 +53,8 @@ struct Inputs {
 // A forward's inner tiles may be long, and a gradient's loop has two products for each of them.
 enum class TileLoop { kForward, kShortForward, kQueryGradient, kKeyGradient };
 
-// How a launch cuts its work. It follows from the shapes alone, so the bits do not depend on the cores.
+// A tiling divides a launch's work into tasks. It follows from the shapes alone, so the bits do not depend on the
+// cores.
 struct Tiling {
     int64_t resident;
     // No task's inner loop is longer than this.
@@ -132,7 +133,7 @@ private:
 Tensor Append(const char* op, const Inputs& in, const Tensor& k, const Tensor& v, const OptionalTensor& cos,
               const OptionalTensor& sin, bool interleaved, bool queriesAdvance);
 
-// As a kernel whose errors name `op`.
+// This is Append as a kernel whose errors name `op`.
 template <const char* const& op>
 Tensor AppendToCache(const Tensor& q, const Tensor& keyCache, const Tensor& valueCache, const Tensor& k,
                      const Tensor& v, const OptionalTensor& cos, const OptionalTensor& sin, const Tensor& lengths,

@@ -17,7 +17,7 @@ struct Gemm {
     OptionalTensor c = {};
     Grouping grouping = Grouping::kBatch;
     OptionalTensor groups = {};
-    // Whether `groups` holds where each group ends, in place of its count.
+    // This tells whether `groups` holds where each group ends, in place of its count.
     bool runningTotals = false;
     HeadSplit heads = {};
     // Two float scalars, or neither. Their quotient scales d before it is rounded.
@@ -32,7 +32,7 @@ GemmOperand Describe(DirectCall& call, const char* name, const Tensor& given);
 
 // All of a plan but its operand type.
 GemmPlan Plan(DirectCall& call, const char* op, const Gemm& gemm);
-// How many blocks could have work.
+// At most this many blocks could have work.
 int64_t CountTasks(const GemmPlan& plan);
 bool HandsOver(const GemmPlan& plan);
 constexpr int64_t kHandOverBytes = kGemmNarrowSide * kGemmWideSide * sizeof(float);

@@ -172,7 +172,7 @@ inline void DifferentiateBy(const char* kernel, Backward& call) {
 
 }  // namespace mindspeed_ops::delta_rule
 
-// What follows "(Tensor q" in the schema of Forward, and "(Tensor d_o" in that of Gradients.
+// These follow "(Tensor q" in the schema of Forward, and "(Tensor d_o" in that of Gradients.
 #define MINDSPEED_CHUNKS_FORWARD                                                                                 \
     ", Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? cu_seqlens, float scale, "      \
     "bool output_final_state, bool normalise, bool keep) -> (Tensor o, Tensor final_state, Tensor q_unit, "      \

@@ -10,7 +10,7 @@ struct Family {
     const char* op;
     // The library is looked up at the first launch, so a wheel without it still has fakes.
     void (*(*launcher)())(const DeltaPlan*, uint32_t, void*);
-    // Whether g has a gate for each channel.
+    // This tells whether g has a gate for each channel.
     bool channelGates;
 };
 

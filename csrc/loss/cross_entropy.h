@@ -9,7 +9,7 @@
 
 namespace mindspeed_ops {
 
-// Of a Recording or a Backward.
+// `call` is a Recording or a Backward.
 template <typename Call>
 bool Reduces(const Call& call) {
     return call["reduction"].toStringRef() != "none";
@@ -28,7 +28,7 @@ struct Losses {
                           reduction);
     }
 
-    // From dense logits of [rows, V], which belong to the tokens from `first` on. `labels` are those rows' own.
+    // The logits are dense, as [rows, V], and belong to the tokens from `first` on. `labels` are those rows' own.
     // The kernel can also write `dlogits` times `scale`, for long rows of floats that hold the whole vocabulary.
     void Measure(const Tensor& logits, const Tensor& labels, int64_t first, int64_t ignoreIndex,
                  const Vocabulary& vocabulary, const Tensor& stats, const OptionalTensor& dlogits = {},

@@ -144,7 +144,7 @@ struct Selection {
             TORCH_CHECK_VALUE(length >= 0, op, ": cache_lens must be zero or more, got ", length);
     }
 
-    // On the CPU, that no token's own block or window lies past the last column.
+    // On the CPU, this checks that no token's own block or window lies past the last column.
     void CheckWidths(const char* name, int64_t windows) const {
         if (windowOffsets) CheckLongest(op, "the width of input", "cu_seqlens_k", *windowOffsets, windows);
         if (!queryOffsets) return;

@@ -26,7 +26,7 @@ PoolLayout LayoutOf(const gert::RuntimeAttrs* attributes, size_t pool) {
     return {at(0), at(1), at(2)};
 }
 
-// Whether the input holds this many blocks of the layout.
+// This tells whether the input holds this many blocks of the layout.
 bool Holds(const gert::TilingContext* context, size_t pool, const PoolLayout& layout, int64_t blocks) {
     if (blocks < 0 || layout.bytes < 0 || layout.stride < 0) return false;
     return blocks == 0 || (blocks - 1) * layout.stride + layout.bytes <= InputShape(context, pool).GetShapeSize();

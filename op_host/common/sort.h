@@ -5,7 +5,7 @@
 
 namespace mindspeed_ops {
 
-// What a list is padded to: a power of two of runs.
+// A list is padded to a power of two of runs.
 inline uint32_t SortPitch(int64_t count) {
     uint32_t pitch = kSortLength;
     while (pitch < count) pitch *= 2;

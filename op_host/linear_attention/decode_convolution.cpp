@@ -18,7 +18,7 @@ ge::graphStatus InferShape(gert::InferShapeContext* context) {
 }
 
 ge::graphStatus Tiling(gert::TilingContext* context) {
-    // Enough for the tokens of a speculative step, which then never move within the window.
+    // This is enough for the tokens of a speculative step, which then never move within the window.
     constexpr int64_t kMostSpareRows = 8;
     // A step is bound by memory from this width on, and a wider strip only delays its first write.
     constexpr uint32_t kStepChannels = 1024;

@@ -27,7 +27,7 @@ uint32_t StripCols(const Heads& heads, int64_t sequences, int64_t cores) {
     return static_cast<uint32_t>(std::min<int64_t>(heads.valueDim, fits && busy ? kWide : kRepeatFloats));
 }
 
-// What DeltaState and DeltaTokens allocate. Their tiles have three widths, which BufferPlan cannot describe.
+// DeltaState and DeltaTokens allocate this much. Their tiles have three widths, which BufferPlan cannot describe.
 int64_t BufferBytes(const RecurrenceTiling& t, int64_t rows, bool perChannel) {
     const auto bytesOf = [](FloatType type) -> int64_t { return type == kFloat32 ? 4 : 2; };
     const int64_t keyPitch = t.keyTile.pitch;

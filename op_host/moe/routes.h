@@ -9,7 +9,7 @@ namespace mindspeed_ops {
 // RouteWeights: its stream, its values and their blocks.
 constexpr int64_t kRouteFloats = kRouteWindow * (2 + kBlockFloats);
 
-// For a sum of rows for each token. With fewer tokens than cores, narrower strips give the others work.
+// This width suits a sum of rows for each token. With fewer tokens than cores, narrower strips give the others work.
 inline int64_t StripForTokens(const Platform& platform, int64_t tokens, int64_t cols) {
     constexpr int64_t kMaxStrip = 4096, kMinStrip = 1024;
     const int64_t share = cols * tokens / platform.vectorCores / kMinStrip * kMinStrip;

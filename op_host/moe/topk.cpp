@@ -26,7 +26,7 @@ ge::graphStatus InferShape(gert::InferShapeContext* context) {
     return ge::GRAPH_SUCCESS;
 }
 
-// What the four tilings share.
+// The four tilings share this part.
 class Router {
 public:
     Router(gert::TilingContext* context, int64_t k, bool renormalize)

@@ -53,7 +53,7 @@ NormTiling& ReadCall(gert::TilingContext* context, size_t x, size_t first) {
     return tiling;
 }
 
-// What NormBase allocates. Its per-row floats are dots, rstd, rstd's blocks and two streams.
+// NormBase allocates these buffers. Its per-row floats are dots, rstd, rstd's blocks and two streams.
 BufferPlan SharedBuffers(const Platform& platform, const NormTiling& tiling) {
     BufferPlan buffers(platform);
     buffers.Read(tiling.xType).Read(tiling.residualType).Read(tiling.gateType);

@@ -43,7 +43,7 @@ ge::graphStatus Finish(gert::TilingContext* context, RopeTiling& tiling, BufferP
     const int64_t heads = std::max<int64_t>(tiling.heads, 1);
     const int64_t cores = NormSlices(tiling.tokens, heads * 2 * pairs, Platform(context).vectorCores);
     const uint32_t pitch = 2 * PitchOf(pairs);
-    // Enough tokens that the short copies of cos and sin cost little beside those of x.
+    // A band has enough tokens that the short copies of cos and sin cost little beside those of x.
     const int64_t bandFloats = heads < 4 ? 2048 : 1024;
     const int64_t band = std::clamp<int64_t>(bandFloats / pitch, 1, CeilDiv(tiling.tokens, cores));
     tiling.table = {static_cast<uint32_t>(band), static_cast<uint32_t>(pairs), pitch / 2, 1};

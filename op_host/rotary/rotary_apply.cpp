@@ -54,7 +54,8 @@ ge::graphStatus Finish(gert::TilingContext* context, RotaryTiling& tiling, int64
     const Platform platform(context);
     const int64_t tokens = tiling.batches * tiling.length, heads = std::max<int64_t>(tiling.heads, 1);
     const int64_t cores = NormSlices(tokens, heads * tiling.channels, platform.vectorCores);
-    // In floats for each element. A tile in 16 bits takes as much with its copy in floats as one that came as floats.
+    // Both count floats for each element. A tile in 16 bits takes as much with its copy in floats as one that came as
+    // floats.
     const int64_t tiles = 4 + ownTiles + (tiling.alignedHalves ? 0 : 2), tables = tiling.tableType == kFloat32 ? 6 : 4;
     const int64_t capacity = (platform.bufferBytes / 4 - (tiles + tables) * kBankSkewFloats) / tiling.pitch - 1;
     const int64_t mostHeads = std::min<int64_t>((capacity - tables) / tiles, kMaxTileRows);

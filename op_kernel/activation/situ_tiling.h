@@ -4,17 +4,17 @@
 
 namespace mindspeed_ops {
 
-// What SoftCap allocates.
+// SoftCap allocates this many tiles.
 constexpr uint32_t kSoftCapTiles = 3;
 
 struct SituTiling {
     int64_t rows;
-    // Of each half.
+    // Each half has this many columns.
     int64_t cols;
     TileShape tile;
     FloatType type;
     float beta;
-    // Zero if up has no cap.
+    // It is zero if up has no cap.
     float linearBeta;
 };
 

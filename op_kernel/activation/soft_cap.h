@@ -16,7 +16,7 @@ public:
           scratch_(AllocateInStep(pipe, shape)),
           isSmall_(AllocateBits(pipe, shape.rows * shape.pitch)) {}
 
-    // In place.
+    // This changes x in place.
     __aicore__ __inline__ void Apply(const Floats& x, float bound, int32_t count) const {
         const Floats &w = power_, &square = sum_, &ratio = scratch_;
         AscendC::Muls(w, x, -2.0f / bound, count);

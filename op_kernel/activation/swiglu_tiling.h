@@ -6,7 +6,7 @@ namespace mindspeed_ops {
 
 struct SwigluTiling {
     int64_t rows;
-    // Of each half.
+    // Each half has this many columns.
     int64_t cols;
     TileShape tile;
     FloatType type;

@@ -13,7 +13,6 @@
 namespace mindspeed_ops {
 
 // The parts of dq that the pass over KV tiles adds to: cleared before it, and summed in their order after it.
-
 template <bool sums>
 class DqParts {
 public:

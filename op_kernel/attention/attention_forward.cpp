@@ -10,7 +10,6 @@
 namespace mindspeed_ops {
 
 // Joins the results of the splits of the keys, in their order: out = sum of exp(lse_s - lse) out_s.
-
 class SplitCombiner {
 public:
     __aicore__ __inline__ SplitCombiner(AscendC::TPipe& pipe, const AttentionPlan& plan)

@@ -12,7 +12,7 @@ namespace mindspeed_ops {
 // What the backward needs of each row before it starts: lse, and dO . O. A sink's gradient is the sum, over its head's
 // rows, of -exp(sink - lse) dO . O.
 
-// Those of a task's key head, from the first row of its sequence on.
+// These are the statistics of a task's key head, from the first row of its sequence on.
 __aicore__ __inline__ Matrix StatisticsOf(const AttentionPlan& plan, const Task& task) {
     return Matrix{At(plan.statistics), kStatisticsFloats, kFloat32}.From(
         (task.keyHead * plan.allQueries + task.sequence.firstToken) * plan.shape.group, 0);

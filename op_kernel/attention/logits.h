@@ -8,7 +8,7 @@ namespace mindspeed_ops {
 
 class Logits {
 public:
-    // What Mask and MaskTail overwrite of `scratch`.
+    // Mask and MaskTail overwrite this much of `scratch`.
     static constexpr uint32_t kScratchFloats = kMaxCoreRows * (kBlockFloats + 1 + 2);
 
     __aicore__ __inline__ Logits(AscendC::TPipe& pipe, const AttentionPlan& plan, const Floats& scratch)

@@ -14,12 +14,12 @@ namespace mindspeed_ops {
 struct Task {
     Sequence sequence;
     int64_t keyHead;
-    // Rows or keys, from the start of the sequence.
+    // These rows or keys count from the start of the sequence.
     Range resident;
-    // Among the tiles of all sequences.
+    // This index counts the tiles of all sequences.
     int64_t tile;
     int64_t split;
-    // Whether it is one of the plan's whole tasks.
+    // This tells whether it is one of the plan's whole tasks.
     bool isWhole;
 };
 
@@ -83,7 +83,7 @@ private:
     int64_t wholeTasks_;
     int64_t parts_;
     int64_t turn_ = 0;
-    // Of the current sequence.
+    // These two belong to the current sequence.
     Range all_{};
     Range tiles_{};
 };

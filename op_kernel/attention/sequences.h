@@ -37,7 +37,7 @@ struct Sequence {
     bool isPadding;
 };
 
-// By other offsets than its own. It is never negative.
+// The offsets need not be the sequence's own. It is never negative.
 __aicore__ __inline__ int64_t LengthOf(const IndexTensor& offsets, const Sequence& sequence) {
     if (sequence.isPadding) return 0;
     const int64_t begin = Clamp(ListOf(offsets).At(sequence.index), 0, kUnbounded);

@@ -182,7 +182,7 @@ private:
     Floats scratch_;
     Logits logits_;
     Floats maxima_;
-    // Of the current step.
+    // These belong to the current step.
     Floats newMaxima_;
     Floats newTotals_;
     // Collect runs behind, so there are decays for each step in flight, and totals for each task.

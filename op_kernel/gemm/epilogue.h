@@ -33,7 +33,7 @@ public:
         return SlotOf(slots_, NextSlot(), RoundUp(tile.N(), kPitchMultiple), kFloat32);
     }
 
-    // Where the cube writes the tile. It asks once for each.
+    // The cube writes the tile there. It asks once for each.
     __aicore__ __inline__ Destination DestinationOf(const GemmPlan& plan, const GemmTile& tile) {
         if (Takes(plan, tile)) return {Next(tile), false, this};
         return {ResultPart(plan, tile, plan.d.address, plan.dType), plan.addsToD};
@@ -52,7 +52,7 @@ public:
     __aicore__ __inline__ Epilogue(const Region& products, Io& io, const Floats& scratch)
         : handOver_(products), io_(io), sum_(scratch), product_(scratch[TileIo::kElements + kBankSkewFloats]) {}
 
-    // For each of the block's tiles, in order.
+    // Call this for each of the block's tiles, in order.
     __aicore__ __inline__ void Finish(const GemmPlan& plan, const GemmTile& tile) {
         const bool hasProduct = !tile.depth.Empty();
         const bool keepsD = plan.c == plan.d.address && plan.multiplier == 0;

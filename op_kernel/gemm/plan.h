@@ -18,7 +18,7 @@ constexpr uint32_t kGemmMostParts = 4;
 // Each block passes the tiles that the cube cannot finish to the vector cores, through this many buffers.
 constexpr uint32_t kGemmHandOvers = 2;
 
-// Which products there are. From kRowCounts on, `groups` tells their sizes.
+// A grouping says which products there are. From kRowCounts on, `groups` tells their sizes.
 enum class Grouping : uint32_t {
     // Each group has its own a, b and d.
     kBatch,
@@ -28,15 +28,15 @@ enum class Grouping : uint32_t {
     kRowCounts,
     // How many steps of k each d has, one group after another.
     kDepthCounts,
-    // How many of its own a's and d's rows each group uses.
+    // Each group uses only so many rows of its own a and d.
     kRowLimits,
-    // Which b each row has. A row with none is zero.
+    // Each row names its own b. A row with none is zero.
     kRowIndices,
 };
 
 struct GemmOperand {
     uint64_t address;
-    // In elements.
+    // The pitch counts elements.
     int64_t pitch;
     int64_t groupStride;
     bool transposed;
@@ -72,11 +72,12 @@ struct GemmPlan {
     FloatType dType;
     // Whether the cube itself adds to a d of floats, which is c.
     bool addsToD;
-    // Whether `groups` holds where each group ends, in place of its count.
+    // This tells whether `groups` holds where each group ends, in place of its count.
     bool runningTotals;
-    // Whether the vector cores bring the factors into the L2 cache ahead of the cube.
+    // This tells whether the vector cores bring the factors into the L2 cache ahead of the cube.
     bool prefetches;
-    // Whether all of k fits L1, as a rule. A block then walks along a strip of tiles, whose shared factor stays there.
+    // This tells whether all of k fits L1, as a rule. A block then walks along a strip of tiles, whose shared factor
+    // stays there.
     bool shallow;
 };
 

@@ -14,7 +14,7 @@ struct GemmTile {
     Range depth;
     int64_t aGroup;
     int64_t bGroup;
-    // Of row 0 and column 0 in c and d, in elements.
+    // Row 0 and column 0 of c and d lie this many elements in.
     int64_t resultOffset;
 
     __aicore__ __inline__ uint32_t M() const { return static_cast<uint32_t>(rows.Size()); }
@@ -25,7 +25,7 @@ __aicore__ __inline__ int64_t GroupEntry(const GemmPlan& plan, int64_t index) {
     return IdList{At(plan.groups), plan.indexBytes}.At(index);
 }
 
-// For every grouping but kRowIndices. `groups` may hold anything, and a product may be empty.
+// This serves every grouping but kRowIndices. `groups` may hold anything, and a product may be empty.
 class GemmProducts {
 public:
     __aicore__ __inline__ bool Next(const GemmPlan& plan, GemmTile& product) {

@@ -46,7 +46,7 @@ public:
         return true;
     }
 
-    // That of the last tile.
+    // This is the product of the last tile.
     __aicore__ __inline__ const GemmTile& Product() const { return product_; }
 
 private:
@@ -59,7 +59,7 @@ private:
 
     __aicore__ __inline__ int64_t RowGrain() const { return plan_.a.transposed ? kSectorElements : kPitchMultiple; }
 
-    // For each step of k, when the tiles' narrow side runs along the first of these.
+    // So much is loaded for each step of k, when the tiles' narrow side runs along the first of these.
     __aicore__ __inline__ static int64_t Loaded(int64_t first, int64_t second) {
         return first * CeilDiv(second, kGemmWideSide) + second * CeilDiv(first, kGemmNarrowSide);
     }
@@ -158,7 +158,7 @@ private:
     int64_t total_ = 0;
     int64_t before_ = 0;
     int64_t work_ = 0;
-    // For waves: this block's next place in them.
+    // This is the block's next place in the waves.
     int64_t turn_;
     // For strips: what is left of this block's work, their direction, a tile's length along one, and a grain's work.
     Range share_{};

@@ -14,7 +14,6 @@ namespace mindspeed_ops {
 //
 // For the LM head it also writes a row's gradient, while the row is still in the L2 cache. Its strips take turns with
 // those that measure the next row, so that the traffic to HBM never pauses.
-
 class LongRows : public LossBatch {
 public:
     // Each 64 KiB has banks of its own. In this order, each step of a fold writes to another 64 KiB than it reads.
@@ -123,7 +122,7 @@ private:
 
     static constexpr int32_t kMinusInfinityBits = -0x800000;
 
-    // For each strip of the row.
+    // These have a value for each strip of the row.
     const Floats maxima_, sums_;
     const Floats values_;
     const Floats quarter_;
@@ -135,7 +134,6 @@ private:
 };
 
 // The statistics of rows that fit a tile whole, many at a time.
-
 class ShortRows : public LossBatch {
 public:
     __aicore__ __inline__ ShortRows(AscendC::TPipe& pipe, const CrossEntropyTiling& plan, GM_ADDR logits,
@@ -172,7 +170,7 @@ private:
     const Floats values_;
     TileReader logitsIn_;
     const Floats scratch_;
-    // For each row of the tile.
+    // These have a value for each row of the tile.
     const Floats blocks_, maxima_, sums_;
 };
 

@@ -75,7 +75,7 @@ private:
     TileReader logitsIn_;
     TileWriter dlogitsOut_;
     Floats values_;
-    // For each row of the batch.
+    // These have a value for each row of the batch.
     Floats maximumBlocks_, factorBlocks_, stats_, g_;
 };
 

@@ -6,7 +6,7 @@ namespace mindspeed_ops {
 
 // Values for each row move to and from global memory this many rows at a time. No tile is taller.
 constexpr uint32_t kBatchRows = 128;
-// What LossBatch allocates.
+// LossBatch allocates this many floats.
 constexpr uint32_t kLossBatchFloats = 6 * kBatchRows;
 // The forward takes a longer row than this by itself, in strips of this many bytes.
 constexpr int64_t kMaxShortRow = 8192;

@@ -15,7 +15,7 @@ struct Sources {
     GM_ADDR prefixSum;
     GM_ADDR blocks;
 
-    // As a matrix of [tokens, cols].
+    // A source is a matrix of [tokens, cols].
     __aicore__ __inline__ Matrix At(uint32_t source, const AttnResTiling& plan) const {
         if (source == plan.blocks) return {prefixSum, plan.cols, plan.type};
         return Matrix{blocks, plan.blocks * plan.cols, plan.type}.From(0, source * plan.cols);

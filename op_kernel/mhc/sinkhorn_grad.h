@@ -81,7 +81,7 @@ private:
     }
 
     const Floats history_;
-    // For each mix, the sums over the tokens of dz, and then of dz * mix.
+    // For each mix, this holds the sums over the tokens of dz, and then of dz * mix.
     const Floats totals_;
 };
 

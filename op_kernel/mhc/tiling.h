@@ -24,7 +24,7 @@ struct SinkhornTiling {
     int64_t tokens;
     SinkhornLayout sinkhorn;
     FloatType type;
-    // Of pre, post and comb, or of their gradients, which may be absent.
+    // These are the types of pre, post and comb, or of their gradients, which may be absent.
     FloatType weightTypes[3];
 };
 

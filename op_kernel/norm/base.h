@@ -41,7 +41,7 @@ protected:
         return AllocateFloats(pipe, RoundUp(t_.tile.rows * t_.tile.pitch, 2 * kBankSkewFloats));
     }
 
-    // To be called after the streams are allocated. x_ meets other_ and denominator_ without a bank conflict if it
+    // Call this after the streams are allocated. x_ meets other_ and denominator_ without a bank conflict if it
     // starts in the other half of the bank groups, and in another 64 KiB. So it comes last, after a skew.
     __aicore__ __inline__ void AllocateTiles(AscendC::TPipe& pipe, uint32_t floatsBetween = 0) {
         other_ = AllocateUnskewedTile(pipe);
@@ -106,7 +106,7 @@ protected:
     Floats weight_;
     Floats bias_;
     Floats other_;
-    // Of the gate's sigmoid.
+    // This is the denominator of the gate's sigmoid.
     Floats denominator_;
     Floats between_;
     Floats dotScratch_;

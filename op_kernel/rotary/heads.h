@@ -40,7 +40,7 @@ protected:
                 static_cast<uint32_t>(Least<int64_t>(t_.tileHeads, t_.heads - head))};
     }
 
-    // As a tile of the dense [B * S * H, D].
+    // This gives the same rows as a tile of the dense [B * S * H, D].
     __aicore__ __inline__ Tile DenseRows(const HeadTile& tile) const {
         return {(tile.batch * t_.length + tile.token) * t_.heads + tile.head, 0, tile.tokens * tile.heads, t_.channels,
                 t_.pitch};
@@ -73,7 +73,7 @@ protected:
         return buffer;
     }
 
-    // Where to find the partners of a tile's first channels. With aligned halves, those of the second half are at
+    // The result holds the partners of a tile's first channels. With aligned halves, those of the second half are at
     // `src`.
     __aicore__ __inline__ Floats Partners(const Floats& src, const Tile& tile) const {
         if (t_.alignedHalves) return src[t_.rotary / 2];

@@ -117,7 +117,7 @@ private:
     TileWriter dcosOut_;
     TileWriter dsinOut_;
     Floats kept_;
-    // For each token, the sums over its heads of (g0 * x0, g1 * x1) and of (g1 * x0, g0 * x1).
+    // For each token, these hold the sums over its heads of (g0 * x0, g1 * x1) and of (g1 * x0, g0 * x1).
     Floats straight_;
     Floats crossed_;
     AscendC::LocalTensor<uint32_t> everyOther_;

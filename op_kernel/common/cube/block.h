@@ -13,7 +13,7 @@ __aicore__ __inline__ int64_t BlockIndex() {
     }
 }
 
-// Which of its block's two vector cores this one is.
+// This tells which of its block's two vector cores this one is.
 __aicore__ __inline__ uint32_t VectorIndex() {
     return static_cast<uint32_t>(AscendC::GetBlockIdx() % kVectorsPerCube);
 }

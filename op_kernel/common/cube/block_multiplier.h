@@ -36,7 +36,7 @@ struct Term {
     int64_t k;
 };
 
-// As for TileMultiplier::Store.
+// A destination obeys the rules of TileMultiplier::Store.
 struct Destination {
     Matrix matrix;
     bool add = false;
@@ -170,7 +170,7 @@ private:
     L1Ring<kStages> stages_;
     TileMultiplier<kRows * kCols> tiles_;
     Slot slots_[kSlots];
-    // Into the narrow slots and into the wide ones.
+    // These count the loads into the narrow slots and into the wide ones.
     uint32_t loads_[2] = {};
     Step steps_[kStages];
     // Counts of steps: those whose stage is ours, those copied, and those multiplied.

@@ -34,11 +34,11 @@ __aicore__ inline AscendC::GlobalTensor<T> Global(GM_ADDR data) {
 
 // A 16-bit matrix in L1, or its transpose. It is stored in strips of 16 columns, which CATLASS calls zN.
 struct L1Matrix {
-    // In elements, from the start of L1.
+    // The offset counts elements from the start of L1.
     uint32_t offset;
     // The rows that a stored strip has room for: a multiple of 16.
     uint32_t stripRows;
-    // As a product sees it.
+    // These are the sizes that a product sees.
     uint32_t rows;
     uint32_t cols;
     bool transposed;

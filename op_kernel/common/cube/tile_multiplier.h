@@ -12,7 +12,7 @@
 
 namespace mindspeed_ops {
 
-// Where a product stands among the terms of its sum.
+// A product may be the first or the last term of its sum.
 struct TermPlace {
     bool first;
     bool last;
@@ -208,7 +208,7 @@ private:
     Local l0B_;
     AscendC::LocalTensor<float> l0C_;
     uint32_t sum_ = 0;
-    // Of the current sum. No Fixpipe comes before the first, so that one need not wait.
+    // These are the sizes of the current sum. No Fixpipe comes before the first, so that one need not wait.
     uint32_t m_ = kFractalSide;
     uint32_t n_ = 0;
 };

@@ -1,4 +1,4 @@
-// Sigmoid and SiLU, written as divisions by 1 + exp(-z): the chip's Reciprocal is imprecise.
+// Sigmoid, SiLU and softplus. The first two divide by 1 + exp(-z), since the chip's Reciprocal is imprecise.
 #pragma once
 
 #include "tile.h"

@@ -5,7 +5,7 @@
 
 namespace mindspeed_ops {
 
-// Where an operand finds element (row, col).
+// An operand's steps locate its element (row, col).
 struct Operand {
     Floats data;
     uint32_t rowStep;

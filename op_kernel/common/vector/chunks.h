@@ -9,7 +9,7 @@ struct Chunk {
     int64_t sequence;
     int64_t head;
     int64_t token;
-    // Zero only in an empty sequence.
+    // It is zero only in an empty sequence.
     uint32_t rows;
     bool first;
     bool last;

@@ -8,7 +8,7 @@ namespace mindspeed_ops {
 
 constexpr uint32_t kFp8SpreadFloats = 2 * kFp8Block * kBlockFloats;
 
-// By a factor each, or without `byRow` all by the first. `spread` has room for kFp8SpreadFloats.
+// Each row has its own factor, or without `byRow` all have the first. `spread` has room for kFp8SpreadFloats.
 //
 // Going down one half of the rows, a repeat would write to the banks that the next one reads. So the repeats go in
 // order, and each row's factor is spread twice.

@@ -7,7 +7,7 @@ namespace mindspeed_ops {
 
 struct IdList {
     GM_ADDR data;
-    // Of one entry. Zero if the tensor is absent.
+    // This is the size of one entry. Zero if the tensor is absent.
     int64_t bytes;
 
     __aicore__ __inline__ bool Present() const { return bytes != 0; }

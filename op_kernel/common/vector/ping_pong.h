@@ -15,7 +15,7 @@ public:
         draining_ = filling_[bytes];
     }
 
-    // Where copies in go.
+    // Copies from global memory go into this buffer.
     __aicore__ __inline__ const Bytes& Filling() const { return filling_; }
 
     // Swaps the buffers, and returns the filled one. The caller copies it out before the next turn.

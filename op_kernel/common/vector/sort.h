@@ -10,7 +10,7 @@ using Integers = AscendC::LocalTensor<int32_t>;
 
 // A sorted list holds (score, label) pairs, the highest score first, and equal scores in the order they came in.
 constexpr uint32_t kEntryBytes = 8;
-// Where each lies in an entry.
+// These are the places of the fields in an entry.
 constexpr uint32_t kScoreField = 0;
 constexpr uint32_t kLabelField = 4;
 
@@ -20,7 +20,7 @@ __aicore__ __inline__ void Pick(const Floats& dst, const Floats& src, const Inte
     AscendC::Gather(dst, src, offsets.ReinterpretCast<uint32_t>(), shift, count);
 }
 
-// For floats that hold whole numbers. It may work in place.
+// The floats must hold whole numbers. It may work in place.
 __aicore__ __inline__ Integers ToIntegers(const Floats& dst, const Floats& src, int32_t count) {
     AscendC::Cast(dst.ReinterpretCast<int32_t>(), src, AscendC::RoundMode::CAST_RINT, count);
     return dst.ReinterpretCast<int32_t>();
@@ -49,7 +49,7 @@ __aicore__ __inline__ void SortRuns(const Floats& entries, const Floats& scores,
     AscendC::Sort32(entries, scores, labels.ReinterpretCast<uint32_t>(), count / kSortLength);
 }
 
-// How many of a power of two of lists the next merge joins.
+// The next merge joins this many lists, out of a power of two.
 __aicore__ __inline__ uint32_t MergeWays(uint32_t lists) {
     return lists >= 4 ? 4 : 2;
 }

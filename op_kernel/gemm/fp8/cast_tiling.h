@@ -6,7 +6,7 @@
 
 namespace mindspeed_ops {
 
-// What shares a scale.
+// These are the sets of elements that can share a scale.
 enum class Fp8Sharing : uint32_t {
     // A block of one row, or all of that row.
     kRow,

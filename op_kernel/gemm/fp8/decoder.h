@@ -11,7 +11,6 @@ namespace mindspeed_ops {
 //
 // A piece needs one column of them, and a copy of single floats costs more than the piece itself. So a patch of
 // several columns stays in the unified buffer.
-
 class RowScales {
 public:
     __aicore__ __inline__ explicit RowScales(AscendC::TPipe& pipe)
@@ -73,7 +72,7 @@ private:
     Floats patch_;
     // In bytes, from one row's word in the patch to the same word of each later row.
     Floats offsets_;
-    // What the patch holds.
+    // These say what the patch holds.
     GM_ADDR source_ = nullptr;
     Range outer_{};
     Range words_{};

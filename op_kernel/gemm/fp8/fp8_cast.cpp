@@ -97,7 +97,7 @@ private:
         in_.FreeTensor(raw);
     }
 
-    // With zeros past the last column.
+    // The result has zeros past the last column.
     __aicore__ __inline__ void Magnitudes(const Floats& dst, const Floats& src, const Tile& band) {
         if (band.cols == kFp8Block) return AscendC::Abs(dst, src, band.Count());
         AscendC::Duplicate(dst, 0.0f, band.Count());

@@ -12,7 +12,7 @@ struct Fp8Operand {
     // [outer, blocks of k], or without `perRow` one for each block of outer too.
     GemmOperand scales;
     bool perRow;
-    // Whether each word of the scales holds four exponents along k, in place of one float.
+    // This tells whether each word of the scales holds four exponents along k, in place of one float.
     bool packed;
 };
 

@@ -34,7 +34,7 @@ public:
 
     __aicore__ __inline__ bool Done() const { return labels_.Present() ? run_.begin >= slice_.end : packed_.Done(); }
     __aicore__ __inline__ Range Tokens() const { return labels_.Present() ? run_ : packed_.Tokens(); }
-    // Of the sequence's state. A call with seq_idx has no states.
+    // This is the index of the sequence's state. A call with seq_idx has no states.
     __aicore__ __inline__ int64_t Index() const { return packed_.Index(); }
     __aicore__ __inline__ bool IsPadding() const { return label_ < 0; }
     __aicore__ __inline__ void Advance() { labels_.Present() ? NextRun() : packed_.Advance(); }

@@ -49,7 +49,8 @@ private:
 // It allocates a table of the result's size.
 class TileTransposer {
 public:
-    // For a result of `shape`, from rows that lie `sourcePitch` apart. The source needs `shape.pitch` rows of room.
+    // The result has `shape`, and the source's rows lie `sourcePitch` apart. The source needs `shape.pitch` rows of
+    // room.
     __aicore__ __inline__ void Init(AscendC::TPipe& pipe, const TileShape& shape, uint32_t sourcePitch) {
         const AscendC::LocalTensor<int32_t> table =
             AllocateFloats(pipe, shape.rows * shape.pitch).ReinterpretCast<int32_t>();
@@ -164,7 +165,7 @@ private:
         }
     }
 
-    // Where `size` rows lie that start at `place` in the order of summing.
+    // This locates `size` rows that start at `place` in the order of summing.
     __aicore__ __inline__ int32_t LowestRow(int32_t place, int32_t size, int32_t rows) const {
         return t_.reverse ? rows - place - size : place;
     }

@@ -13,7 +13,7 @@ struct CumsumTiling {
     TileShape tile;
     // The tile as it lies in global memory.
     TileShape storedTile;
-    // Whether global memory holds one matrix of [cols, tokens] instead.
+    // This tells whether global memory holds one matrix of [cols, tokens] instead.
     uint32_t transposed;
     uint32_t reverse;
     float scale;

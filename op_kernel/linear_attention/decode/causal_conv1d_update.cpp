@@ -117,7 +117,6 @@ private:
 //
 // The state keeps its layout, with each channel's inputs together, so nothing needs the slow Gather. It is read from
 // one element on, which drops the oldest input, and x takes the last place of each channel.
-
 class ConvStep {
 public:
     __aicore__ __inline__ ConvStep(AscendC::TPipe& pipe, const ConvUpdateTiling& tiling,

@@ -66,7 +66,7 @@ struct QkMapTiling {
     int64_t rows;
     int64_t group;
     TileShape tile;
-    // How many of a row's `group` copies lie side by side in the buffer.
+    // So many of a row's `group` copies lie side by side in the buffer.
     uint32_t copies;
     FloatType type;
 };

@@ -14,7 +14,7 @@ public:
           factors_(AllocateFloats(pipe, shape.rows)),
           blocks_(AllocateFloats(pipe, RoundUp(shape.rows, 8) * kBlockFloats)) {}
 
-    // What to multiply the rows by. It holds until the next call.
+    // Multiplying the rows by these factors normalises them. It holds until the next call.
     __aicore__ __inline__ Operand Factors(const Floats& x, const Tile& tile) {
         const int32_t rows = static_cast<int32_t>(tile.rows);
         RowDots(lengths_, x, x, scratch_, tile);

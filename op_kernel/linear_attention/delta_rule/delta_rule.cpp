@@ -17,7 +17,6 @@ namespace mindspeed_ops {
 
 // A = beta (K K^T) D below the diagonal, and 0 elsewhere, for callers that put the rule together themselves.
 // g is G already, and A goes to the place of o.
-
 class KeyProducts : public ChunkStage {
 public:
     __aicore__ __inline__ explicit KeyProducts(AscendC::TPipe& pipe)

@@ -39,7 +39,7 @@ struct DeltaTensors {
 
 // What one stage leaves for the next, in the type of q unless it says otherwise. task.h has the symbols.
 struct DeltaIntermediates {
-    // For each value head, floats: G [tokens, gate channels], and then beta [tokens]
+    // Each value head has floats here: G [tokens, gate channels], and then beta [tokens]
     uint64_t gates;
     // [value heads, tokens, width]. Only the gradients need the first, and only they need the last in global memory.
     uint64_t inverses;
@@ -62,12 +62,12 @@ struct PrepareRegions {
 };
 
 struct ScanRegions {
-    // For the cube.
+    // The cube reads these.
     Region keys;     // -beta gamma K
     Region queries;  // scale gamma Q
     Region betas;    // diag(beta), as a high and a low part
     Region state;    // where it is not kept
-    // What a chunk adds to the state.
+    // A chunk adds this to the state.
     Region increment;
 };
 

@@ -16,7 +16,7 @@ struct ScanStep {
     Task task;
     uint32_t way;
     uint32_t col;
-    // None after the last step.
+    // There are no columns after the last step.
     uint32_t cols;
 
     __aicore__ __inline__ bool Exists() const { return cols > 0; }
@@ -37,7 +37,7 @@ struct ScanStep {
         return Own(task.SequenceState(Reverse() ? plan.gradients.initialState : plan.values.finalState));
     }
 
-    // Whether anything needs the state after this chunk.
+    // This tells whether anything needs the state after this chunk.
     __aicore__ __inline__ bool GoesOn() const { return task.Rows() > 0 && (!Leaves() || Leaving().Present()); }
 
     // The 16-bit copy for the cube, which the gradients use too if states are kept.

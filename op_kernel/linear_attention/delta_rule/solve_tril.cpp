@@ -7,7 +7,7 @@
 
 namespace mindspeed_ops {
 
-// For each element of a square, the byte at which Gather finds its mirror image.
+// For each element of a square, this gives the byte at which Gather finds its mirror image.
 __aicore__ __inline__ AscendC::LocalTensor<uint32_t> MirrorOffsets(AscendC::TPipe& pipe) {
     constexpr int32_t side = kSquareSide;
     constexpr int32_t bytes = sizeof(float);

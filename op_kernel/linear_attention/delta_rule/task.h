@@ -25,12 +25,12 @@ struct Parts {
 struct Task {
     const DeltaPlan* plan;
     Chunk chunk;
-    // In each region of the workspace.
+    // The task has this slot in each region of the workspace.
     uint32_t slot;
 
     __aicore__ __inline__ uint32_t Rows() const { return chunk.rows; }
     __aicore__ __inline__ int64_t Group() const { return plan->valueHeads / plan->keyHeads; }
-    // Among the value heads of one key head.
+    // A group is the value heads of one key head.
     __aicore__ __inline__ bool OpensGroup() const { return chunk.head % Group() == 0; }
     __aicore__ __inline__ bool ClosesGroup() const { return (chunk.head + 1) % Group() == 0; }
 
@@ -71,7 +71,7 @@ struct Task {
     __aicore__ __inline__ Matrix ChannelSums() const {
         return Matrix{HeadGates().data, plan->gateChannels, kFloat32}.From(chunk.token, 0);
     }
-    // With one gate channel: G and beta, as two rows.
+    // With one gate channel, G and beta are two rows.
     __aicore__ __inline__ Matrix GateRows() const { return HeadGates().From(0, chunk.token); }
     __aicore__ __inline__ Matrix BetaRow() const { return HeadGates().From(plan->gateChannels, chunk.token); }
 

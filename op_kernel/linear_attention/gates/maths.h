@@ -40,7 +40,7 @@ public:
     __aicore__ __inline__ void AddBias(const Floats& a, const Tile& tile) { Shift(a, EachRow(bias_), tile); }
     __aicore__ __inline__ void TimesRate(const Floats& data, const Tile& tile) { Scale(data, EachRow(rate_), tile); }
 
-    // As e / (1 + e) with e = exp(b). The result is 1 well before the cap, which keeps e finite.
+    // The sigmoid is taken as e / (1 + e), with e = exp(b). The result is 1 well before the cap, which keeps e finite.
     __aicore__ __inline__ void ToBeta(const Floats& b, const Tile& tile) {
         AscendC::Mins(b, b, 40.0f, tile.Count());
         AscendC::Exp(b, b, tile.Count());

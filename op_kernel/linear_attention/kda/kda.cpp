@@ -10,7 +10,6 @@
 namespace mindspeed_ops {
 
 // The scans' decay, with a gate for each channel.
-
 class ChannelDecay {
 public:
     __aicore__ __inline__ explicit ChannelDecay(AscendC::TPipe& pipe)

@@ -149,7 +149,7 @@ private:
     const Floats streams_;
     TileWriter hOut_;
     const Floats sum_;
-    // In lanes, and then the norm's factors.
+    // This holds the mixes in lanes, and then the norm's factors.
     const Floats mixes_;
     LaneIo io_;
     Sinkhorn sinkhorn_;

@@ -16,7 +16,8 @@ constexpr uint32_t kMhcBackwardSlots = 4;
 
 enum class MhcStage : uint32_t { kSplitPhi, kCollapse, kCoefficients, kGradients };
 
-// With T tokens, M mixes, and W = N * D. An address is 0 if the stage, or the call, has no such tensor.
+// The shapes below have T tokens, M mixes, and W = N * D. An address is 0 if the stage, or the call, has no such
+// tensor.
 struct MhcPlan {
     MhcStage stage;
     uint64_t x;

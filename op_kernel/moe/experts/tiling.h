@@ -4,9 +4,9 @@
 
 namespace mindspeed_ops {
 
-// How many routing weights a core holds at a time. No tile has more rows.
+// A core holds this many routing weights at a time. No tile has more rows.
 constexpr uint32_t kRouteWindow = 256;
-// How many rows of its result the product sums at a time.
+// The product sums this many rows of its result at a time.
 constexpr uint32_t kExpertBandRows = 1024;
 
 struct ExpertProductTiling {

@@ -8,7 +8,7 @@
 
 namespace mindspeed_ops {
 
-// Of a chunk's padding.
+// A chunk's padding has this key.
 constexpr float kPastAllKeys = kNoExpert + 1;
 
 __aicore__ __inline__ Tile RowPart(int64_t row, int64_t col, uint32_t count) {

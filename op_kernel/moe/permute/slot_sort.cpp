@@ -85,7 +85,7 @@ private:
         FromIntegers(keys_, spare_, count);
     }
 
-    // In place. labels_ is left holding where each value came from.
+    // This sorts in place. labels_ is left holding where each value came from.
     __aicore__ __inline__ void SortAscending(const Floats& values) {
         AscendC::Muls(values, values, -1.0f, pitch_);
         Floats sorted = entries_, other = spare_;

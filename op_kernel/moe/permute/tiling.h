@@ -36,9 +36,9 @@ enum ChunkField : uint32_t {
 struct ChunkLayout {
     int64_t slots;
     int64_t chunks;
-    // Of a chunk's row.
+    // A chunk's row has this width.
     int64_t width;
-    // Of a field.
+    // Each field has this pitch.
     uint32_t pitch;
     uint32_t binnedExperts;
 };
@@ -67,10 +67,10 @@ struct UnpermuteTiling {
     int64_t tokens;
     int64_t k;
     int64_t cols;
-    // Of the permuted matrix.
+    // The permuted matrix has this many rows.
     int64_t rows;
     int64_t idBytes;
-    // Of permuted rows.
+    // This is a tile of permuted rows.
     TileShape tile;
     FloatType type;
     FloatType probsType;

@@ -54,7 +54,7 @@ __aicore__ __inline__ void PlaceChosen(const Floats& dx, const Tile& tile, const
     }
 }
 
-// In place.
+// This changes x in place.
 __aicore__ __inline__ void Softmax(const Floats& x, const RowValues& rows, const Floats& scratch, const Tile& tile) {
     ExpBelow(x, rows.Reduce<Arithmetic::kMax>(x, scratch, tile), tile);
     Divide(x, rows.Reduce<Arithmetic::kAdd>(x, scratch, tile), tile);

@@ -39,7 +39,7 @@ public:
     }
 
 private:
-    // Of a token's padded groups.
+    // A token's padded groups take this many lanes.
     __aicore__ __inline__ int32_t Lanes() const { return plan_.groups * twoBest_.pitch; }
 
     const ChoicePlan& plan_;
@@ -50,7 +50,7 @@ private:
     Padding padding_;
 };
 
-// In place.
+// This changes x in place.
 __aicore__ __inline__ void ToScores(const Floats& x, RouterScore score, const ExpertChoice& choice,
                                     const RowValues& rows, const Tile& tile) {
     const int32_t count = tile.Count();

@@ -68,10 +68,10 @@ struct Ranking {
     uint32_t pitch;
     uint32_t k;
 
-    // How many entries of each list go on: k, in whole blocks.
+    // So many entries of each list go on: k, rounded up to whole blocks.
     __aicore__ __inline__ uint32_t Kept() const { return RoundUp(k, kBlockBytes / kEntryBytes); }
 
-    // From one row's result to the next.
+    // One row's result lies this far from the next.
     __aicore__ __inline__ int32_t ListBytes() const {
         uint32_t length = kSortLength;
         for (uint32_t lists = pitch / kSortLength; lists > 1; lists /= MergeWays(lists))
@@ -118,7 +118,7 @@ public:
 
     __aicore__ __inline__ bool Grouped() const { return plan_.groups > 1; }
 
-    // Where the caller puts what the experts rank by. With groups, it then puts what those rank by in Lists().
+    // The caller puts here what the experts rank by. With groups, it then puts what those rank by in Lists().
     // Neither may hold NaN, or zeros of both signs. All three buffers are the caller's between two choices.
     __aicore__ __inline__ const Floats& Ranks() const { return ranks_; }
     __aicore__ __inline__ const Floats& Lists() const { return lists_; }
@@ -143,7 +143,7 @@ public:
         Pick(dst, values, chosenPlaces_.ReinterpretCast<int32_t>(), 0, chosen.Count());
     }
 
-    // As int32.
+    // The ids are written as int32.
     __aicore__ __inline__ void TakeIds(const Floats& dst, const Tile& chosen) const {
         FromIntegers(dst, chosenPlaces_, chosen.Count());
         AscendC::Muls(dst, dst, 1.0f / sizeof(float), chosen.Count());
@@ -156,7 +156,8 @@ private:
     __aicore__ __inline__ Ranking OfGroups() const { return {plan_.groupPitch, plan_.keptGroups}; }
     __aicore__ __inline__ uint32_t KeptPitch() const { return RoundUp(plan_.keptGroups, kBlockFloats); }
 
-    // Of the kept groups in their sort. Each row's labels lie below the last row's, so unpadded rows can share a run.
+    // The sort of the kept groups has this pitch. Each row's labels lie below the last row's, so unpadded rows can
+    // share a run.
     __aicore__ __inline__ uint32_t KeptSortPitch() const {
         return kSortLength % plan_.keptGroups == 0 && plan_.keptGroups == KeptPitch() ? plan_.keptGroups : kSortLength;
     }
@@ -224,12 +225,12 @@ private:
     const Bits isNumber_;
     // The index in the tile of each row's first expert.
     const Floats rowStarts_;
-    // Where in entries_ each sort leaves what goes on.
+    // Each sort leaves what goes on at these places in entries_.
     const Integers bestExperts_;
     Integers bestGroups_, keptGroups_;
     // Minus the place of each group's first expert, so that the lowest group sorts first.
     Floats groupLabels_;
-    // For each candidate: its offset in its group, and that of its group's label in lists_.
+    // These hold each candidate's offset in its group, and that of its group's label in lists_.
     Floats members_;
     Integers groupOfCandidate_;
     Padding groupPadding_, keptPadding_, candidatePadding_;

@@ -8,7 +8,7 @@ constexpr uint32_t kMaxTopK = kSortLength;
 constexpr uint32_t kMaxExperts = 1024;
 constexpr uint32_t kMaxExpertGroups = kSortLength;
 
-// How ExpertChoice finds each token's k best experts. A pitch is kSortLength times a power of two.
+// ExpertChoice follows this plan to find each token's k best experts. A pitch is kSortLength times a power of two.
 struct ChoicePlan {
     uint32_t k;
     // It first keeps the best of these groups of consecutive experts, unless there is just one.
@@ -26,7 +26,7 @@ struct ChoicePlan {
 
 struct TopKTiling {
     int64_t tokens;
-    // Of the logits.
+    // This is a tile of the logits.
     TileShape tile;
     FloatType type;
     uint32_t renormalize;
@@ -40,7 +40,7 @@ struct TopKSoftmaxTiling {
     FloatType positionsType;
 };
 
-// In the order of SCORES in mindspeed_ops/ops/moe/topk.py.
+// These follow the order of SCORES in mindspeed_ops/ops/moe/topk.py.
 enum RouterScore : uint32_t { kSigmoidScore, kSoftmaxScore, kSqrtSoftplusScore, kRouterScores };
 
 struct BiasedTopKTiling {

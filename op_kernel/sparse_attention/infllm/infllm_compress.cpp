@@ -55,7 +55,7 @@ private:
         }
     }
 
-    // As one word or two, the low one first.
+    // An offset takes one word or two, the low one first.
     __aicore__ __inline__ void WriteOffset(int64_t index, int64_t offset) {
         if (AscendC::GetBlockIdx() != 0) return;
         const IndexTensor& offsets = plan_.meanOffsets;

@@ -99,7 +99,7 @@ struct SelectionPlan {
     int64_t blockSize;
     int64_t localBlocks;
     int64_t initBlocks;
-    // Zero if the scores are those of blocks already.
+    // It is zero if the scores are those of blocks already.
     uint32_t windowsPerBlock;
     uint32_t topk;
 };

@@ -12,7 +12,6 @@ namespace mindspeed_ops {
 
 // The vector cores' side of the MQA logits. Each takes half of a step's keys: it decodes them, and a few steps later
 // sums their scores over the heads.
-
 class MqaVector {
 public:
     __aicore__ __inline__ MqaVector(AscendC::TPipe& pipe, const MqaLogitsPlan& plan) : plan_(plan), io_(pipe) {
@@ -84,7 +83,7 @@ private:
         }
     }
 
-    // Up to a block of rows. Every e4m3 is a normal half, so the cube sees no subnormal.
+    // This takes at most a block of rows. Every e4m3 is a normal half, so the cube sees no subnormal.
     __aicore__ __inline__ void DecodeRows(const Matrix& dst, GM_ADDR src, int64_t rows) {
         for (uint32_t col = 0; col < plan_.dim; col += kFp8Block) {
             const Tile piece = Fp8Piece(rows, Least(kFp8Block, plan_.dim - col));
@@ -186,7 +185,7 @@ private:
     Floats scratch_;
     Floats unseen_;
     Floats sums_;
-    // Of each float in a row, in bytes.
+    // These are the offsets of each float in a row, in bytes.
     AscendC::LocalTensor<int32_t> offsets_;
 };
 

@@ -21,7 +21,7 @@ constexpr uint32_t kMqaSlots = 3;
 
 struct MqaIndices {
     uint64_t address;
-    // Of an entry. Zero if the tensor is absent.
+    // This is the size of one entry. Zero if the tensor is absent.
     int64_t bytes;
 };
 
@@ -50,7 +50,7 @@ struct MqaLogitsPlan {
     uint32_t heads;
     uint32_t dim;
     FloatType weightType;
-    // Whether a row of logits begins with the first key that its query sees.
+    // This tells whether a row of logits begins with the first key that its query sees.
     bool compressed;
     Region decodedQueries;
     Region decodedKeys;

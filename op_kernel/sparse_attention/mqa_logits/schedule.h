@@ -25,9 +25,9 @@ struct MqaTask {
     Range queries;
     // The keys, and also the columns of the logits, that are this task's.
     Range span;
-    // Those keys that its queries see, from the start of a step on.
+    // Its queries see these keys, counted from the start of a step.
     Range keys;
-    // Where its decoded queries lie.
+    // Its decoded queries lie in this slot.
     uint32_t querySlot;
 };
 
