@@ -20,6 +20,9 @@ from torch.distributed.tensor.parallel import (
 import mindspeed_ops
 from mindspeed_ops._core.tensors import TABLES
 
+# Once there is a process group, only its first rank would save the model that `build` loads again.
+torch.manual_seed(0)
+model, ids = build("Qwen3_5"), tokens(2, 10)
 distributed.init_process_group("gloo")
 mesh = init_device_mesh("cpu", (2,))
 
@@ -67,8 +70,6 @@ for name, operator in OPERATORS.items():
         print(name, "takes DTensors")
 
 # Each norm of a patched model works on its own half of the sequence.
-torch.manual_seed(0)
-model, ids = build("Qwen3_5"), tokens(2, 10)
 expected = copy.deepcopy(model)
 for each in (model, expected):
     mindspeed_ops.patch_transformers(each, cube_dtype=torch.float16)

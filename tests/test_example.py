@@ -9,7 +9,7 @@ from qwen import counting
 EXAMPLE = ROOT / "examples/train_qwen3_next.py"
 CUBE = {
     "delta_rule_chunks_backward",
-    "flash_attn_varlen_backward",
+    "flash_attn_backward",
     "grouped_matmul_backward",
     "linear_cross_entropy_forward",
 }

@@ -15,11 +15,12 @@ pytestmark = [
 
 # One launch through aclnn and one direct. scenarios.py has every operator.
 BOTH_LAUNCHES = """
-import torch
+import torch, mindspeed_ops
 from mindspeed_ops._core.operators import OPERATORS
 from mindspeed_ops._core.samples import Samples, disagreement, run_sample
 
-for operator in (OPERATORS["causal_conv1d"], OPERATORS["grouped_matmul"]):
+for name in ("causal_conv1d", "grouped_matmul"):
+    operator = OPERATORS[name]
     got = run_sample(operator.function, operator.sample(Samples("npu", torch.bfloat16)))
     expected = run_sample(getattr(mindspeed_ops.reference, name), operator.sample(Samples("cpu", torch.bfloat16)))
     assert disagreement(got, expected, operator.tolerance) is None

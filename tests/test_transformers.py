@@ -165,7 +165,7 @@ def test_a_packed_training_step_compiles_to_one_graph():
     targets = []
 
     def backend(graph, inputs):
-        targets.extend(str(node.target) for node in graph.graph.nodes)
+        targets.extend(str(node.target).removesuffix(".default") for node in graph.graph.nodes)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     with patch_transformers(model, linear_cross_entropy=True, attention=True, **HALF):

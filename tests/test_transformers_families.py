@@ -14,7 +14,6 @@ from harness import DEVICE
 from qwen import (
     HALF,
     assert_near,
-    counted_as,
     counting,
     gradients,
     snapshot,
@@ -37,8 +36,8 @@ def assert_launches_what_it_names(patch, kernels):
     named = {word for note in patch.patched.values() for word in re.findall(r"\w+", note)} & set(OPERATORS)
     covered = {"loss_scale"}
     for operator in named:
-        own = {counted_as(kernel) for kernel in OPERATORS[operator].kernels} & set(kernels)
-        assert any(kernel.endswith("_forward") for kernel in own), operator
+        own = set(OPERATORS[operator].kernels) & set(kernels)
+        assert any(kernel.endswith(("_forward", "_chunks")) for kernel in own), operator
         # The loss takes its gradients in the forward, and its backward only scales them.
         assert any(kernel.endswith(("_backward", "_scale")) for kernel in own), operator
         covered |= own
