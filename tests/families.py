@@ -66,7 +66,7 @@ IMAGE_TOKEN, IMAGE_START = 62, 63
 
 # For each model_type: its settings, and how often a forward launches each kernel that has a backward.
 LLAMA = {"norm": 5, "rotary": 4, "clipped_swiglu": 2}
-DELTA_NET = {"norm": 8, "rotary": 2, "clipped_swiglu": 2, "causal_conv1d": 1, "delta_rule": 1}
+DELTA_NET = {"norm": 8, "rotary": 2, "clipped_swiglu": 2, "causal_conv1d": 1, "delta_rule_chunks": 1}
 
 
 def routed(layers, router="moe_topk_softmax", product="grouped_matmul"):
@@ -74,7 +74,7 @@ def routed(layers, router="moe_topk_softmax", product="grouped_matmul"):
 
 
 GROUPED = routed(1, "moe_biased_topk") | {"clipped_swiglu": 3}
-KIMI = GROUPED | {"causal_conv1d": 1, "kda_gate": 1, "kda": 1}
+KIMI = GROUPED | {"causal_conv1d": 1, "kda_gate": 1, "kda_chunks": 1}
 HYPER = {"mhc_pre": 4, "mhc_post": 4}
 
 

@@ -195,7 +195,7 @@ def kernels_with_provide_alone(model, tolerance, folder, before=""):
 def test_a_qwen3_next_trains_and_generates_through_our_kernels(tmp_path):
     training, generating = kernels_with_provide_alone("build().half()", 5e-2, tmp_path)
     assert training["causal_conv1d_forward"] == training["causal_conv1d_backward"] == 1
-    assert training["delta_rule_chunks"] == training["delta_rule_chunks_backward"] == 1
+    assert training["delta_rule_chunks_forward"] == training["delta_rule_chunks_backward"] == 1
     assert generating["causal_conv1d_update_kernel"] == generating["fused_recurrent_gated_delta_rule_kernel"] == 4
 
 
@@ -203,7 +203,7 @@ def test_a_kimi_linear_trains_and_generates_through_our_kernels(tmp_path):
     pytest.importorskip("transformers.models.kimi_linear")
     model = f"stir(transformers.KimiLinearForCausalLM({KIMI})).half()"
     training, generating = kernels_with_provide_alone(model, 5e-2, tmp_path)
-    assert training["kda_chunks"] == training["kda_chunks_backward"] == training["causal_conv1d_backward"] == 1
+    assert training["kda_chunks_forward"] == training["kda_chunks_backward"] == training["causal_conv1d_backward"] == 1
     assert generating["causal_conv1d_update_kernel"] == generating["fused_recurrent_kda_kernel"] == 4
 
 

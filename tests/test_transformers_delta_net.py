@@ -54,7 +54,7 @@ def test_the_delta_rule_and_its_six_gradients_match_the_fallback(offsets, key_di
     with counting() as kernels:
         outputs = chunk_gated_delta_rule(*ours[:5], None, ours[5], True, True, torch.tensor(offsets).to(DEVICE))
         got = [*outputs, *torch.autograd.grad(outputs, ours, [x.to(DEVICE) for x in upstream])]
-    assert (kernels["delta_rule_chunks"], kernels["delta_rule_chunks_backward"]) == (1, 1)
+    assert (kernels["delta_rule_chunks_forward"], kernels["delta_rule_chunks_backward"]) == (1, 1)
 
     theirs = inputs(packed.float(), [x.float() for x in others])
     parts = [
@@ -155,7 +155,7 @@ def test_prefill_in_chunks_and_then_decoding_match_one_long_prefill(family):
         whole = model(ids).logits
         with counting() as kernels:
             got = in_parts(model, ids, [*prefills, *[1] * 6])
-    assert kernels["delta_rule_chunks"] == kernels["causal_conv1d_forward"] == len(prefills)
+    assert kernels["delta_rule_chunks_forward"] == kernels["causal_conv1d_forward"] == len(prefills)
     assert kernels["fused_recurrent_gated_delta_rule_kernel"] == kernels["causal_conv1d_update_kernel"] == 6
     for expected in (whole, unpatched):
         assert_near(got.unbind(1), expected.unbind(1))

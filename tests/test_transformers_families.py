@@ -37,7 +37,7 @@ def assert_launches_what_it_names(patch, kernels):
     covered = {"loss_scale"}
     for operator in named:
         own = set(OPERATORS[operator].kernels) & set(kernels)
-        assert any(kernel.endswith(("_forward", "_chunks")) for kernel in own), operator
+        assert any(kernel.endswith("_forward") for kernel in own), operator
         # The loss takes its gradients in the forward, and its backward only scales them.
         assert any(kernel.endswith(("_backward", "_scale")) for kernel in own), operator
         covered |= own

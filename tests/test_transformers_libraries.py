@@ -26,7 +26,9 @@ def test_offloading_before_or_after_the_patch(patch_first):
         if patch_first:
             accelerate.cpu_offload(model, torch.device(DEVICE))
         assert_near([model(ids, labels=ids).loss], [expected.loss], 1e-3)
-    assert [kernels[name] for name in ("norm_forward", "delta_rule_chunks", "linear_cross_entropy_forward")] == [
+    assert [
+        kernels[name] for name in ("norm_forward", "delta_rule_chunks_forward", "linear_cross_entropy_forward")
+    ] == [
         8,
         1,
         1,

@@ -66,7 +66,7 @@ def test_a_model_with_a_vision_tower(family):
     packed = {"cu_seqlens": torch.tensor([0, 11, 22]).to(DEVICE), "labels": ids}
     with fused(model), counting() as kernels:
         assert_near([model(ids, labels=ids).loss, model(ids.view(1, -1), **packed).loss], [expected] * 2, 3e-4)
-    assert kernels["linear_cross_entropy_forward"] == kernels["delta_rule_chunks"] == 2
+    assert kernels["linear_cross_entropy_forward"] == kernels["delta_rule_chunks_forward"] == 2
 
 
 def test_a_head_or_a_loss_that_it_cannot_stand_in_for():

@@ -148,7 +148,7 @@ def test_an_image_in_the_first_of_two_packed_sequences(family, way):
     }.get(way, torch.tensor([0, 12, 22]).int().to(DEVICE))
     with patch_transformers(model, **HALF), counting() as kernels:
         logits = model(ids, **image, **types(ids), **{way: packing}).logits
-    assert kernels["delta_rule_chunks"] == 1
+    assert kernels["delta_rule_chunks_forward"] == 1
     assert_near(logits.split([12, 10], dim=1), expected.split([12, 10], dim=1))
 
 

@@ -23,7 +23,7 @@ Tensor KeyProducts(const Tensor& k, const OptionalTensor& g, const OptionalTenso
 
 TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
     const std::vector<Limit> limits{{"K", 1, kMaxDeltaDim}, {"V", 1, kMaxDeltaDim}};
-    Define<Forward<kRule>>(library, kRule.op, "delta_rule_chunks(Tensor q" MINDSPEED_CHUNKS_FORWARD)
+    Define<Forward<kRule>>(library, kRule.op, "delta_rule_chunks_forward(Tensor q" MINDSPEED_CHUNKS_FORWARD)
         .Limits(limits)
         .Differentiated({Record, [](Backward& call) { DifferentiateBy("delta_rule_chunks_backward", call); }});
     DefineBackward<Gradients<kRule>>(library, "delta_rule_chunks_backward(Tensor d_o" MINDSPEED_CHUNKS_BACKWARD);

@@ -9,7 +9,7 @@ void Differentiate(Backward& call) {
 }
 
 TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
-    Define<delta_rule::Forward<kKda>>(library, kKda.op, "kda_chunks(Tensor q" MINDSPEED_CHUNKS_FORWARD)
+    Define<delta_rule::Forward<kKda>>(library, kKda.op, "kda_chunks_forward(Tensor q" MINDSPEED_CHUNKS_FORWARD)
         .Limits({{"K", 1, kMaxDeltaDim}, {"V", 1, kMaxDeltaDim}})
         .Differentiated({delta_rule::Record, Differentiate});
     DefineBackward<delta_rule::Gradients<kKda>>(library, "kda_chunks_backward(Tensor d_o" MINDSPEED_CHUNKS_BACKWARD);

@@ -45,7 +45,7 @@ def kept_tensors(gates: str, inverses: int) -> dict[str, Rule]:
 
 RULE = Tensors(
     rule_tensors(factors, kernel_like="q") | kept_tensors("2", 128),
-    kernels=("delta_rule_chunks", "delta_rule_chunks_backward"),
+    kernels=("delta_rule_chunks_forward", "delta_rule_chunks_backward"),
 )
 PRODUCTS = Tensors(
     {
@@ -108,7 +108,7 @@ def chunk_gated_delta_rule(
     check.count(op, "chunk_size", chunk_size)
     scale = q.shape[3] ** -0.5 if scale is None else check.number(op, "scale", scale)
     flags = output_final_state, use_qk_l2norm_in_kernel, skip_recompute and torch.is_grad_enabled()
-    chunks = call.choose(reference.delta_rule_chunks)
+    chunks = call.choose(reference.delta_rule_chunks_forward)
     o, final_state = chunks(q, k, v, g, beta, widen(initial_state), cu_seqlens, scale, *flags)[:2]
     return o.transpose(1, 2) if head_first else o, final_state if output_final_state else None
 

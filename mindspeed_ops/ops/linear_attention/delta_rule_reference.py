@@ -96,7 +96,7 @@ def empty_rule_results(
 
 
 @opaque(empty_rule_results)
-def delta_rule_chunks(
+def delta_rule_chunks_forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -115,7 +115,7 @@ def delta_rule_chunks(
 
 
 @opaque(empty_rule_results)
-def kda_chunks(
+def kda_chunks_forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,

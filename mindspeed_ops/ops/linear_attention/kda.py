@@ -23,7 +23,7 @@ _RULES = Tensors(rule_tensors(factors, kernel_like="q") | kept_tensors("K+1", 19
     "A_log": floats("G*Hk"),
     "dt_bias": floats("G*Hk,K"),
 }
-KEYS_FIRST = Tensors(_RULES, kernels=("kda_chunks", "kda_chunks_backward"))
+KEYS_FIRST = Tensors(_RULES, kernels=("kda_chunks_forward", "kda_chunks_backward"))
 VALUES_FIRST = Tensors(_RULES | {"initial_state": floats("N,G*Hk,V,K")})
 
 
@@ -118,7 +118,7 @@ def chunk_kda(
         beta = gate(beta.unsqueeze(-2), None, None, top, dtype).squeeze(-2)
     inputs, normalise = (q, k, v, g, beta), use_qk_l2norm_in_kernel
     keep = (disable_recompute or skip_recompute) and torch.is_grad_enabled()
-    chunks = call.choose(reference.kda_chunks, limit)
+    chunks = call.choose(reference.kda_chunks_forward, limit)
     o, final = chunks(*inputs, widen(state), cu_seqlens, scale, output_final_state, normalise, keep)[:2]
     states = [None if final is None or not output_final_state else final[:-1] if has_idle_tail else final]
     if return_intermediate_states:

@@ -59,7 +59,7 @@ def test_only_skip_recompute_keeps_more_than_the_inputs(keep):
 
 def test_the_backward_refuses_intermediates_of_another_call():
     inputs = [lay_out(value) for value in draw(128).values()]
-    o, *_, gates, inverses, scores, writes, residuals, states = torch.ops.mindspeed_ops.delta_rule_chunks(
+    o, *_, gates, inverses, scores, writes, residuals, states = torch.ops.mindspeed_ops.delta_rule_chunks_forward(
         *inputs, None, None, 1.0, False, False, True
     )
     for last in (None, states[:1]):
