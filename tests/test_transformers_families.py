@@ -264,7 +264,6 @@ def test_a_copy_with_gradient_checkpointing_runs_each_layer_twice(family):
     assert_near(got, expected[1:], 1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_a_pickle_and_an_offloaded_model_run_the_same_kernels(family):

@@ -211,3 +211,17 @@ def test_a_kernel_refuses_a_tensor_of_another_rank(name):
         for index in tensors:
             with torch.no_grad(), pytest.raises(ValueError, match="must have shape"):
                 kernel(*args[:index], args[index][..., None], *args[index + 1 :], **kwargs)
+
+
+@pytest.mark.compiler
+@pytest.mark.builtins
+def test_the_forced_reference_compiles_to_one_graph_with_no_kernel(name):
+    def backend(graph, inputs):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    function, targets = getattr(mindspeed_ops.reference, name), []
+    torch.compiler.reset()
+    got = run(name, torch.compile(function, fullgraph=True, backend=backend), device="cpu")
+    assert_same(got, run(name, function, device="cpu"))
+    assert targets and not {f"mindspeed_ops.{kernel}.default" for kernel in TABLES} & set(targets)

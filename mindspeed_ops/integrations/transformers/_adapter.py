@@ -175,7 +175,8 @@ class Formula(Adapter):
         with trial():
             attributes, inputs = self.example(module)
             twin = stand_in(module, **attributes)
-            theirs = getattr(type(module), self.method)(twin, *inputs)
+            # A child may be patched already, and the example is on the CPU, where an NPU wheel has no kernel.
+            theirs = with_reference(getattr(type(module), self.method))(twin, *inputs)
             return agree(
                 self.comparable(theirs), self.comparable(self.run(with_reference(self.operator), twin, *inputs))
             )
