@@ -185,3 +185,13 @@ def test_a_compiled_model_keeps_its_kernels_and_its_graphs_through_changes_of_mo
     for is_training in (True, False, True, False):
         compiled.train(is_training)(ids, use_cache=False)
     assert [str(graph.graph).count("mindspeed_ops.norm_forward") for graph in graphs] == [5, 5]
+
+
+@pytest.mark.compiler
+def test_a_dense_model_compiles_to_one_graph_on_every_version():
+    model, ids, graphs = build("llama"), tokens(2, 9), []
+    torch.compiler.reset()
+    with patch_transformers(model, **HALF):
+        compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+        assert_near(*([run(ids, use_cache=False).logits] for run in (compiled, model)), 1e-5)
+    assert [str(graph.graph).count("mindspeed_ops.norm_forward") for graph in graphs] == [5]

@@ -36,7 +36,10 @@ class InPlaceError(ValueError, RuntimeError):
 
 
 def outside_the_graph(function: Function) -> Function:
-    """torch.compiler.assume_constant_result does the same, and imports all of Dynamo to do it."""
+    """torch.compiler.assume_constant_result does the same, and imports all of Dynamo to do it.
+
+    In torch 2.7 its arguments must be constants, so a function of any other object must be a method of that object.
+    """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 

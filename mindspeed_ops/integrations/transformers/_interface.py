@@ -66,7 +66,7 @@ def _holds_attention(module: nn.Module) -> bool:
 
 
 @outside_the_graph
-def _stack_arguments(model: Any) -> tuple[str, ...]:
+def _mindspeed_stack_arguments(model: Any) -> tuple[str, ...]:
     """The parameters of its forward if it holds the layers itself, and no patch reads its calls already."""
     _require_served(model)
     swap = vars(model)[CHANGES].swap if CHANGES in vars(model) else None
@@ -75,7 +75,7 @@ def _stack_arguments(model: Any) -> tuple[str, ...]:
 
 
 @outside_the_graph
-def _mixes_beside_attention(model: Any) -> bool:
+def _mindspeed_mixes_beside_attention(model: Any) -> bool:
     return (
         getattr(model, "_is_stateful", False)
         or not ATTENTION_LAYERS.issuperset(getattr(model.config, "layer_types", None) or ())
@@ -88,7 +88,7 @@ def _mixes_beside_attention(model: Any) -> bool:
 def _obstacle(model: Any, names: tuple[str, ...], call: dict[str, Any]) -> str | None:
     """Why this model cannot keep packed sequences apart through its attention alone."""
     name = type(model).__name__
-    if _mixes_beside_attention(model):
+    if model._mindspeed_mixes_beside_attention():
         return f"{name} has layers that would mix packed sequences: use patch_transformers, or pass one a row"
     if "position_ids" not in names or call.get("encoder_hidden_states") is not None:
         return f"{name} would mix packed sequences: pass one a row"
@@ -99,7 +99,7 @@ def _obstacle(model: Any, names: tuple[str, ...], call: dict[str, Any]) -> str |
 
 def _call(model: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     refuse_weights(model, kwargs)
-    names = _stack_arguments(model)
+    names = model._mindspeed_stack_arguments()
     call = by_name(names, args, kwargs)
     tokens = tokens_in(call) if "attention_mask" in names and len(args) <= len(names) else None
     if tokens is None:
@@ -148,6 +148,8 @@ def _guard_models() -> None:
         return _call(self, functools.partial(call, self), args, kwargs)
 
     PreTrainedModel.get_correct_attn_implementation = get_correct_attn_implementation
+    PreTrainedModel._mindspeed_stack_arguments = _mindspeed_stack_arguments
+    PreTrainedModel._mindspeed_mixes_beside_attention = _mindspeed_mixes_beside_attention
     PreTrainedModel.post_init, PreTrainedModel.__call__ = post_init, __call__
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from ..._core.dispatch import outside_the_graph
 from ._foreign import owner_of
 
 # The attribute in which a module keeps its changes.
@@ -57,8 +58,8 @@ class Swap:
         self.empty()
 
     def empty(self) -> None:
-        # This runs first, with the swap, and may change the other two.
-        self.check: Callable[[Swap], object] | None = None
+        # This runs first, with the swap. It may change the other two, or give a reason to refuse the call.
+        self.check: Callable[[Swap], str | None] | None = None
         # This takes the module, the forward within, and the call's arguments.
         self.wrapper: Callable[..., Any] | None = None
         # This takes the module and the call's arguments, in place of the earlier forward.
@@ -67,9 +68,13 @@ class Swap:
     def _earlier_of(self, module: nn.Module) -> Any:
         return functools.partial(type(module).forward, module) if self.earlier is None else self.earlier
 
+    @outside_the_graph
+    def _run_check(self) -> str | None:
+        return self.check(self) if self.check else None
+
     def _call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.check is not None:
-            self.check(self)
+        if self.check is not None and (refusal := self._run_check()):
+            raise ValueError(refusal)
         forward = self._earlier_of(module) if self.replacement is None else functools.partial(self.replacement, module)
         return forward(*args, **kwargs) if self.wrapper is None else self.wrapper(module, forward, *args, **kwargs)
 

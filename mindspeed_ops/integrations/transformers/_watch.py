@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from ..._core.dispatch import outside_the_graph
 from ._adapter import Adapter, LeftAlone, Part, Request
 from ._rebinding import Rebound
 from ._swap import Swap, changes_of, clear, reinstate, replace, swap_of
@@ -113,11 +112,4 @@ class Watch:
             self.patch(running=running)
         return self._refusal
 
-    def __call__(self, running: Swap) -> None:
-        if refusal := _refresh(self, running):
-            raise ValueError(refusal)
-
-
-@outside_the_graph
-def _refresh(watch: Watch, running: Swap) -> str | None:
-    return watch.refresh(running)
+    __call__ = refresh
