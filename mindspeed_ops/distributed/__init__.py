@@ -1,1 +1,1 @@
-"""What the operators need of `torch.distributed` to work on a rank's share."""
+"""One long sequence over the ranks of a process group."""

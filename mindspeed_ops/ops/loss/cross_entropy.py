@@ -13,8 +13,8 @@ from ..._core.operators import operator
 from ..._core.precision import wide
 from ..._core.samples import Samples
 from ..._core.tensors import Tensors, floats, indices
-from ...distributed.vocabulary import share_of
 from .reference import cross_entropy_forward
+from .vocabulary import share_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -13,10 +13,10 @@ from ..._core.operators import operator
 from ..._core.precision import as_autocast_would
 from ..._core.samples import Samples
 from ..._core.tensors import CUBE_TYPES, Tensors, factors, floats, indices
-from ...distributed.vocabulary import share_of
 from ..gemm.gemm import GEMM
 from .cross_entropy import REDUCTIONS, SCALARS, SCALING, sample_labels
 from .reference import linear_cross_entropy_forward
+from .vocabulary import share_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

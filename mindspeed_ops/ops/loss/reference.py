@@ -9,7 +9,7 @@ from torch.nn import functional
 from ..._core.indices import readable
 from ..._core.opaque import opaque
 from ..._core.precision import wide
-from ...distributed.vocabulary import Share, check_equal_shares, gather, replicated
+from .vocabulary import Share, check_equal_shares, gather, replicated
 
 
 def _counts(op: str, labels: Tensor, classes: int, ignore_index: int) -> Tensor:

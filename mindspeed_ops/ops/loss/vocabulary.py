@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, distributed
 
-from .._core.dispatch import outside_the_graph
-from .._core.indices import readable
+from ..._core.dispatch import outside_the_graph
+from ..._core.indices import readable
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
