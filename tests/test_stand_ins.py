@@ -1,9 +1,14 @@
 """`provide`, each time in a fresh process: what can be imported, and what transformers then runs."""
 
+import importlib.util
 import os
+import sys
 
 import pytest
 from processes import ROOT, python
+
+from mindspeed_ops.compat.stand_ins import GROUPS, provide
+from mindspeed_ops.compat.stand_ins._group import Group
 
 START = "import sys, importlib.util, warnings, mindspeed_ops\nfrom mindspeed_ops.compat.stand_ins import fla as ours"
 MM_RULE = "mindspeed_mm.fsdp.ops.gdn.chunk_gated_delta_rule"
@@ -27,14 +32,14 @@ def test_nothing_is_provided_unasked_and_undo_takes_it_all_back():
         import pytest
         from mindspeed_ops.compat.stand_ins import GROUPS
         finders = list(sys.meta_path)
-        with pytest.raises(ValueError, match="must be one of 'fla', 'causal_conv1d', 'mindspeed', got 'flash'"):
+        with pytest.raises(ValueError, match="must be one of 'fla', 'causal_conv1d', 'mindspeed', .*got 'flash'"):
             mindspeed_ops.provide("fla", "flash")
         assert importlib.util.find_spec("fla") is None and mindspeed_ops.status().provided == ()
 
         handle = mindspeed_ops.provide("fla", "causal_conv1d")
         mindspeed_ops.provide("fla").undo()
         assert "provided  fla, causal_conv1d" in str(mindspeed_ops.status())
-        for path, names in (GROUPS["fla"] | GROUPS["causal_conv1d"]).items():
+        for path, names in (GROUPS["fla"].modules | GROUPS["causal_conv1d"].modules).items():
             module = importlib.import_module(path)
             assert importlib.util.find_spec(path).name == path and all(vars(module)[n] is v for n, v in names.items())
         import fla
@@ -97,6 +102,8 @@ def test_mindspeeds_dummies_give_way_and_a_later_patch_is_reported():
             module.l2norm = print
             (problem,) = mindspeed_ops.status().problems
             assert "fla.modules.l2norm.l2norm was provided, and has been replaced" in str(problem)
+            mindspeed_ops.provide("fla")
+            assert module.l2norm is ours.l2norm and not mindspeed_ops.status().problems
         assert sys.modules["fla.modules.l2norm"] is dummy
     """
     fresh(START, code)
@@ -135,6 +142,31 @@ def test_kimi_k3s_triton_package_need_not_be_installed(tmp_path, installed):
         assert "{MM_KDA}" not in sys.modules and bool(importlib.util.find_spec("triton_ascend_kernels")) == {installed}
     """
     assert fresh(START, code, folder=plant(tmp_path, files if installed else {})).stderr == ""
+
+
+@pytest.mark.parametrize("before", ["", "import trainer"])
+def test_an_amendment_reaches_every_holder_and_makes_nothing_up(tmp_path, monkeypatch, before):
+    files = {
+        "library/__init__.py": "from .loss import loss",
+        "library/loss.py": "def loss(): return 1\nclass Head:\n    def forward(self): return 2",
+        "trainer.py": "from library.loss import Head, loss as criterion",
+    }
+    monkeypatch.syspath_prepend(plant(tmp_path, files))
+    tenfold = dict.fromkeys(["loss", "Head.forward", "gone", "Gone.forward"], lambda real: lambda *a: 10 * real(*a))
+    group = Group(amends=dict.fromkeys(["library", "library.loss", "library.gone", "absent"], tenfold))
+    monkeypatch.setitem(GROUPS, "trial", group)
+    assert group.packages == {"library", "absent"}
+    try:
+        exec(before)
+        with provide("trial"):
+            trainer, library = importlib.import_module("trainer"), importlib.import_module("library")
+            assert (trainer.criterion(), library.loss(), trainer.Head().forward()) == (10, 10, 20)
+            assert not hasattr(library, "gone") and not any(map(importlib.util.find_spec, ["library.gone", "absent"]))
+        assert (sys.modules["library.loss"].loss(), trainer.Head().forward()) == (1, 2)
+        assert trainer.criterion() == (1 if before else 10)
+    finally:
+        for name in ("library", "library.loss", "trainer"):
+            sys.modules.pop(name, None)
 
 
 def test_a_call_that_comes_after_a_model_file_says_so(tmp_path):

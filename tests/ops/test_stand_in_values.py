@@ -45,7 +45,11 @@ PARAMETERS = {
 
 def test_each_has_upstreams_parameters_and_is_an_object_of_its_own():
     provided = {
-        value for group in GROUPS.values() for names in group.values() for value in names.values() if callable(value)
+        value
+        for group in ("fla", "causal_conv1d", "mindspeed")
+        for path, names in GROUPS[group].modules.items()
+        for value in names.values()
+        if callable(value) and not path.startswith("fla.ops.cp")
     }
     assert {function: ", ".join(inspect.signature(function).parameters) for function in provided} == PARAMETERS
     assert not provided & {getattr(mindspeed_ops, name) for name in mindspeed_ops.__all__}

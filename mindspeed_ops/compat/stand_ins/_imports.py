@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.abc
 import importlib.machinery
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
-Names = Mapping[str, object]
-# Runs on a module once it has loaded, and registers how to take its changes back.
-Hook = Callable[[ModuleType, ExitStack], None]
+from ._group import Group, held_by
+
 _MISSING = object()
 
 
@@ -27,6 +27,15 @@ def replace(owner: Any, name: str, value: object, undo: ExitStack) -> None:
 
     setattr(owner, name, value)
     undo.callback(restore)
+
+
+def _holders(value: object) -> Iterator[tuple[ModuleType, str]]:
+    """The globals of others' modules that are this very function or class."""
+    for path, module in sys.modules.copy().items():
+        if callable(value) and isinstance(module, ModuleType) and path.partition(".")[0] != "mindspeed_ops":
+            # Any ordinary look at a lazy module would load it.
+            names = object.__getattribute__(module, "__dict__")
+            yield from [(module, name) for name, held in names.copy().items() if held is value]
 
 
 def is_dummy(module: object) -> bool:
@@ -62,16 +71,13 @@ class _Loader(importlib.abc.Loader):
 
 
 class Finder(importlib.abc.MetaPathFinder):
-    """`modules` get these names, and are made up where they do not exist.
+    """Keeps a group in force, in the modules that are loaded and in those that load later."""
 
-    With `replaces`, a real one runs only if it gets no names. `hook_for` gives what to do to any other module.
-    """
-
-    def __init__(
-        self, modules: Mapping[str, Names], replaces: bool, hook_for: Callable[[str], Hook | None], undo: ExitStack
-    ) -> None:
-        self._modules, self._replaces, self._hook_for, self._undo = modules, replaces, hook_for, undo
-        self._packages = {name.rpartition(".")[0] for name in modules}
+    def __init__(self, group: Group, undo: ExitStack) -> None:
+        self._group, self._modules, self._undo = group, group.modules, undo
+        self._packages = {name.rpartition(".")[0] for name in self._modules}
+        # By full name: the module or class, the attribute, and our stand-in.
+        self._placed: dict[str, tuple[Any, str, object]] = {}
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)
@@ -80,27 +86,45 @@ class Finder(importlib.abc.MetaPathFinder):
             if is_dummy(sys.modules.get(name)):
                 self._undo.callback(sys.modules.__setitem__, name, sys.modules.pop(name))
         for name, module in sys.modules.copy().items():
-            if name in self._modules and module is not None:
-                self._fill(module)
-            elif module is not None and (hook := self._hook_for(name)):
-                hook(module, self._undo)
+            if module is not None and self._concerns(name):
+                self._change(name, module)
+
+    def overwritten(self) -> list[str]:
+        """A wrapper around a stand-in still reaches it, and does not count."""
+        return [
+            label
+            for label, (owner, name, value) in self._placed.items()
+            if not any(held is value for held in held_by(vars(owner).get(name)))
+        ]
+
+    def restore(self) -> None:
+        """Puts overwritten stand-ins back, also where a patcher has spread its own function under the same name."""
+        for label in self.overwritten():
+            owner, name, value = self._placed[label]
+            theirs = vars(owner).get(name)
+            replace(owner, name, value, self._undo)
+            for module, alias in _holders(theirs):
+                if alias == name and module.__name__ != getattr(theirs, "__module__", None):
+                    replace(module, name, value, self._undo)
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        hook, is_provided = self._hook_for(fullname), fullname in self._modules
-        if not (hook or is_provided):
+        if not self._concerns(fullname):
             return None
-        spec = None if self._replaces and self._modules.get(fullname) else self._real_spec(fullname, path, target)
+        spec = None if fullname in self._group.replaces else self._real_spec(fullname, path, target)
         if spec is not None and spec.loader is not None:
-            after = self._fill if hook is None else lambda module: hook(module, self._undo)
-            spec.loader = _Loader(spec.loader, after, may_fail=is_provided)
-        elif is_provided:
+            after = functools.partial(self._change, fullname)
+            spec.loader = _Loader(spec.loader, after, may_fail=fullname in self._modules)
+        elif fullname in self._modules:
             loader = _Loader(None, self._make_up)
             spec = importlib.machinery.ModuleSpec(
                 fullname, loader, origin="mindspeed_ops", is_package=fullname in self._packages
             )
         return spec
+
+    def _concerns(self, name: str) -> bool:
+        return name in self._modules or name in self._group.amends or self._group.hook_for(name) is not None
 
     def _real_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None
@@ -111,14 +135,36 @@ class Finder(importlib.abc.MetaPathFinder):
             None,
         )
 
-    def _fill(self, module: ModuleType) -> None:
-        for name, value in self._modules[module.__name__].items():
+    def _change(self, path: str, module: ModuleType) -> None:
+        for name, value in self._modules.get(path, {}).items():
             # A real package keeps its version.
             if name != "__version__" or not hasattr(module, name):
-                replace(module, name, value, self._undo)
+                self._place(f"{path}.{name}", module, name, value)
+        for name in self._group.amends.get(path, {}):
+            self._amend(path, module, name)
+        if hook := self._group.hook_for(path):
+            hook(module, self._undo)
+
+    def _place(self, label: str, owner: Any, name: str, value: object) -> None:
+        replace(owner, name, value, self._undo)
+        if callable(value):
+            self._placed[label] = owner, name, value
+
+    def _amend(self, path: str, module: ModuleType, dotted: str) -> None:
+        *classes, name = dotted.split(".")
+        owner = functools.reduce(lambda outer, inner: getattr(outer, inner, _MISSING), classes, module)
+        original = _MISSING if owner is _MISSING else getattr(owner, name, _MISSING)
+        # A module may have imported the name from one that is amended already.
+        if original is _MISSING or any(original is value for *_, value in self._placed.values()):
+            return
+        value = self._group.amends[path][dotted](original)
+        self._place(f"{path}.{dotted}", owner, name, value)
+        if not classes:
+            for holder, alias in _holders(original):
+                replace(holder, alias, value, self._undo)
 
     def _make_up(self, module: ModuleType) -> None:
-        self._fill(module)
+        self._change(module.__name__, module)
         self._undo.callback(sys.modules.pop, module.__name__, None)
         parent, _, child = module.__name__.rpartition(".")
         if parent:

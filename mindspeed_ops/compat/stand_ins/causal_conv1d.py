@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._core import checks as check
 from ..._core.indices import blocks_at
 from ..._core.tensors import Tensors, floats, indices
 from ...ops.linear_attention import convolution, decode
 from ...ops.linear_attention.decode_reference import slots_of, store_in_slots
+from . import _transformers
+from ._group import Group, Hook, Names, is_ours
+from ._imports import replace
 
 # In that package's terms, which are what its callers know.
 WHOLE = Tensors(
@@ -100,14 +108,39 @@ def causal_conv1d_update(
     return _laid_out_like(y.mT, x) if x.dim() == 3 else y
 
 
-MODULES: dict[str, dict[str, object]] = {
-    "causal_conv1d": {
-        "__version__": "1.6.1",
-        "causal_conv1d_fn": causal_conv1d_fn,
-        "causal_conv1d_update": causal_conv1d_update,
+def _convolve(conv1d: nn.Conv1d, x: Tensor) -> Any:
+    return causal_conv1d_fn(x, conv1d.weight.squeeze(1), conv1d.bias)
+
+
+def _reach_mamba(module: ModuleType, undo: ExitStack) -> None:
+    """Off CUDA, a 5.2 Mamba never looks for the package. It runs its Conv1d, and keeps the causal part."""
+    for name, mixer in vars(module).items():
+        if name.endswith("MambaMixer") and hasattr(mixer, "slow_forward"):
+            replace(mixer, "__init__", _with_our_convolution(mixer.__init__), undo)
+
+
+def _with_our_convolution(initialise: Any) -> Any:
+    @functools.wraps(initialise)
+    def with_ours(mixer: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(mixer, *args, **kwargs)
+        mixer.conv1d.forward = functools.partial(_convolve, mixer.conv1d)
+
+    return with_ours
+
+
+def _hook_for(name: str) -> Hook | None:
+    if name.startswith("transformers.") and name.endswith((".modeling_mamba", ".modeling_falcon_mamba")):
+        return _reach_mamba
+    return _transformers.hook_for("causal_conv1d", name)
+
+
+_FUNCTIONS: Names = {"causal_conv1d_fn": causal_conv1d_fn, "causal_conv1d_update": causal_conv1d_update}
+GROUP = Group(
+    supplies={
+        "causal_conv1d": {"__version__": "1.6.1", **_FUNCTIONS},
+        "causal_conv1d.causal_conv1d_interface": _FUNCTIONS,
     },
-    "causal_conv1d.causal_conv1d_interface": {
-        "causal_conv1d_fn": causal_conv1d_fn,
-        "causal_conv1d_update": causal_conv1d_update,
-    },
-}
+    hook_for=_hook_for,
+    hooked_packages=("transformers",),
+    has_chosen=lambda _, names: "causal_conv1d_fn" in names and not is_ours(names["causal_conv1d_fn"]),
+)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import deque
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,11 +17,19 @@ from ..._core.precision import wide
 from ..._core.tensors import Tensors, floats
 from ...ops.linear_attention import convolution, decode, delta_rule, gates
 from ...ops.norm import norms
-from . import kda, short_convolution
+from . import _transformers, kda, short_convolution
+from ._group import Group, Hook, Names, is_ours
 
 Results = tuple[Tensor, Tensor | None]
 CONVOLUTION = Tensors({"x": floats("B,T,D"), "weight": floats("D,W")})
 CACHED_CALLS = 4
+# A module with one of these globals has chosen its function for good.
+_CHOICES = (
+    "fused_recurrent_gated_delta_rule",
+    "torch_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
+    "recurrent_kimi_delta_attention",
+)
 
 
 def _gates(
@@ -250,7 +259,33 @@ def tensor_cache(fn: Callable[..., Any]) -> Callable[..., Any]:
     return cached
 
 
-MODULES: dict[str, dict[str, object]] = {
+def _keep_their_norm(module: ModuleType) -> None:
+    """A 5.2 layer makes fla's norm on `torch.cuda.current_device()`, which raises unless CUDA has a stand-in."""
+    names = vars(module)
+    has_its_own = any(name.endswith("RMSNormGated") and name != "FusedRMSNormGated" for name in names)
+    if names.get("FusedRMSNormGated") is FusedRMSNormGated and has_its_own and not torch.cuda.is_available():
+        names["FusedRMSNormGated"] = None
+
+
+def _is_model_file(name: str) -> bool:
+    """MindSpeed-LLM and -MM keep copies of transformers' files."""
+    return name.rpartition(".")[2].startswith("modeling_")
+
+
+def _hook_for(name: str) -> Hook | None:
+    if _is_model_file(name):
+        return lambda module, _: _keep_their_norm(module)
+    return _transformers.hook_for("fla", name)
+
+
+def _has_chosen(name: str, names: Names) -> bool:
+    chosen = [names[key] for key in _CHOICES if key in names]
+    # MindSpeed-LLM's Megatron layer has a fallback of such a name, and never looks for fla.
+    asks = _is_model_file(name) or _CHOICES[0] in names
+    return asks and bool(chosen) and not any(map(is_ours, chosen))
+
+
+_MODULES: dict[str, Names] = {
     "fla": {"__version__": "0.6.2"},
     "fla.ops": {},
     "fla.ops.gated_delta_rule": {
@@ -269,3 +304,4 @@ MODULES: dict[str, dict[str, object]] = {
     "fla.modules.norm.l2norm": {"l2norm": l2norm},
     "fla.utils": {"tensor_cache": tensor_cache},
 }
+GROUP = Group(supplies=_MODULES, hook_for=_hook_for, hooked_packages=("transformers",), has_chosen=_has_chosen)

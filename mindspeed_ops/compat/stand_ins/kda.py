@@ -145,13 +145,3 @@ def fused_recurrent_kda(
         cu_seqlens,
         **kwargs,
     )
-
-
-# Unlike MindSpeed itself, this package need not be installed, so its parents are listed too.
-MINDSPEED_MODULES: dict[str, dict[str, object]] = {
-    "triton_ascend_kernels": {},
-    "triton_ascend_kernels.attention": {},
-    "triton_ascend_kernels.attention.fla": {},
-    "triton_ascend_kernels.attention.fla.kda": {},
-    "triton_ascend_kernels.attention.fla.kda.chunk": {"chunk_kda": mm_chunk_kda},
-}

@@ -8,6 +8,8 @@ from __future__ import annotations
 from torch import Tensor
 
 from ...ops.linear_attention import convolution, delta_rule
+from . import kda
+from ._group import Group, Names
 
 
 def llm_chunk_gated_delta_rule(
@@ -87,10 +89,30 @@ def mm_causal_conv1d(
     )
 
 
-MODULES: dict[str, dict[str, object]] = {
+_REPLACED: dict[str, Names] = {
     "mindspeed_llm.tasks.models.transformer.chunk_gated_delta_rule": {
         "chunk_gated_delta_rule": llm_chunk_gated_delta_rule
     },
     "mindspeed_mm.fsdp.ops.gdn.chunk_gated_delta_rule": {"chunk_gated_delta_rule": mm_chunk_gated_delta_rule},
     "mindspeed_mm.fsdp.models.qwen3_5.causal_conv1d": {"causal_conv1d": mm_causal_conv1d},
+    "triton_ascend_kernels.attention.fla.kda.chunk": {"chunk_kda": kda.mm_chunk_kda},
 }
+
+
+def _has_chosen(_: str, names: Names) -> bool:
+    return any(
+        getattr(names.get(name), "__module__", None) == path for path, ours in _REPLACED.items() for name in ours
+    )
+
+
+GROUP = Group(
+    # Unlike MindSpeed itself, this package need not be installed.
+    supplies={
+        "triton_ascend_kernels": {},
+        "triton_ascend_kernels.attention": {},
+        "triton_ascend_kernels.attention.fla": {},
+        "triton_ascend_kernels.attention.fla.kda": {},
+    },
+    replaces=_REPLACED,
+    has_chosen=_has_chosen,
+)
