@@ -28,6 +28,8 @@ _TYPES = {
     "Tensor | int": "Tensor",
     "Tensor | Sequence[int]": "Tensor",
     "str | ProcessGroup": "str",
+    # No schema can carry a context. Where it is positional it keeps its place, and must be None.
+    "CPContext": "Tensor",
 }
 # A schema has no name for bfloat16, only its number.
 _DEFAULTS = {torch.float32: "float", torch.bfloat16: "15", (1, 1, 128): "[1, 1, 128]", (-1, -1): "[-1, -1]"}
@@ -56,7 +58,7 @@ def parameters_of(function: Callable[..., Any], changes: Sequence[str] = ()) -> 
     """A schema's parameters, from the annotations. `changes` are those that it writes to."""
     parts = []
     for name, parameter in inspect.signature(function).parameters.items():
-        if parameter.kind is parameter.VAR_KEYWORD:
+        if parameter.kind is parameter.VAR_KEYWORD or (name, parameter.kind) == ("cp_context", parameter.KEYWORD_ONLY):
             continue
         if parameter.kind is parameter.KEYWORD_ONLY and "*" not in parts:
             parts.append("*")

@@ -16,7 +16,9 @@ ops = torch.ops.mindspeed_ops
 @every_operator
 def test_it_is_there_under_its_own_name_and_signature(name):
     parameters = [
-        p for p in inspect.signature(OPERATORS[name].function).parameters.values() if p.kind is not p.VAR_KEYWORD
+        p
+        for p in inspect.signature(OPERATORS[name].function).parameters.values()
+        if p.kind is not p.VAR_KEYWORD and (p.name, p.kind) != ("cp_context", p.KEYWORD_ONLY)
     ]
     arguments = through_torch_ops(name)._schema.arguments
     assert [(a.name, a.has_default_value()) for a in arguments] == [

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from ..._core import checks as check
+from ..._core.context import CPContext, compare
 from ..._core.dispatch import Call
 from ..._core.indices import readable, spans_of
 from ..._core.operators import operator
 from ..._core.precision import differs, parameters_for, wide, widen
 from ..._core.samples import Samples
 from ..._core.tensors import CU_SEQLENS, Tensors, floats, indices
+from .context_parallel import with_halo
 
 TENSORS = Tensors(
     {
@@ -32,7 +34,6 @@ REFUSED = {"return_final_states": False, "dilation": 1, "stride": 1} | dict.from
     [
         "initial_states",
         "final_states_out",
-        "cp_context",
         "cu_seq_lens_q",
         "query_start_loc",
         "has_initial_state",
@@ -131,15 +132,19 @@ def causal_conv1d(
     output_final_state: bool = False,
     *,
     seq_idx: Tensor | None = None,
+    cp_context: CPContext | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns `(activation(conv(x) + bias) + residual, final state or None)`, in the type of x.
 
     x is `[B, T, D]` and weight `[W, D]`; the last row of weight meets the current token. A state is `[N, D, W]`: each
     sequence's last W inputs, oldest first. With seq_idx `[B, T]`, each run of one label is a sequence, and a negative
-    label is padding.
+    label is padding. With `cp_context`, x is this rank's part of a row, and the context's offsets count.
     """
     op = "causal_conv1d"
+    if cp_context is not None:
+        compare(op, cp_context, locals())
+        cu_seqlens = None
     call = Call(
         op,
         TENSORS,
@@ -158,6 +163,8 @@ def causal_conv1d(
         raise ValueError(f"{op}: seq_idx does not say how many states there are; with states, pass cu_seqlens alone")
     if seq_idx is not None and cu_seqlens is not None:
         seq_idx, cu_seqlens = _labels_within(seq_idx, cu_seqlens), None
+    if cp_context is not None:
+        x, initial_state, cu_seqlens = with_halo(op, x, weight.shape[0], cp_context)
 
     dtype = x.dtype
     if differs(residual, dtype) or differs(initial_state, dtype):

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from ..._core import checks as check
+from ..._core.context import CPContext, compare
 from ..._core.dispatch import Call
 from ..._core.operators import operator
 from ..._core.precision import widen
 from ..._core.samples import Samples
 from ..._core.tensors import CU_SEQLENS, CUBE_TYPES, FLOAT_TYPES, Rule, Tensors, factors, floats
 from . import delta_rule_reference as reference
+from .context_parallel import ChunkedRule, across_ranks
 
 
 def rule_tensors(keys: Callable[..., Rule], **like_q: Any) -> dict[str, Rule]:
@@ -92,14 +94,20 @@ def chunk_gated_delta_rule(
     skip_recompute: bool = False,
     cu_seqlens_cpu: Tensor | None = None,
     chunk_indices: Tensor | None = None,
+    *,
+    cp_context: CPContext | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """For each token: `S = exp(g) S`, `S += k (beta (v - S.T k)).T`, `o = scale S.T q`. Returns `(o, S or None)`.
 
     q and k are `[B, T, Hk, K]`, v `[B, T, Hv, V]`, g and beta `[B, T, Hv]`, with T and H swapped under `head_first`.
     A state is `[N, Hv, K, V]`, and the final one is float32. `skip_recompute` keeps the forward's
-    intermediates for a faster backward. No result depends on it, on chunk_size, or on the last two, which are hints.
+    intermediates for a faster backward. No result depends on it, on chunk_size, or on the two hints that follow it.
+    With `cp_context`, the inputs are this rank's part of a row, and the context's offsets count.
     """
     op = "chunk_gated_delta_rule"
+    if cp_context is not None:
+        compare(op, cp_context, locals())
+        cu_seqlens = None
     if head_first:
         for name, tensor in (("q", q), ("k", k), ("v", v), ("g", g), ("beta", beta)):
             check.rank(op, name, tensor, ["B,H,T" if name in ("g", "beta") else "B,H,T,D"])
@@ -109,7 +117,10 @@ def chunk_gated_delta_rule(
     scale = q.shape[3] ** -0.5 if scale is None else check.number(op, "scale", scale)
     flags = output_final_state, use_qk_l2norm_in_kernel, skip_recompute and torch.is_grad_enabled()
     chunks = call.choose(reference.delta_rule_chunks_forward)
-    o, final_state = chunks(q, k, v, g, beta, widen(initial_state), cu_seqlens, scale, *flags)[:2]
+    if cp_context is None:
+        o, final_state = chunks(q, k, v, g, beta, widen(initial_state), cu_seqlens, scale, *flags)[:2]
+    else:
+        o, final_state = across_ranks(ChunkedRule(op, chunks, scale, *flags[1:]), (q, k, v, g, beta), cp_context), None
     return o.transpose(1, 2) if head_first else o, final_state if output_final_state else None
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._core import checks as check
+from ..._core.context import CPContext, compare
 from ..._core.dispatch import Call
 from ..._core.operators import operator
 from ..._core.precision import widen
@@ -16,6 +17,7 @@ from ..._core.samples import Samples
 from ..._core.tensors import CUBE_TYPES, Tensors, factors, floats
 from . import delta_rule_reference as reference
 from . import gates
+from .context_parallel import ChunkedRule, across_ranks
 from .delta_rule import kept_tensors, rule_sample, rule_tensors
 
 _RULES = Tensors(rule_tensors(factors, kernel_like="q") | kept_tensors("K+1", 192)).rules | {
@@ -75,7 +77,7 @@ def chunk_kda(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
-    cp_context: Tensor | None = None,
+    cp_context: CPContext | None = None,
     use_graph: bool = False,
     max_num_seqs: int | None = None,
     *,
@@ -91,9 +93,13 @@ def chunk_kda(
     q and k are `[B, T, Hk, K]`, v `[B, T, Hv, V]`, g `[B, T, Hv, K]` and beta `[B, T, Hv]`. A state is `[N, Hv, K, V]`,
     or `[N, Hv, V, K]` with `state_v_first`. `use_gate_in_kernel` passes g through `fused_kda_gate`.
     `return_intermediate_states` adds a third result, each chunk's entering state, which PyTorch works out.
+    With `cp_context`, the inputs are this rank's part of a row, and the context's offsets count.
     """
     op = "chunk_kda"
-    check.keywords(op, kwargs | {"cp_context": cp_context}, {"cp_context": None, "head_first": False}, ())
+    if cp_context is not None:
+        compare(op, cp_context, locals())
+        cu_seqlens = None
+    check.keywords(op, kwargs, {"head_first": False}, ())
     v_first = state_v_first or transpose_state_layout
     gates.check_gate_flag(op, use_gate_in_kernel, A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound)
     A_log, dt_bias = gates.gate_parameters(op, g, A_log, dt_bias)
@@ -119,6 +125,8 @@ def chunk_kda(
     inputs, normalise = (q, k, v, g, beta), use_qk_l2norm_in_kernel
     keep = (disable_recompute or skip_recompute) and torch.is_grad_enabled()
     chunks = call.choose(reference.kda_chunks_forward, limit)
+    if cp_context is not None:
+        return across_ranks(ChunkedRule(op, chunks, scale, normalise, keep), inputs, cp_context), None
     o, final = chunks(*inputs, widen(state), cu_seqlens, scale, output_final_state, normalise, keep)[:2]
     states = [None if final is None or not output_final_state else final[:-1] if has_idle_tail else final]
     if return_intermediate_states:
