@@ -1,16 +1,22 @@
-"""`provide`, each time in a fresh process: what can be imported, and what transformers then runs."""
+"""`provide`, mostly in a fresh process: what can be imported, and what transformers then runs."""
 
 import importlib.util
 import os
 import sys
 
 import pytest
+import torch
 from processes import ROOT, python
 
+import mindspeed_ops
 from mindspeed_ops.compat.stand_ins import GROUPS, provide
 from mindspeed_ops.compat.stand_ins._group import Group
 
 START = "import sys, importlib.util, warnings, mindspeed_ops\nfrom mindspeed_ops.compat.stand_ins import fla as ours"
+START_MINDSPEED = (
+    "import mindspeed.patch_utils as patcher; patcher.apply_patches(); "
+    "import mindspeed.core.ssm.gated_delta_net as layer"
+)
 MM_RULE = "mindspeed_mm.fsdp.ops.gdn.chunk_gated_delta_rule"
 MM_KDA = "triton_ascend_kernels.attention.fla.kda.chunk"
 
@@ -24,7 +30,18 @@ def plant(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
+    importlib.invalidate_caches()
     return folder
+
+
+@pytest.fixture
+def sandbox(tmp_path, monkeypatch):
+    """A folder on the path, whose modules are forgotten afterwards."""
+    monkeypatch.syspath_prepend(tmp_path)
+    yield tmp_path
+    planted = {path.stem for path in tmp_path.iterdir()}
+    for name in [name for name in sys.modules if name.partition(".")[0] in planted]:
+        del sys.modules[name]
 
 
 def test_nothing_is_provided_unasked_and_undo_takes_it_all_back():
@@ -109,6 +126,66 @@ def test_mindspeeds_dummies_give_way_and_a_later_patch_is_reported():
     fresh(START, code)
 
 
+# As much of MindSpeed's patcher, and of its DeltaNet layer, as concerns fla.
+MINDSPEED = {
+    "mindspeed/patch_utils.py": """
+import importlib, sys, types
+
+class Patch:
+    def __init__(self, path, function):
+        self.orig_module_name, _, self.orig_func_name = path.rpartition(".")
+        self.function, self.final_patch_func = function, None
+
+    def apply_patch(self):
+        parts = self.orig_module_name.split(".")
+        for path in (".".join(parts[: end + 1]) for end in range(len(parts))):
+            try:
+                importlib.import_module(path)
+            except ModuleNotFoundError:
+                sys.modules[path] = types.ModuleType(path)
+                sys.modules[path].__file__ = "mindspeed.dummy_module.py"
+        self.final_patch_func = self.function
+        setattr(sys.modules[self.orig_module_name], self.orig_func_name, self.function)
+
+def l2norm(x): ...
+
+class MindSpeedPatchesManager:
+    patches_info = {path: Patch(path, l2norm) for path in ("fla.modules.l2norm.l2norm", "fla.modules.l2norm.other")}
+
+def apply_patches():
+    for patch in MindSpeedPatchesManager.patches_info.values():
+        patch.apply_patch()
+""",
+    "mindspeed/core/ssm/gated_delta_net.py": "from fla.modules.l2norm import l2norm\ncausal_conv1d = None",
+}
+
+
+@pytest.mark.parametrize("before", ["", START_MINDSPEED])
+def test_fla_survives_mindspeeds_patcher_in_either_order(tmp_path, before):
+    code = f"""
+        mindspeed_ops.provide("fla")
+        {START_MINDSPEED}
+        module = importlib.import_module("fla.modules.l2norm")
+        assert module.l2norm is layer.l2norm is ours.l2norm and module.other is patcher.l2norm is not ours.l2norm
+        assert layer.causal_conv1d is ours.causal_conv1d and not mindspeed_ops.status().problems
+
+        module.l2norm = layer.l2norm = patcher.l2norm
+        mindspeed_ops.provide("fla")
+        assert module.l2norm is layer.l2norm is ours.l2norm is not patcher.l2norm
+    """
+    assert fresh(START, before, code, folder=plant(tmp_path, MINDSPEED)).stderr == ""
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_a_bare_import_of_cann_ops_transformer_reaches_its_ops(sandbox, installed):
+    files = {"cann_ops_transformer/__init__.py": "", "cann_ops_transformer/ops/__init__.py": "mhc_post = other = 1"}
+    plant(sandbox, files if installed else {})
+    with provide("cann_ops_transformer"):
+        ops = importlib.import_module("cann_ops_transformer").ops
+        assert ops.mhc_post.__wrapped__ is mindspeed_ops.mhc_post and hasattr(ops, "other") == installed
+    assert bool(importlib.util.find_spec("cann_ops_transformer")) == installed
+
+
 def test_mindspeeds_own_modules_are_replaced_without_running_and_their_parents_stay_real(tmp_path):
     files = {
         "mindspeed_mm/__init__.py": "REAL = True",
@@ -145,28 +222,41 @@ def test_kimi_k3s_triton_package_need_not_be_installed(tmp_path, installed):
 
 
 @pytest.mark.parametrize("before", ["", "import trainer"])
-def test_an_amendment_reaches_every_holder_and_makes_nothing_up(tmp_path, monkeypatch, before):
+def test_an_amendment_reaches_every_holder_and_makes_nothing_up(sandbox, monkeypatch, before):
     files = {
         "library/__init__.py": "from .loss import loss",
         "library/loss.py": "def loss(): return 1\nclass Head:\n    def forward(self): return 2",
         "trainer.py": "from library.loss import Head, loss as criterion",
     }
-    monkeypatch.syspath_prepend(plant(tmp_path, files))
+    plant(sandbox, files)
     tenfold = dict.fromkeys(["loss", "Head.forward", "gone", "Gone.forward"], lambda real: lambda *a: 10 * real(*a))
     group = Group(amends=dict.fromkeys(["library", "library.loss", "library.gone", "absent"], tenfold))
     monkeypatch.setitem(GROUPS, "trial", group)
     assert group.packages == {"library", "absent"}
-    try:
-        exec(before)
-        with provide("trial"):
-            trainer, library = importlib.import_module("trainer"), importlib.import_module("library")
-            assert (trainer.criterion(), library.loss(), trainer.Head().forward()) == (10, 10, 20)
-            assert not hasattr(library, "gone") and not any(map(importlib.util.find_spec, ["library.gone", "absent"]))
-        assert (sys.modules["library.loss"].loss(), trainer.Head().forward()) == (1, 2)
-        assert trainer.criterion() == (1 if before else 10)
-    finally:
-        for name in ("library", "library.loss", "trainer"):
-            sys.modules.pop(name, None)
+    exec(before)
+    with provide("trial"):
+        trainer, library = importlib.import_module("trainer"), importlib.import_module("library")
+        assert (trainer.criterion(), library.loss(), trainer.Head().forward()) == (10, 10, 20)
+        assert not hasattr(library, "gone") and not any(map(importlib.util.find_spec, ["library.gone", "absent"]))
+    assert (sys.modules["library.loss"].loss(), trainer.Head().forward()) == (1, 2)
+    assert trainer.criterion() == (1 if before else 10)
+
+
+def test_modules_that_hold_other_code_load_and_keep_their_classes(sandbox):
+    kimi, swiglu = "mindspeed_mm.fsdp.models.kimi_k3.modeling_kimi_linear", "mindspeed_llm.fsdp2.ops"
+    files = {
+        f"{kimi.replace('.', '/')}.py": "class SituAndMul:\n    beta, linear_beta = 1e9, None\n"
+        "    def forward(self, x): ...\nACTIVATIONS = {'situ': SituAndMul}\ndef _apply_attn_res(): ...",
+        f"{swiglu.replace('.', '/')}/triton_swiglu_with_limit.py": "def triton_swiglu_with_limit(x, limit): ...\n"
+        "def apply_swiglu_activation(x, limit): return triton_swiglu_with_limit(x, limit)",
+    }
+    plant(sandbox, files)
+    x = torch.tensor([[50.0, 30.0]], device=mindspeed_ops.get_available_device())
+    with provide("mindspeed"):
+        model, ops = map(importlib.import_module, [kimi, f"{swiglu}.triton_swiglu_with_limit"])
+        assert model.ACTIVATIONS["situ"]().forward(x).item() == pytest.approx(1500, rel=1e-3)
+        assert ops.apply_swiglu_activation(x, 20).item() == pytest.approx(400)
+        assert model._apply_attn_res.__module__.startswith("mindspeed_ops.")
 
 
 def test_a_call_that_comes_after_a_model_file_says_so(tmp_path):

@@ -13,6 +13,7 @@ from mindspeed_ops.compat.stand_ins.causal_conv1d import causal_conv1d_fn, causa
 
 pytestmark = pytest.mark.builtins
 RULE = "q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel"
+BY_HEADS = "x, weight, H, bias, residual, initial_state, activation, cu_seqlens, output_final_state"
 PARAMETERS = {
     causal_conv1d_fn: "x, weight, bias, seq_idx, initial_states, return_final_states, final_states_out, activation",
     causal_conv1d_update: "x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices",
@@ -39,6 +40,13 @@ PARAMETERS = {
     fla.FusedRMSNormGated: "hidden_size, elementwise_affine, eps, activation, device, dtype",
     mindspeed.llm_chunk_gated_delta_rule: f"{RULE}, cu_seqlens, chunk_size, head_first",
     mindspeed.mm_chunk_gated_delta_rule: f"{RULE}, cu_seqlens, chunk_size, head_first, skip_recompute",
+    mindspeed.mm_flash_gated_delta_rule: f"{RULE}, cu_seqlens, cu_seqlens_list, chunk_indices, chunk_indices_list, "
+    "chunk_size, head_first, skip_recompute",
+    mindspeed.causal_conv1d_triton: BY_HEADS,
+    mindspeed.causal_conv1d_ascendc: BY_HEADS,
+    mindspeed.triton_swiglu_with_limit: "x, limit",
+    fla.fused_gdn_gate: "g, A_log, dt_bias, output_dtype",
+    mindspeed_ops.fused_kda_gate: "g, A_log, dt_bias, lower_bound, output_dtype",
     mindspeed.mm_causal_conv1d: "x, weight, bias, residual, initial_state, activation, cu_seqlens, output_final_state",
 }
 
@@ -51,7 +59,7 @@ def test_each_has_upstreams_parameters_and_is_an_object_of_its_own():
         for value in names.values()
         if callable(value) and not path.startswith("fla.ops.cp")
     }
-    assert {function: ", ".join(inspect.signature(function).parameters) for function in provided} == PARAMETERS
+    assert {inspect.unwrap(each): ", ".join(inspect.signature(each).parameters) for each in provided} == PARAMETERS
     assert not provided & {getattr(mindspeed_ops, name) for name in mindspeed_ops.__all__}
 
 
@@ -122,7 +130,6 @@ def test_causal_conv1d_update(tokens, kept, ring, indices):
         (lambda x, w: causal_conv1d_fn(x, w, initial_states=x), r"initial_states must have shape \[2, 24, 3\]"),
         (lambda x, w: causal_conv1d_update(x, x[..., :2], w), "conv_state must keep at least 3 inputs"),
         (lambda x, w: fla.causal_conv1d(x.mT, w.t()), r"weight must have shape \[24, W\], got \[4, 24\]; transpose"),
-        (lambda x, w: fla.causal_conv1d(x.mT, w, cp_context=object()), "cp_context is not supported"),
     ],
 )
 def test_the_convolutions_name_a_wrong_layout(call, message):
@@ -177,7 +184,6 @@ def test_the_recurrent_rule_without_gates():
 @pytest.mark.parametrize(
     ("function", "flags", "message"),
     [
-        (fla.chunk_gated_delta_rule, {"cp_context": object()}, "cp_context is not supported"),
         (fla.chunk_gated_delta_rule, {"return_intermediate_states": True}, "return_intermediate_states is not"),
         (fla.chunk_gated_delta_rule, {"use_graph": True}, "use_graph is not supported"),
         (fla.chunk_gated_delta_rule, {"head_first": True}, "head_first is not supported"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -41,6 +42,16 @@ class Group:
     def packages(self) -> frozenset[str]:
         """The group need not be provided until one of these top-level packages is imported."""
         return frozenset(path.partition(".")[0] for path in (*self.modules, *self.amends, *self.hooked_packages))
+
+
+def alias(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An object of its own, since MindSpeed's patcher rebinds a name in every module that holds the same one."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return call
 
 
 def held_by(value: object) -> list[object]:

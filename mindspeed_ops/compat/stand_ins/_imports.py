@@ -38,6 +38,13 @@ def _holders(value: object) -> Iterator[tuple[ModuleType, str]]:
             yield from [(module, name) for name, held in names.copy().items() if held is value]
 
 
+def rebind(name: str, theirs: object, ours: object, undo: ExitStack) -> None:
+    """Wherever a patcher has spread its function under this name. The module that defines it keeps it."""
+    for module, alias in _holders(theirs):
+        if alias == name and module.__name__ != getattr(theirs, "__module__", None):
+            replace(module, name, ours, undo)
+
+
 def is_dummy(module: object) -> bool:
     """MindSpeed plants such modules for the packages that it patches and does not find."""
     return getattr(module, "__file__", None) == "mindspeed.dummy_module.py"
@@ -98,14 +105,12 @@ class Finder(importlib.abc.MetaPathFinder):
         ]
 
     def restore(self) -> None:
-        """Puts overwritten stand-ins back, also where a patcher has spread its own function under the same name."""
+        """Puts overwritten stand-ins back."""
         for label in self.overwritten():
             owner, name, value = self._placed[label]
             theirs = vars(owner).get(name)
             replace(owner, name, value, self._undo)
-            for module, alias in _holders(theirs):
-                if alias == name and module.__name__ != getattr(theirs, "__module__", None):
-                    replace(module, name, value, self._undo)
+            rebind(name, theirs, value, self._undo)
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None

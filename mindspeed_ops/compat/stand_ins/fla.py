@@ -17,8 +17,8 @@ from ..._core.precision import wide
 from ..._core.tensors import Tensors, floats
 from ...ops.linear_attention import convolution, decode, delta_rule, gates
 from ...ops.norm import norms
-from . import _transformers, kda, short_convolution
-from ._group import Group, Hook, Names, is_ours
+from . import _patcher, _transformers, fla_cp, kda, short_convolution
+from ._group import Group, Hook, Names, alias, is_ours
 
 Results = tuple[Tensor, Tensor | None]
 CONVOLUTION = Tensors({"x": floats("B,T,D"), "weight": floats("D,W")})
@@ -30,6 +30,13 @@ _CHOICES = (
     "fused_recurrent_kda",
     "recurrent_kimi_delta_attention",
 )
+
+
+def fused_gdn_gate(
+    g: Tensor, A_log: Tensor, dt_bias: Tensor | None = None, output_dtype: torch.dtype = torch.float32
+) -> Tensor:
+    decay = gates.gdn_beta_decay(g, g, A_log, torch.zeros_like(A_log) if dt_bias is None else dt_bias)[1]
+    return decay.to(output_dtype)
 
 
 def _gates(
@@ -47,7 +54,7 @@ def _gates(
     if use_gate:
         if A_log is None:
             raise ValueError(f"{op}: use_gate_in_kernel needs A_log, got None")
-        g = gates.gdn_beta_decay(g, g, A_log, torch.zeros_like(A_log) if dt_bias is None else dt_bias)[1]
+        g = fused_gdn_gate(g, A_log, dt_bias, torch.promote_types(g.dtype, torch.float32))
     return g, wide(beta).sigmoid() * gates.sigmoid_top(allow_neg_eigval) if use_sigmoid else beta
 
 
@@ -84,14 +91,13 @@ def chunk_gated_delta_rule(
 ) -> Results:
     op = "chunk_gated_delta_rule"
     refused = {
-        "cp_context": None,
         "return_intermediate_states": False,
         "use_graph": False,
         "head_first": False,
         "gk": None,
         "gv": None,
     }
-    given = {"cp_context": cp_context, "return_intermediate_states": return_intermediate_states, "use_graph": use_graph}
+    given = {"return_intermediate_states": return_intermediate_states, "use_graph": use_graph}
     check.keywords(
         op, kwargs | given, refused, ("chunk_size", "use_gate_in_kernel", "A_log", "dt_bias", "transpose_state_layout")
     )
@@ -111,6 +117,7 @@ def chunk_gated_delta_rule(
             use_qk_l2norm_in_kernel,
             cu_seqlens,
             skip_recompute=disable_recompute,
+            cp_context=cp_context,
         )
 
     return _with_state(rule, initial_state, state_v_first or kwargs.get("transpose_state_layout", False))
@@ -273,6 +280,8 @@ def _is_model_file(name: str) -> bool:
 
 
 def _hook_for(name: str) -> Hook | None:
+    if name == _patcher.MODULE:
+        return functools.partial(_patcher.take_back, _MODULES)
     if _is_model_file(name):
         return lambda module, _: _keep_their_norm(module)
     return _transformers.hook_for("fla", name)
@@ -292,7 +301,9 @@ _MODULES: dict[str, Names] = {
         "chunk_gated_delta_rule": chunk_gated_delta_rule,
         "fused_recurrent_gated_delta_rule": fused_recurrent_gated_delta_rule,
     },
+    "fla.ops.gated_delta_rule.gate": {"fused_gdn_gate": fused_gdn_gate},
     "fla.ops.kda": {"chunk_kda": kda.chunk_kda, "fused_recurrent_kda": kda.fused_recurrent_kda},
+    "fla.ops.kda.gate": {"fused_kda_gate": alias(gates.fused_kda_gate)},
     "fla.modules": {"FusedRMSNormGated": FusedRMSNormGated, "ShortConvolution": short_convolution.ShortConvolution},
     "fla.modules.conv": {},
     "fla.modules.conv.triton": {},
@@ -303,5 +314,16 @@ _MODULES: dict[str, Names] = {
     "fla.modules.norm": {},
     "fla.modules.norm.l2norm": {"l2norm": l2norm},
     "fla.utils": {"tensor_cache": tensor_cache},
+    **fla_cp.MODULES,
 }
-GROUP = Group(supplies=_MODULES, hook_for=_hook_for, hooked_packages=("transformers",), has_chosen=_has_chosen)
+GROUP = Group(
+    supplies=_MODULES,
+    amends={
+        _patcher.MODULE: {"Patch.apply_patch": functools.partial(_patcher.sparing, _MODULES)},
+        # This layer asks for fla's convolution only where fla_npu is installed.
+        "mindspeed.core.ssm.gated_delta_net": {"causal_conv1d": lambda _: causal_conv1d},
+    },
+    hook_for=_hook_for,
+    hooked_packages=("transformers",),
+    has_chosen=_has_chosen,
+)
