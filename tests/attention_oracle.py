@@ -36,7 +36,7 @@ def one_sequence(
     terms = scores.exp() * mask
     total = terms.sum(2) + (0 if s_aux is None else s_aux.double().exp()[:, None])
     out = (terms / torch.where(total > 0, total, 1)[..., None]) @ v
-    return out.transpose(0, 1), torch.where(total > 0, total.log(), torch.inf).detach()
+    return out.transpose(0, 1), torch.where(total > 0, total, 1).log().masked_fill(total == 0, -torch.inf)
 
 
 def batched(q, k, v, **options):
@@ -90,8 +90,8 @@ def assert_near(got, oracle, bound=OUTPUT_ERROR, name="out"):
 
 
 def assert_lse(got, oracle):
-    assert got.dtype == torch.float32 and not got.requires_grad
-    torch.testing.assert_close(got.cpu().double(), oracle, rtol=1e-5, atol=1e-4)
+    assert got.dtype == torch.float32
+    torch.testing.assert_close(got.detach().cpu().double(), oracle.detach(), rtol=1e-5, atol=1e-4)
 
 
 def on_device(arguments, layout="contiguous"):

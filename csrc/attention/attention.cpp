@@ -1,53 +1,100 @@
 #include "attention.h"
 
+#include "partials.h"
+
 namespace mindspeed_ops::attention {
 
 constexpr const char* kBatched = "flash_attn_func";
 constexpr const char* kPacked = "flash_attn_varlen_func";
+constexpr const char* kBatchedKv = "flash_attn_kvpacked_func";
+constexpr const char* kPackedKv = "flash_attn_varlen_kvpacked_func";
+constexpr const char* kBatchedQkv = "flash_attn_qkvpacked_func";
+constexpr const char* kPackedQkv = "flash_attn_varlen_qkvpacked_func";
 constexpr const char* kCached = "flash_attn_with_kvcache";
 constexpr const char* kPrefill = "fused_paged_prefill";
 
+Results Attend(const char* op, const Inputs& in, bool keepResidual) {
+    Check(op, in);
+    const Results results = ResultsOf(in, keepResidual);
+    if (!in.q.is_meta()) AttentionForward(op, in).RunDense(results);
+    return results;
+}
+
 Outputs Forward(const char* op, const Inputs& in) {
+    return WithoutResidual(Attend(op, in, false));
+}
+
+void Backpropagate(const char* op, const Inputs& in, const Upstream& upstream, const Gradients& gradients) {
     Check(op, in);
-    const Outputs outputs = OutputsOf(in);
-    if (in.q.is_meta()) return outputs;
-    Attention attention(op, in);
-    attention.Forward(outputs, attention.LaunchOf(ForwardStage::kAttend), attention.DenseTiling(false, true));
-    return outputs;
+    if (!in.q.is_meta()) AttentionBackward(op, in, upstream, gradients).RunDense();
 }
 
-Gradients Backpropagate(const char* op, const Tensor& dOut, const Outputs& outputs, const Inputs& in) {
-    Check(op, in);
-    const Gradients gradients = GradientsOf(in);
-    if (in.q.is_meta()) return gradients;
-    Attention attention(op, in);
-    attention.PrepareBackward(dOut, outputs, gradients);
-    attention.DenseBackward();
-    return gradients;
+// This is one of the tensors in a stack [..., 2 or 3, head, channel]. The kernels read and write it in place.
+Tensor PartOf(const Tensor& stack, int64_t index) {
+    return stack.select(-3, index);
 }
 
-Outputs Batched(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& sinks, double scale,
-                int64_t left, int64_t right, double softcap) {
-    return Forward(kBatched, {q, k, v, sinks, {scale, left, right, softcap}});
-}
+// The next three give a forward and a backward for each way to pass q, k and v. A batch has no `Offsets`.
+template <const char* const& op, typename... Offsets>
+struct Apart {
+    static Results Forward(const Tensor& q, const Tensor& k, const Tensor& v, const Offsets&... offsets,
+                           const OptionalTensor& sinks, double scale, int64_t left, int64_t right, double softcap,
+                           bool keepResidual) {
+        return Attend(op, {q, k, v, sinks, {scale, left, right, softcap}, offsets...}, keepResidual);
+    }
 
-Gradients BatchedGradients(const Tensor& dOut, const Tensor& out, const Tensor& lse, const Tensor& q, const Tensor& k,
-                           const Tensor& v, const OptionalTensor& sinks, double scale, int64_t left, int64_t right,
-                           double softcap) {
-    return Backpropagate(kBatched, dOut, {out, lse}, {q, k, v, sinks, {scale, left, right, softcap}});
-}
+    static Gradients Backward(const Tensor& dOut, const Tensor& out, const Tensor& lse, const Tensor& q,
+                              const Tensor& k, const Tensor& v, const Offsets&... offsets, const OptionalTensor& sinks,
+                              double scale, int64_t left, int64_t right, double softcap, const OptionalTensor& residual,
+                              const OptionalTensor& dLse) {
+        const Inputs in{q, k, v, sinks, {scale, left, right, softcap}, offsets...};
+        const Gradients gradients = GradientsOf(in);
+        Backpropagate(op, in, {dOut, out, lse, residual, dLse}, gradients);
+        return gradients;
+    }
+};
 
-Outputs Packed(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& queryOffsets, const Tensor& keyOffsets,
-               const OptionalTensor& sinks, double scale, int64_t left, int64_t right, double softcap) {
-    return Forward(kPacked, {q, k, v, sinks, {scale, left, right, softcap}, queryOffsets, keyOffsets});
-}
+template <const char* const& op, typename... Offsets>
+struct StackedKv {
+    static Results Forward(const Tensor& q, const Tensor& kv, const Offsets&... offsets, const OptionalTensor& sinks,
+                           double scale, int64_t left, int64_t right, double softcap, bool keepResidual) {
+        return Attend(op, {q, PartOf(kv, 0), PartOf(kv, 1), sinks, {scale, left, right, softcap}, offsets...},
+                      keepResidual);
+    }
 
-Gradients PackedGradients(const Tensor& dOut, const Tensor& out, const Tensor& lse, const Tensor& q, const Tensor& k,
-                          const Tensor& v, const Tensor& queryOffsets, const Tensor& keyOffsets,
-                          const OptionalTensor& sinks, double scale, int64_t left, int64_t right, double softcap) {
-    return Backpropagate(kPacked, dOut, {out, lse},
-                         {q, k, v, sinks, {scale, left, right, softcap}, queryOffsets, keyOffsets});
-}
+    static std::tuple<Tensor, Tensor, Tensor> Backward(const Tensor& dOut, const Tensor& out, const Tensor& lse,
+                                                       const Tensor& q, const Tensor& kv, const Offsets&... offsets,
+                                                       const OptionalTensor& sinks, double scale, int64_t left,
+                                                       int64_t right, double softcap, const OptionalTensor& residual,
+                                                       const OptionalTensor& dLse) {
+        const Tensor dq = OutputLike(q), dkv = OutputLike(kv), dSinks = GradientOf(sinks, q);
+        Backpropagate(op, {q, PartOf(kv, 0), PartOf(kv, 1), sinks, {scale, left, right, softcap}, offsets...},
+                      {dOut, out, lse, residual, dLse}, {dq, PartOf(dkv, 0), PartOf(dkv, 1), dSinks});
+        return {dq, dkv, dSinks};
+    }
+};
+
+template <const char* const& op, typename... Offsets>
+struct StackedQkv {
+    static Inputs Unstack(const Tensor& qkv, const Offsets&... offsets, const OptionalTensor& sinks, Scoring scoring) {
+        if (qkv.is_cpu()) (CheckOffsets(op, "cu_seqlens", offsets, qkv.size(0)), ...);
+        return {PartOf(qkv, 0), PartOf(qkv, 1), PartOf(qkv, 2), sinks, scoring, offsets..., offsets...};
+    }
+
+    static Results Forward(const Tensor& qkv, const Offsets&... offsets, const OptionalTensor& sinks, double scale,
+                           int64_t left, int64_t right, double softcap, bool keepResidual) {
+        return Attend(op, Unstack(qkv, offsets..., sinks, {scale, left, right, softcap}), keepResidual);
+    }
+
+    static Outputs Backward(const Tensor& dOut, const Tensor& out, const Tensor& lse, const Tensor& qkv,
+                            const Offsets&... offsets, const OptionalTensor& sinks, double scale, int64_t left,
+                            int64_t right, double softcap, const OptionalTensor& residual, const OptionalTensor& dLse) {
+        const Tensor dqkv = OutputLike(qkv), dSinks = GradientOf(sinks, qkv);
+        Backpropagate(op, Unstack(qkv, offsets..., sinks, {scale, left, right, softcap}),
+                      {dOut, out, lse, residual, dLse}, {PartOf(dqkv, 0), PartOf(dqkv, 1), PartOf(dqkv, 2), dSinks});
+        return {dqkv, dSinks};
+    }
+};
 
 Outputs Paged(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& queryOffsets, const Tensor& keyOffsets,
               const Tensor& pages, const OptionalTensor& sinks, double scale, int64_t left, int64_t right,
@@ -70,7 +117,7 @@ Outputs Prefill(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor&
     Check(kPrefill, in);
     TORCH_CHECK_VALUE((keyCache.sym_size(2) * 8).sym_eq(q.sym_size(2)).expect_true(__FILE__, __LINE__), kPrefill,
                       ": key_cache must have the ", q.sym_size(2), " channels of query, got ", keyCache.sym_sizes());
-    const Tensor out = std::get<0>(OutputsOf(in)), lse = Output(q, RowShape(q), at::kFloat);
+    const Tensor out = std::get<0>(ResultsOf(in, false)), lse = Output(q, RowShape(q), at::kFloat);
     if (q.is_meta()) return {out, lse};
 
     const int64_t context = contextLength.expect_int(), blocks = keyCache.size(0), page = keyCache.size(3);
@@ -83,8 +130,9 @@ Outputs Prefill(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor&
         TORCH_CHECK_VALUE(id >= 0 && id < blocks, kPrefill, ": within context_len, block_table must name one of the ",
                           blocks, " blocks, got ", id);
 
-    Attention attention(kPrefill, in);
+    AttentionForward attention(kPrefill, in);
     AttentionPlan& plan = attention.plan;
+    ForwardTensors& tensors = attention.tensors;
     const Tiling fresh = attention.DenseTiling(false, false);
     plan.shape.keys.tokens = plan.shape.cache.capacity = context;
     plan.shape.right = kUnbounded;
@@ -94,6 +142,7 @@ Outputs Prefill(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor&
     cached.splits = std::min<int64_t>(cached.splits, kMaxSplits - 1);
     attention.PrepareSplits(1 + cached.splits);
     const AttentionPlan whole = plan;
+    const ForwardTensors firstSplit = tensors;
 
     // Each page of a head is dense, and the pages and heads may lie anywhere.
     const auto describe = [&](const char* name, const Tensor& given, int64_t tokenStride) {
@@ -106,64 +155,91 @@ Outputs Prefill(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor&
     plan.v = describe("value_cache", valueCache, 1);
     plan.shape.cache = {
         {}, {}, {}, attention.call.ReadsIndices("block_table", pages), 0, blocks, page, pages.size(0), context};
-    attention.RunTileLoop(TileLoop::kShortForward, attention.LaunchOf(ForwardStage::kAttendVllmPages), cached);
+    attention.RunTileLoop(TileLoop::kShortForward, attention.Stage(ForwardStage::kAttendVllmPages), cached);
 
     plan = whole;
     plan.shape.keys.tokens = k.size(0);
     plan.shape.right = 0;
-    plan.splitOut.address += cached.splits * plan.splitOutStride * sizeof(float);
-    plan.splitLse.address += cached.splits * plan.splitLseStride * sizeof(float);
-    attention.RunTileLoop(TileLoop::kForward, attention.LaunchOf(ForwardStage::kAttend), fresh);
+    tensors.splitOut.address += cached.splits * tensors.splitOutStride * sizeof(float);
+    tensors.splitLse.address += cached.splits * tensors.splitLseStride * sizeof(float);
+    attention.RunTileLoop(TileLoop::kForward, attention.Stage(ForwardStage::kAttend), fresh);
 
     plan = whole;
+    tensors = firstSplit;
     plan.resident = attention.MostResident();
-    attention.Combine(out, lse.t(), 1 + cached.splits);
+    attention.Combine({out, lse.t(), OutputLike(out, false)}, 1 + cached.splits);
     return {out, lse};
 }
 
-void Record(Recording& call) {
+void Record(Recording& call, Names arguments) {
     call.Track(call.Result(0));
-    call.Keep({"q", "k", "v", "out"});
+    call.Track(call.Result(1));
+    call.Keep(arguments);
+    call.Keep({"out"});
     call.KeepCopies({"lse"});
+    if (call["keep_residual"].toBool()) call.Keep({"residual"});
 }
 
-void RecordBatched(Recording& call) {
-    Record(call);
-    call.Keep({"s_aux"});
+void Differentiate(Backward& call, std::string_view kernel, Names arguments) {
+    const Tensor dOut = call.UpstreamOrZeros(0, call["out"].toTensor());
+    call.Give(arguments, call.Run(kernel, {{"d_out", dOut}, {"d_lse", call.Upstream(1)}}));
 }
 
-void RecordPacked(Recording& call) {
-    Record(call);
-    call.Keep({"s_aux", "cu_seqlens_q", "cu_seqlens_k"});
-}
-
-void DifferentiateBatched(Backward& call) {
-    call.Give({"q", "k", "v", "s_aux"}, call.Run("flash_attn_backward", {{"d_out", call.Upstream(0)}}));
-}
-
-void DifferentiatePacked(Backward& call) {
-    call.Give({"q", "k", "v", "s_aux"}, call.Run("flash_attn_varlen_backward", {{"d_out", call.Upstream(0)}}));
+// Each schema is given up to the arguments that all forms share. `gradients` are the backward's results.
+template <typename Form>
+void DefineForm(torch::Library& library, const char* op, const char* forward, const char* backward,
+                const char* gradients, const std::vector<Limit>& limits, Derivative derivative) {
+    const char* shared = ", Tensor? s_aux, float scale, int left, int right, float softcap, ";
+    const char* results = "bool keep_residual=True) -> (Tensor out, Tensor lse, Tensor residual)";
+    Define<Form::Forward>(library, op, c10::str(forward, shared, results).c_str())
+        .Limits(limits)
+        .Differentiated(derivative);
+    DefineBackward<Form::Backward>(
+        library, c10::str(backward, shared, "Tensor? residual=None, Tensor? d_lse=None) -> ", gradients).c_str());
 }
 
 TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
-    Define<Batched>(library, kBatched,
-                    "flash_attn_forward(Tensor q, Tensor k, Tensor v, Tensor? s_aux, float scale, int left, int right, "
-                    "float softcap) -> (Tensor out, Tensor lse)")
-        .Limits(kLimits)
-        .Differentiated({RecordBatched, DifferentiateBatched});
-    DefineBackward<BatchedGradients>(
-        library,
-        "flash_attn_backward(Tensor d_out, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, Tensor? s_aux, float "
-        "scale, int left, int right, float softcap) -> (Tensor, Tensor, Tensor, Tensor)");
-    Define<Packed>(library, kPacked,
-                   "flash_attn_varlen_forward(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
-                   "Tensor? s_aux, float scale, int left, int right, float softcap) -> (Tensor out, Tensor lse)")
-        .Limits(kLimits)
-        .Differentiated({RecordPacked, DifferentiatePacked});
-    DefineBackward<PackedGradients>(library,
-                                    "flash_attn_varlen_backward(Tensor d_out, Tensor out, Tensor lse, Tensor q, Tensor "
-                                    "k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor? s_aux, float "
-                                    "scale, int left, int right, float softcap) -> (Tensor, Tensor, Tensor, Tensor)");
+    const std::vector<Limit> stackLimits{{"D", 1, kMaxHeadDim}, {"Hq", 1, kMaxQueryHeads}};
+    DefineForm<Apart<kBatched>>(
+        library, kBatched, "flash_attn_forward(Tensor q, Tensor k, Tensor v",
+        "flash_attn_backward(Tensor d_out, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v",
+        "(Tensor dq, Tensor dk, Tensor dv, Tensor ds_aux)", kLimits,
+        {[](Recording& call) { Record(call, {"q", "k", "v", "s_aux"}); },
+         [](Backward& call) { Differentiate(call, "flash_attn_backward", {"q", "k", "v", "s_aux"}); }});
+    DefineForm<Apart<kPacked, Tensor, Tensor>>(
+        library, kPacked,
+        "flash_attn_varlen_forward(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k",
+        "flash_attn_varlen_backward(Tensor d_out, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, Tensor "
+        "cu_seqlens_q, Tensor cu_seqlens_k",
+        "(Tensor dq, Tensor dk, Tensor dv, Tensor ds_aux)", kLimits,
+        {[](Recording& call) { Record(call, {"q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "s_aux"}); },
+         [](Backward& call) { Differentiate(call, "flash_attn_varlen_backward", {"q", "k", "v", "s_aux"}); }});
+    DefineForm<StackedKv<kBatchedKv>>(
+        library, kBatchedKv, "flash_attn_kvpacked_forward(Tensor q, Tensor kv",
+        "flash_attn_kvpacked_backward(Tensor d_out, Tensor out, Tensor lse, Tensor q, Tensor kv",
+        "(Tensor dq, Tensor dkv, Tensor ds_aux)", stackLimits,
+        {[](Recording& call) { Record(call, {"q", "kv", "s_aux"}); },
+         [](Backward& call) { Differentiate(call, "flash_attn_kvpacked_backward", {"q", "kv", "s_aux"}); }});
+    DefineForm<StackedKv<kPackedKv, Tensor, Tensor>>(
+        library, kPackedKv,
+        "flash_attn_varlen_kvpacked_forward(Tensor q, Tensor kv, Tensor cu_seqlens_q, Tensor cu_seqlens_k",
+        "flash_attn_varlen_kvpacked_backward(Tensor d_out, Tensor out, Tensor lse, Tensor q, Tensor kv, Tensor "
+        "cu_seqlens_q, Tensor cu_seqlens_k",
+        "(Tensor dq, Tensor dkv, Tensor ds_aux)", stackLimits,
+        {[](Recording& call) { Record(call, {"q", "kv", "cu_seqlens_q", "cu_seqlens_k", "s_aux"}); },
+         [](Backward& call) { Differentiate(call, "flash_attn_varlen_kvpacked_backward", {"q", "kv", "s_aux"}); }});
+    DefineForm<StackedQkv<kBatchedQkv>>(
+        library, kBatchedQkv, "flash_attn_qkvpacked_forward(Tensor qkv",
+        "flash_attn_qkvpacked_backward(Tensor d_out, Tensor out, Tensor lse, Tensor qkv",
+        "(Tensor dqkv, Tensor ds_aux)", stackLimits,
+        {[](Recording& call) { Record(call, {"qkv", "s_aux"}); },
+         [](Backward& call) { Differentiate(call, "flash_attn_qkvpacked_backward", {"qkv", "s_aux"}); }});
+    DefineForm<StackedQkv<kPackedQkv, Tensor>>(
+        library, kPackedQkv, "flash_attn_varlen_qkvpacked_forward(Tensor qkv, Tensor cu_seqlens",
+        "flash_attn_varlen_qkvpacked_backward(Tensor d_out, Tensor out, Tensor lse, Tensor qkv, Tensor cu_seqlens",
+        "(Tensor dqkv, Tensor ds_aux)", stackLimits,
+        {[](Recording& call) { Record(call, {"qkv", "cu_seqlens", "s_aux"}); },
+         [](Backward& call) { Differentiate(call, "flash_attn_varlen_qkvpacked_backward", {"qkv", "s_aux"}); }});
     Define<Paged>(
         library, kPacked,
         "flash_attn_paged(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor block_table, "

@@ -11,6 +11,8 @@ namespace mindspeed_ops::attention {
 // This launches one kernel on so many blocks, with the plan as it stands by then.
 using Launch = std::function<void(int64_t blocks)>;
 using Outputs = std::tuple<Tensor, Tensor>;
+// These are out, lse, and the residual: what rounding took from out, or no elements if no backward will follow.
+using Results = std::tuple<Tensor, Tensor, Tensor>;
 using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 struct Scoring {
@@ -50,6 +52,15 @@ struct Inputs {
     Lengths only = {};
 };
 
+// What a backward takes beside the forward's inputs.
+struct Upstream {
+    Tensor dOut;
+    Tensor out;
+    Tensor lse;
+    OptionalTensor residual;
+    OptionalTensor dLse;
+};
+
 // A forward's inner tiles may be long, and a gradient's loop has two products for each of them.
 enum class TileLoop { kForward, kShortForward, kQueryGradient, kKeyGradient };
 
@@ -72,7 +83,8 @@ void Check(const char* op, const Inputs& in);
 void CheckOffsets(const char* op, const char* name, const Tensor& offsets, std::optional<int64_t> tokens);
 
 // out, and lse as [outer, head, token].
-Outputs OutputsOf(const Inputs& in);
+Results ResultsOf(const Inputs& in, bool keepResidual);
+Outputs WithoutResidual(const Results& results);
 Gradients GradientsOf(const Inputs& in);
 
 // A call's tensors, as the kernels take them.
@@ -96,37 +108,67 @@ public:
     int64_t MostResident() const;
     int64_t MostKeys() const;
 
-    void Forward(const Outputs& outputs, const Launch& launch, const Tiling& tiling);
-    // This allocates the results of this many splits, which Combine then joins.
-    void PrepareSplits(int64_t splits);
-    void Combine(const Tensor& out, const Tensor& lse, int64_t splits);
-
-    // Comes before the passes, and gives the sinks' gradient.
-    void PrepareBackward(const Tensor& dOut, const Outputs& outputs, const Gradients& gradients);
-    void DenseBackward();
-
     // This is one launch of the attention body.
     void RunTileLoop(TileLoop loop, const Launch& launch, const Tiling& tiling);
-    Launch LaunchOf(ForwardStage stage);
-    Launch LaunchOf(BackwardStage stage);
-
-    // `rest` follows the shared part in the kernel's own plan.
-    template <typename Plan, typename... Rest>
-    Launch LaunchOf(void (*launcher)(const Plan*, uint32_t, void*), Rest... rest) {
-        return [this, launcher, rest...](int64_t blocks) { call.Launch(launcher, Plan{plan, rest...}, blocks); };
-    }
-
     Tensor Scratch(at::IntArrayRef shape, at::ScalarType type) const;
 
     HeadCall call;
     AttentionPlan plan{};
 
-private:
-    int64_t PartsOfDq(const Tiling& byKeys) const;
+protected:
     void ForEachRow(const Launch& launch);
 
     Tensor q_;
     int64_t inputBytes_;
+};
+
+// `Tensors` are those that only one direction has.
+template <typename Tensors>
+class AttentionWith : public Attention {
+public:
+    using Attention::Attention;
+
+    // `rest` follows the direction's plan in the kernel's own.
+    template <typename Plan, typename... Rest>
+    Launch LaunchOf(void (*launcher)(const Plan*, uint32_t, void*), Rest... rest) {
+        return [this, launcher, rest...](int64_t blocks) {
+            call.Launch(launcher, Plan{{plan, tensors}, rest...}, blocks);
+        };
+    }
+
+    Tensors tensors{};
+};
+
+class AttentionForward : public AttentionWith<ForwardTensors> {
+public:
+    using AttentionWith::AttentionWith;
+
+    Launch Stage(ForwardStage stage);
+    void Run(const Results& results, const Launch& launch, const Tiling& tiling);
+    void RunDense(const Results& results);
+    // This allocates the results of this many splits, which Combine then joins.
+    void PrepareSplits(int64_t splits);
+    void Combine(const Results& results, int64_t splits);
+
+private:
+    void WriteTo(const Results& results);
+};
+
+class AttentionBackward : public AttentionWith<BackwardTensors> {
+public:
+    AttentionBackward(const char* op, const Inputs& in, const Upstream& upstream, const Gradients& gradients);
+
+    // This comes before the two passes, and also gives the sinks' gradient.
+    void FindStatistics();
+    void RunDense();
+
+private:
+    Launch Stage(BackwardStage stage);
+    void WriteGradients();
+    void SumSinkTerms();
+
+    Gradients gradients_;
+    Tensor sinkTerms_;
 };
 
 // Appends k and v to the caches, which are in.k and in.v. Returns q as rotated, or no elements without tables.
@@ -143,6 +185,9 @@ Tensor AppendToCache(const Tensor& q, const Tensor& keyCache, const Tensor& valu
     return Append(op, {q, keyCache, valueCache, {}, {}, {}, {}, cache}, k, v, cos, sin, interleaved, queriesAdvance);
 }
 
-void Record(Recording& call);
+// This tracks out and lse, and keeps them, the residual and these arguments.
+void Record(Recording& call, Names arguments);
+// This runs the backward `kernel`, whose results are the gradients of these arguments.
+void Differentiate(Backward& call, std::string_view kernel, Names arguments);
 
 }  // namespace mindspeed_ops::attention

@@ -5,8 +5,6 @@ namespace mindspeed_ops::attention {
 
 // Tilings aim at a 910B1 whatever the chip.
 constexpr int64_t kNominalBlocks = kMaxCubeCores;
-// No pass of the backward has larger rings, on any chip.
-constexpr int64_t kMostRingBytes = int64_t{128} << 20;
 
 HeadTensor LayoutOf(uint64_t address, const Tensor& tensor, FloatType type) {
     return {address, tensor.dim() == 4 ? tensor.stride(0) : 0, tensor.stride(-3), tensor.stride(-2), type};
@@ -61,13 +59,17 @@ AttentionShape HeadCall::ShapeOf(const Inputs& in) {
     return shape;
 }
 
-Outputs OutputsOf(const Inputs& in) {
+Results ResultsOf(const Inputs& in, bool keepResidual) {
     std::vector<c10::SymInt> shape = in.q.sym_sizes().vec();
     shape.back() = in.v.sym_size(-1);
     const Tensor out = Output(in.q, shape, in.q.scalar_type());
     shape.pop_back();
     std::swap(shape.back(), shape[shape.size() - 2]);
-    return {out, Output(in.q, shape, at::kFloat)};
+    return {out, Output(in.q, shape, at::kFloat), OutputLike(out, keepResidual)};
+}
+
+Outputs WithoutResidual(const Results& results) {
+    return {std::get<0>(results), std::get<1>(results)};
 }
 
 Gradients GradientsOf(const Inputs& in) {
@@ -144,14 +146,6 @@ Tiling Attention::Split(Tiling tiling, bool areAlike) const {
     return tiling;
 }
 
-Launch Attention::LaunchOf(ForwardStage stage) {
-    return LaunchOf(MINDSPEED_CATLASS(attention_forward), stage);
-}
-
-Launch Attention::LaunchOf(BackwardStage stage) {
-    return LaunchOf(MINDSPEED_CATLASS(attention_backward), stage);
-}
-
 void Attention::RunTileLoop(TileLoop loop, const Launch& launch, const Tiling& tiling) {
     const auto roundUp = [](int64_t count, int64_t multiple) { return CeilDiv(count, multiple) * multiple; };
     const bool keysResident = loop == TileLoop::kKeyGradient;
@@ -195,7 +189,11 @@ void Attention::ForEachRow(const Launch& launch) {
     call.KeepWritten(0);
 }
 
-void Attention::PrepareSplits(int64_t splits) {
+Launch AttentionForward::Stage(ForwardStage stage) {
+    return LaunchOf(MINDSPEED_CATLASS(attention_forward), stage);
+}
+
+void AttentionForward::PrepareSplits(int64_t splits) {
     std::vector<int64_t> shape = q_.sizes().vec();
     shape.insert(shape.begin(), splits);
     const auto place = [&](const char* name, int64_t channels, HeadTensor& layout, int64_t& stride) {
@@ -204,78 +202,72 @@ void Attention::PrepareSplits(int64_t splits) {
         layout = LayoutOf(call.Writes(name, all), all[0], kFloat32);
         stride = all.stride(0);
     };
-    place("the splits' outputs", plan.shape.valueDim, plan.splitOut, plan.splitOutStride);
-    place("the splits' lse", 1, plan.splitLse, plan.splitLseStride);
+    place("the splits' outputs", plan.shape.valueDim, tensors.splitOut, tensors.splitOutStride);
+    place("the splits' lse", 1, tensors.splitLse, tensors.splitLseStride);
 }
 
-void Attention::Combine(const Tensor& out, const Tensor& lse, int64_t splits) {
-    plan.out = call.WritesHeads("out", out);
-    plan.lse = call.WritesHeads("lse", AsHeads(lse));
+void AttentionForward::WriteTo(const Results& results) {
+    const auto& [out, lse, residual] = results;
+    tensors.out = call.WritesHeads("out", out);
+    tensors.lse = call.WritesHeads("lse", AsHeads(lse));
+    if (residual.numel() > 0) tensors.residual = call.WritesHeads("the residual of out", residual);
+}
+
+void AttentionForward::Combine(const Results& results, int64_t splits) {
+    WriteTo(results);
     plan.splits = splits;
-    ForEachRow(LaunchOf(ForwardStage::kCombineSplits));
+    ForEachRow(Stage(ForwardStage::kCombineSplits));
 }
 
-void Attention::Forward(const Outputs& outputs, const Launch& launch, const Tiling& tiling) {
-    const auto& [out, lse] = outputs;
+void AttentionForward::Run(const Results& results, const Launch& launch, const Tiling& tiling) {
     if (tiling.splits > 1) PrepareSplits(tiling.splits);
-    if (tiling.splits == 1 || tiling.whole > 0) {
-        plan.out = call.WritesHeads("out", out);
-        plan.lse = call.WritesHeads("lse", AsHeads(lse));
-    }
+    if (tiling.splits == 1 || tiling.whole > 0) WriteTo(results);
     RunTileLoop(TileLoop::kForward, launch, tiling);
-    if (tiling.splits > 1) Combine(out, lse, tiling.splits);
+    if (tiling.splits > 1) Combine(results, tiling.splits);
 }
 
-void Attention::PrepareBackward(const Tensor& dOut, const Outputs& outputs, const Gradients& gradients) {
-    const auto& [dq, dk, dv, dSinks] = gradients;
-    plan.dOut = call.ReadsHeads("the gradient of out", Dense(dOut));
-    plan.out = call.ReadsHeads("out", Dense(std::get<0>(outputs)));
-    plan.lse = call.ReadsHeads("lse", AsHeads(Dense(std::get<1>(outputs))));
-    plan.statistics =
+void AttentionForward::RunDense(const Results& results) {
+    Run(results, Stage(ForwardStage::kAttend), DenseTiling(false, true));
+}
+
+AttentionBackward::AttentionBackward(const char* op, const Inputs& in, const Upstream& upstream,
+                                     const Gradients& gradients)
+    : AttentionWith(op, in), gradients_(gradients), sinkTerms_(Output(q_, RowShape(q_), at::kFloat, plan.sinks != 0)) {
+    tensors.dOut = call.ReadsHeads("the gradient of out", Dense(upstream.dOut));
+    tensors.out = call.ReadsHeads("out", Dense(upstream.out));
+    tensors.lse = call.ReadsHeads("lse", AsHeads(Dense(upstream.lse)));
+    if (upstream.residual) tensors.residual = call.ReadsHeads("the residual of out", Dense(*upstream.residual));
+    if (upstream.dLse) tensors.dLse = call.ReadsHeads("the gradient of lse", AsHeads(Dense(*upstream.dLse)));
+    if (in.sinks) tensors.dSinks = call.WritesHeads("the terms of the sinks' gradient", sinkTerms_.unsqueeze(-1));
+}
+
+Launch AttentionBackward::Stage(BackwardStage stage) {
+    return LaunchOf(MINDSPEED_CATLASS(attention_backward), stage);
+}
+
+void AttentionBackward::WriteGradients() {
+    tensors.dq = call.WritesHeads("dq", std::get<0>(gradients_));
+    tensors.dk = call.WritesHeads("dk", std::get<1>(gradients_));
+    tensors.dv = call.WritesHeads("dv", std::get<2>(gradients_));
+}
+
+void AttentionBackward::SumSinkTerms() {
+    const Tensor& dSinks = std::get<3>(gradients_);
+    plan.allQueries > 0 ? SumPartials(sinkTerms_, dSinks) : void(dSinks.zero_());
+}
+
+void AttentionBackward::FindStatistics() {
+    tensors.statistics =
         call.Writes("the rows' statistics", Scratch({plan.allQueries, q_.size(-2), kStatisticsFloats}, at::kFloat));
-    const Tensor terms = Output(q_, RowShape(q_), at::kFloat, plan.sinks != 0);
-    if (plan.sinks != 0) plan.dSinks = call.WritesHeads("the terms of the sinks' gradient", terms.unsqueeze(-1));
-    ForEachRow(LaunchOf(BackwardStage::kStatistics));
-    plan.allQueries > 0 ? SumPartials(terms, dSinks) : void(dSinks.zero_());
-    plan.dq = call.WritesHeads("dq", dq);
-    plan.dk = call.WritesHeads("dk", dk);
-    plan.dv = call.WritesHeads("dv", dv);
+    ForEachRow(Stage(BackwardStage::kStatistics));
+    SumSinkTerms();
+    WriteGradients();
 }
 
-// Five products instead of seven save a third of the time, unless cores stand idle, or the parts are too many for the
-// keys that a row sees. Zero if no count of parts pays.
-int64_t Attention::PartsOfDq(const Tiling& byKeys) const {
-    constexpr int64_t kMostParts = 4, kKeysPerPart = 512, kMostBytes = int64_t{1} << 30;
-    const AttentionShape& shape = plan.shape;
-    const int64_t tiles = byKeys.tasks / shape.keyHeads;
-    const int64_t packedTogether = shape.keys.offsets.bytes != 0 ? std::max<int64_t>(shape.sequences, 1) : 1;
-    const int64_t seen = std::min(MostKeys() / packedTogether, shape.left + shape.right + 1);
-    const int64_t rowBytes = plan.allQueries * q_.size(-2) * sizeof(float);
-    const int64_t spare = kMostBytes - kMostRingBytes - rowBytes * kStatisticsFloats;
-    const int64_t partBytes = rowBytes * CeilDiv(shape.keyDim, kPitchMultiple) * kPitchMultiple;
-    const int64_t most = std::min({kMostParts, seen / kKeysPerPart, spare / std::max<int64_t>(partBytes, 1)});
-    int64_t best = 0, leastRounds = CeilDiv(byKeys.tasks, kNominalBlocks) * 4 / 3 + 1;
-    for (int64_t parts = 1; parts <= most; ++parts) {
-        const int64_t rounds = CeilDiv(shape.keyHeads * parts, kNominalBlocks) * CeilDiv(tiles, parts);
-        if (rounds < leastRounds) best = parts, leastRounds = rounds;
-    }
-    return best;
-}
-
-void Attention::DenseBackward() {
-    Tiling byKeys = DenseTiling(true, false);
-    plan.parts = PartsOfDq(byKeys);
-    if (plan.parts == 0) {
-        RunTileLoop(TileLoop::kQueryGradient, LaunchOf(BackwardStage::kQueryGradient), DenseTiling(false, false));
-        return RunTileLoop(TileLoop::kKeyGradient, LaunchOf(BackwardStage::kKeyGradient), byKeys);
-    }
-    const int64_t pitch = CeilDiv(plan.shape.keyDim, kPitchMultiple) * kPitchMultiple;
-    plan.dqParts =
-        call.Writes("the parts of dq", Scratch({plan.parts, plan.allQueries, q_.size(-2), pitch}, at::kFloat));
-    ForEachRow(LaunchOf(BackwardStage::kClearParts));
-    byKeys.tasks = plan.shape.keyHeads * plan.parts;
-    RunTileLoop(TileLoop::kKeyGradient, LaunchOf(BackwardStage::kKeyGradient), byKeys);
-    ForEachRow(LaunchOf(BackwardStage::kSumParts));
+void AttentionBackward::RunDense() {
+    FindStatistics();
+    RunTileLoop(TileLoop::kQueryGradient, Stage(BackwardStage::kQueryGradient), DenseTiling(false, false));
+    RunTileLoop(TileLoop::kKeyGradient, Stage(BackwardStage::kKeyGradient), DenseTiling(true, false));
 }
 
 }  // namespace mindspeed_ops::attention

@@ -70,9 +70,9 @@ public:
     }
 
     void FindDenominators() {
-        Attention attention(op_, coarse_);
+        AttentionForward attention(op_, coarse_);
         lse_ = attention.Scratch({fine_.q.size(0), fine_.q.size(1), 1}, at::kFloat);
-        attention.plan.lse = attention.call.WritesHeads("lse", lse_);
+        attention.tensors.lse = attention.call.WritesHeads("lse", lse_);
         const WindowLayout windows{kCoarseness * stride_, attention.call.ReadsIndices("cu_seqlens_k", fine_.keyOffsets),
                                    stride_, attention.plan.shape.filter.offsets, kUnbounded};
         attention.RunTileLoop(TileLoop::kForward,
@@ -81,12 +81,12 @@ public:
     }
 
     void Score(const Tensor& scores, int64_t firstToken) const {
-        Attention attention(op_, fine_);
+        AttentionForward attention(op_, fine_);
         AttentionPlan& plan = attention.plan;
         plan.shape.firstToken = firstToken;
         plan.shape.endToken = firstToken + scores.size(1);
-        plan.lse = attention.call.ReadsHeads("lse", lse_);
-        plan.out = RowsOf(attention.call.Writes("the scores", scores), scores, plan.q.type, firstToken);
+        attention.tensors.lse = attention.call.ReadsHeads("lse", lse_);
+        attention.tensors.out = RowsOf(attention.call.Writes("the scores", scores), scores, plan.q.type, firstToken);
         const WindowLayout windows{stride_, {}, 0, plan.shape.filter.offsets, scores.size(2)};
         attention.RunTileLoop(TileLoop::kShortForward,
                               attention.LaunchOf(MINDSPEED_CATLASS(infllm_scores), windows, ScoresStage::kGroupScores),

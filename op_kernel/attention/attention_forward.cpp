@@ -12,7 +12,7 @@ namespace mindspeed_ops {
 // Joins the results of the splits of the keys, in their order: out = sum of exp(lse_s - lse) out_s.
 class SplitCombiner {
 public:
-    __aicore__ __inline__ SplitCombiner(AscendC::TPipe& pipe, const AttentionPlan& plan)
+    __aicore__ __inline__ SplitCombiner(AscendC::TPipe& pipe, const ForwardPlan& plan)
         : plan_(plan),
           io_(pipe, RowIo::kOutFloats),
           outputs_(AllocateFloats(pipe, RowIo::kOutFloats + kBankSkewFloats)),
@@ -55,14 +55,15 @@ private:
             io_.Read(part_, out, rows, tile.cols);
             Elementwise<Arithmetic::kMulAdd>(Full(outputs_, tile), Full(part_, tile), PerRow(scratch_), tile);
         }
-        Normalize(maxima_, totals_, scratch_, count, kInfinity);
+        FindLse(maxima_, totals_, scratch_, count, -kInfinity);
+        Invert(totals_, scratch_, count);
         io_.WriteEach(plan_.lse, maxima_, rows);
         Spread(scratch_, totals_, tile);
         Scale(outputs_, PerRow(scratch_), tile);
-        io_.Write(plan_.out, outputs_, rows, tile.cols);
+        WriteOut(io_, plan_, outputs_, part_, rows);
     }
 
-    const AttentionPlan& plan_;
+    const ForwardPlan& plan_;
     RowIo io_;
     Floats outputs_;
     Floats part_;
@@ -76,20 +77,20 @@ private:
 }  // namespace mindspeed_ops
 
 template <typename Loader>
-__global__ __mix__(1, 2) void MindspeedAttention(mindspeed_ops::AttentionPlan plan) {
+__global__ __mix__(1, 2) void MindspeedAttention(mindspeed_ops::ForwardPlan plan) {
     using namespace mindspeed_ops;
     using Source = AllVisible<false>;
     RunSteps<AttentionCube<Pass::kForward, Source, Loader>, OnlineSoftmax<Source>>(plan, Source{plan});
 }
 
-__global__ __mix__(1, 2) void MindspeedAttentionCombine(mindspeed_ops::AttentionPlan plan) {
+__global__ __mix__(1, 2) void MindspeedAttentionCombine(mindspeed_ops::ForwardPlan plan) {
     AscendC::TPipe pipe;
     if ASCEND_IS_AIV {
         mindspeed_ops::SplitCombiner(pipe, plan).Run();
     }
 }
 
-void mindspeed_catlass_attention_forward(const mindspeed_ops::ForwardPlan* plan, uint32_t blocks, void* stream) {
+void mindspeed_catlass_attention_forward(const mindspeed_ops::ForwardLaunch* plan, uint32_t blocks, void* stream) {
     using namespace mindspeed_ops;
     using Rows = RowLoader<AllVisible<false>>;
     switch (plan->stage) {

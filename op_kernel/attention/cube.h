@@ -3,7 +3,7 @@
 //   pass              Score                Sum
 //   forward           S = q k^T            P v, for the vector cores to rescale and add
 //   query gradient    S, dP = dO v^T       dq += dS k
-//   key gradient      S, dP                dk += dS^T q, dv += P^T dO, and if the plan has parts, dq += dS k
+//   key gradient      S, dP                dk += dS^T q, dv += P^T dO
 //
 // The resident tile stays in L1, and the inner tiles go through a ring of stages there.
 #pragma once
@@ -32,10 +32,23 @@ __aicore__ inline void LoadRun(const L1& l1, const L1Matrix& dst, const Run& run
     }
 }
 
+__aicore__ inline void LoadHeadRows(const L1& l1, const L1Matrix& dst, const HeadTensor& src, const HeadRows& rows) {
+    const Runs runs(src, rows);
+    for (uint32_t i = 0; i < runs.Count(); ++i) LoadRun(l1, dst, runs[i]);
+}
+
+__aicore__ inline const HeadTensor& RowOperand(const AttentionPlan& plan, uint32_t) {
+    return plan.q;
+}
+
+__aicore__ inline const HeadTensor& RowOperand(const BackwardPlan& plan, uint32_t operand) {
+    return operand == 0 ? plan.q : plan.dOut;
+}
+
 // Brings tensors whose channels are dense to L1, as [rows or keys, channels].
-template <typename Source>
+template <typename Source, typename Plan = AttentionPlan>
 struct RowLoader {
-    const AttentionPlan& plan;
+    const Plan& plan;
     const Source& source;
     const L1& l1;
 
@@ -61,9 +74,7 @@ struct RowLoader {
 
 private:
     __aicore__ inline void LoadRows(const L1Matrix& dst, uint32_t operand, const Task& task, const Range& rows) const {
-        const HeadRows place = QueryRows(plan.shape, task, rows);
-        const Runs runs(operand == 0 ? plan.q : plan.dOut, place);
-        for (uint32_t i = 0; i < runs.Count(); ++i) LoadRun(l1, dst, runs[i]);
+        LoadHeadRows(l1, dst, RowOperand(plan, operand), QueryRows(plan.shape, task, rows));
     }
 
     __aicore__ inline void LoadKeys(const L1Matrix& dst, uint32_t operand, const Task& task, const Range& keys) const {
@@ -84,7 +95,10 @@ private:
 
 enum class Pass { kScoresOnly, kForward, kGradient };
 
-template <Pass pass, typename Source, typename Loader = RowLoader<Source>>
+template <Pass pass>
+using PlanOf = std::conditional_t<pass == Pass::kGradient, BackwardPlan, AttentionPlan>;
+
+template <Pass pass, typename Source, typename Loader = RowLoader<Source, PlanOf<pass>>>
 class AttentionCube {
     static constexpr uint32_t kOperands = pass == Pass::kGradient ? 2 : 1;
     static constexpr uint32_t kStages = 4;
@@ -93,7 +107,7 @@ class AttentionCube {
 public:
     static constexpr bool kOnCube = true;
 
-    __aicore__ inline AttentionCube(AscendC::TPipe& pipe, const AttentionPlan& plan, const Source& source)
+    __aicore__ inline AttentionCube(AscendC::TPipe& pipe, const PlanOf<pass>& plan, const Source& source)
         : plan_(plan),
           l1_(pipe, L1::kElements),
           loader_{plan, source, l1_},
@@ -146,9 +160,6 @@ public:
                 Multiply(step, Scores(step, 1 - operand), operand);
                 tiles_.Store(SumsOf(plan_, 2 * step.taskSlot + operand, loader_.Channels(operand)), !step.first);
             }
-            if constexpr (Source::kKeysResident) {
-                if (plan_.parts > 0) AddToDq(step);
-            }
         }
     }
 
@@ -198,32 +209,6 @@ private:
             stages_.BeginDrain(stage);
             tiles_.Multiply(left, right, {done == 0, places.end == step.innerTile.end});
             stages_.EndDrain(stage);
-        }
-    }
-
-    // The next task's keys may have taken the place of this one's, so they are loaded again.
-    __aicore__ inline void AddToDq(const Step& step) {
-        const Matrix weights = WeightsOver(Scores(step, 1), plan_.q.type);
-        const Matrix dq = PartOfDq(plan_, step, BackAndForth(step.tile, plan_.parts));
-        const uint32_t capacity = Fitting(kAttentionSumFloats, dq.width),
-                       most = Fitting(kStageElements, capacity + dq.width);
-        for (int64_t done = 0; done < step.innerTile.Size(); done += capacity) {
-            const Range rows = Part(step, done, capacity);
-            Task keys = step;
-            for (int64_t key = step.resident.begin; key < step.resident.end; key += most) {
-                keys.resident = step.resident.Within({key, key + most});
-                const uint32_t stage = stages_.BeginFill();
-                const L1Buffer buffer = Stage(stage);
-                const L1Matrix left = buffer.As(rows.Size(), keys.resident.Size());
-                const L1Matrix right = L1Buffer{buffer.offset + capacity * most}.As(left.cols, loader_.Channels(0));
-                loader_.LoadResident(right, 0, keys);
-                l1_.Load(left, weights.From(done, key - step.resident.begin));
-                stages_.EndFill(stage);
-                stages_.BeginDrain(stage);
-                tiles_.Multiply(left, right, {key == step.resident.begin, keys.resident.end == step.resident.end});
-                stages_.EndDrain(stage);
-            }
-            tiles_.Store(dq.From(rows.begin, 0), true);
         }
     }
 

@@ -1,6 +1,6 @@
 // The vector cores' two stages of either pass of the backward.
 //
-//   Softmax    P = exp(S - lse);  dS = P (dP - dO . O), times the soft cap's derivative
+//   Softmax    P = exp(S - lse);  dS = P (dP - delta), times the soft cap's derivative
 //   Collect    after the last step, rounds what the cube has summed: scale dq, or scale dk and dv
 #pragma once
 
@@ -9,64 +9,11 @@
 
 namespace mindspeed_ops {
 
-// What the backward needs of each row before it starts: lse, and dO . O. A sink's gradient is the sum, over its head's
-// rows, of -exp(sink - lse) dO . O.
-
 // These are the statistics of a task's key head, from the first row of its sequence on.
-__aicore__ __inline__ Matrix StatisticsOf(const AttentionPlan& plan, const Task& task) {
+__aicore__ __inline__ Matrix StatisticsOf(const BackwardPlan& plan, const Task& task) {
     return Matrix{At(plan.statistics), kStatisticsFloats, kFloat32}.From(
         (task.keyHead * plan.allQueries + task.sequence.firstToken) * plan.shape.group, 0);
 }
-
-class RowStatistics {
-public:
-    __aicore__ __inline__ RowStatistics(AscendC::TPipe& pipe, const AttentionPlan& plan)
-        : plan_(plan),
-          io_(pipe, RowIo::kOutFloats),
-          out_(AllocateFloats(pipe, RowIo::kOutFloats + kBankSkewFloats)),
-          dOut_(AllocateFloats(pipe, RowIo::kOutFloats)),
-          scratch_(AllocateFloats(pipe, kRepeatFloats * kRepeatFloats)),
-          lse_(AllocateFloats(pipe, kRepeatFloats)),
-          dots_(AllocateFloats(pipe, kRepeatFloats)) {}
-
-    __aicore__ __inline__ void Run() {
-        TaskWalk<false> tasks(plan_.shape, kVectorsPerCube * RowIo::BandRows(plan_.shape.valueDim), 1);
-        for (Task task; tasks.Next(task);) {
-            const Range rows = HalfOf(task.resident);
-            if (!rows.Empty()) Prepare(task, rows);
-        }
-    }
-
-private:
-    __aicore__ __inline__ void Prepare(const Task& task, const Range& rows) {
-        const HeadRows place = QueryRows(plan_.shape, task, rows);
-        const int32_t count = rows.Size();
-        const Tile tile = TileOf(count, plan_.shape.valueDim);
-        io_.Read(out_, plan_.out, place, tile.cols);
-        io_.Read(dOut_, plan_.dOut, place, tile.cols);
-        io_.ReadEach(lse_, plan_.lse, place);
-        RowDots(dots_, out_, dOut_, scratch_, tile);
-        const AscendC::BrcbRepeatParams everyOtherBlock(2, 16);
-        AscendC::Brcb(scratch_, lse_, (count + 7) / 8, everyOtherBlock);
-        AscendC::Brcb(scratch_[kBlockFloats], dots_, (count + 7) / 8, everyOtherBlock);
-        io_.Write(StatisticsOf(plan_, task).From(rows.begin, 0), scratch_, TileOf(count, kStatisticsFloats));
-        if (plan_.dSinks.type == kAbsent) return;
-        io_.ReadSinks(scratch_, plan_, task, rows);
-        AscendC::Sub(scratch_, scratch_, lse_, count);
-        AscendC::Exp(scratch_, scratch_, count);
-        AscendC::Mul(scratch_, scratch_, dots_, count);
-        AscendC::Muls(scratch_, scratch_, -1.0f, count);
-        io_.WriteEach(plan_.dSinks, scratch_, place);
-    }
-
-    const AttentionPlan& plan_;
-    RowIo io_;
-    Floats out_;
-    Floats dOut_;
-    Floats scratch_;
-    Floats lse_;
-    Floats dots_;
-};
 
 template <typename Source>
 class ScoreGradients {
@@ -80,7 +27,7 @@ class ScoreGradients {
 public:
     static constexpr bool kOnCube = false;
 
-    __aicore__ __inline__ ScoreGradients(AscendC::TPipe& pipe, const AttentionPlan& plan, const Source& source)
+    __aicore__ __inline__ ScoreGradients(AscendC::TPipe& pipe, const BackwardPlan& plan, const Source& source)
         : plan_(plan),
           source_(source),
           io_(pipe, kStatisticsAt + kMaxBandRows * kStatisticsFloats),
@@ -179,7 +126,7 @@ private:
         Elementwise<Arithmetic::kSub>(Full(data, band), Full(data, band), {statistic, kStatisticsFloats, 0}, band);
     }
 
-    const AttentionPlan& plan_;
+    const BackwardPlan& plan_;
     const Source& source_;
     RowIo io_;
     Floats scratch_;

@@ -19,7 +19,7 @@ constexpr uint32_t kMaxInnerTile = 1024;
 constexpr uint32_t kLongStep = 2 * kMaxInnerTile;
 constexpr uint32_t kMaxStepsInFlight = 3;
 constexpr uint32_t kMaxSplits = 32;
-// The backward keeps two blocks for each row: one filled with its lse, and one with dO . O.
+// The backward keeps two blocks for each row: one filled with its lse, and one with its delta.
 constexpr uint32_t kStatisticsFloats = 2 * kBlockFloats;
 // A side of a window that has no end. Its product with a count of heads still fits 64 bits.
 constexpr int64_t kUnbounded = int64_t{1} << 44;
@@ -94,29 +94,11 @@ struct AttentionPlan {
     HeadTensor q;
     HeadTensor k;
     HeadTensor v;
-    HeadTensor out;
-    HeadTensor lse;
-    // With several splits, each leaves its own out and lse in floats, these many elements after the one before.
-    HeadTensor splitOut;
-    HeadTensor splitLse;
-    int64_t splitOutStride;
-    int64_t splitLseStride;
-    HeadTensor dOut;
-    HeadTensor dq;
-    HeadTensor dk;
-    HeadTensor dv;
-    // Each row's term of its sink's gradient.
-    HeadTensor dSinks;
     // [key head, sinksPitch] floats: the sinks of each group, repeated so that any rows find theirs side by side.
     uint64_t sinks;
     int64_t sinksPitch;
-    // [key head, token, group, kStatisticsFloats], with so many tokens.
-    uint64_t statistics;
+    // This counts the query tokens of all sequences.
     int64_t allQueries;
-    // If there are any parts, the pass over KV tiles also adds up dq: in floats, as [part, key head, token, group,
-    // channel].
-    uint64_t dqParts;
-    int64_t parts;
     Region scores;
     Region sums;
     float scale;
@@ -132,17 +114,49 @@ struct AttentionPlan {
     bool hasLongSteps;
 };
 
+struct ForwardTensors {
+    HeadTensor out;
+    HeadTensor lse;
+    // If present, it gets what rounding has taken from out.
+    HeadTensor residual;
+    // With several splits, each leaves its own out and lse in floats, these many elements after the one before.
+    HeadTensor splitOut;
+    HeadTensor splitLse;
+    int64_t splitOutStride;
+    int64_t splitLseStride;
+};
+
+struct ForwardPlan : AttentionPlan, ForwardTensors {};
+
 enum class ForwardStage : uint32_t { kAttend, kAttendVllmPages, kCombineSplits };
 
-struct ForwardPlan {
-    AttentionPlan attention;
+struct ForwardLaunch {
+    ForwardPlan attention;
     ForwardStage stage;
 };
 
-enum class BackwardStage : uint32_t { kStatistics, kQueryGradient, kKeyGradient, kClearParts, kSumParts };
+struct BackwardTensors {
+    HeadTensor out;
+    HeadTensor lse;
+    HeadTensor dOut;
+    // Either of these two may be absent.
+    HeadTensor residual;
+    HeadTensor dLse;
+    HeadTensor dq;
+    HeadTensor dk;
+    HeadTensor dv;
+    // Each row's term of its sink's gradient.
+    HeadTensor dSinks;
+    // [key head, token, group, kStatisticsFloats].
+    uint64_t statistics;
+};
 
-struct BackwardPlan {
-    AttentionPlan attention;
+struct BackwardPlan : AttentionPlan, BackwardTensors {};
+
+enum class BackwardStage : uint32_t { kStatistics, kQueryGradient, kKeyGradient };
+
+struct BackwardLaunch {
+    BackwardPlan attention;
     BackwardStage stage;
 };
 
@@ -169,10 +183,10 @@ struct AppendPlan {
 }  // namespace mindspeed_ops
 
 extern "C" {
-__attribute__((visibility("default"))) void mindspeed_catlass_attention_forward(const mindspeed_ops::ForwardPlan* plan,
-                                                                                uint32_t blocks, void* stream);
+__attribute__((visibility("default"))) void mindspeed_catlass_attention_forward(
+    const mindspeed_ops::ForwardLaunch* plan, uint32_t blocks, void* stream);
 __attribute__((visibility("default"))) void mindspeed_catlass_attention_backward(
-    const mindspeed_ops::BackwardPlan* plan, uint32_t blocks, void* stream);
+    const mindspeed_ops::BackwardLaunch* plan, uint32_t blocks, void* stream);
 __attribute__((visibility("default"))) void mindspeed_catlass_attention_append(const mindspeed_ops::AppendPlan* plan,
                                                                                uint32_t blocks, void* stream);
 }

@@ -49,6 +49,13 @@ public:
         Send(dst, raw, rows, tile);
     }
 
+    // This also gives `rounded` the values as they were written. It may be src.
+    __aicore__ __inline__ void WriteRounded(const HeadTensor& dst, const Floats& src, const Floats& rounded,
+                                            const HeadRows& rows, uint32_t cols) {
+        const Tile tile = TileOf(rows.rows.Size(), cols);
+        Send(dst, Round(dst.type, src, rounded, tile), rows, tile);
+    }
+
     // These two move one float for each row, which on its way has a block to itself.
     __aicore__ __inline__ void ReadEach(const Floats& dst, const HeadTensor& src, const HeadRows& rows) {
         const Tile tile = TileOf(rows.rows.Size(), 1, kBlockFloats);
@@ -79,12 +86,14 @@ public:
     }
 
     __aicore__ __inline__ void Write(const Matrix& dst, const Floats& src, const Tile& tile) {
-        Bytes raw = out.AllocTensor<uint8_t>();
+        const Bytes raw = out.AllocTensor<uint8_t>();
         dst.FromFloats(raw, src, tile);
-        out.EnQue(raw);
-        raw = out.DeQue<uint8_t>();
-        dst.CopyOut(raw, tile);
-        out.FreeTensor(raw);
+        Send(dst, raw, tile);
+    }
+
+    // This leaves `values` as they were written.
+    __aicore__ __inline__ void WriteRounded(const Matrix& dst, const Floats& values, const Tile& tile) {
+        Send(dst, Round(dst.type, values, values, tile), tile);
     }
 
     __aicore__ __inline__ void ReadSinks(const Floats& dst, const AttentionPlan& plan, const Task& task,
@@ -111,6 +120,21 @@ private:
         }
         in.EnQue(raw);
         return in.DeQue<uint8_t>();
+    }
+
+    __aicore__ __inline__ Bytes Round(FloatType type, const Floats& src, const Floats& rounded, const Tile& tile) {
+        const Bytes raw = out.AllocTensor<uint8_t>();
+        const Matrix typed{nullptr, 0, type};
+        typed.FromFloats(raw, src, tile);
+        typed.ToFloats(rounded, raw, tile);
+        return raw;
+    }
+
+    __aicore__ __inline__ void Send(const Matrix& dst, Bytes raw, const Tile& tile) {
+        out.EnQue(raw);
+        raw = out.DeQue<uint8_t>();
+        dst.CopyOut(raw, tile);
+        out.FreeTensor(raw);
     }
 
     __aicore__ __inline__ void Send(const HeadTensor& dst, Bytes raw, const HeadRows& rows, const Tile& tile) {

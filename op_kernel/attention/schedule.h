@@ -28,19 +28,13 @@ __aicore__ __inline__ int64_t BackAndForth(int64_t turn, int64_t count) {
     return turn / count % 2 == 0 ? turn % count : count - 1 - turn % count;
 }
 
-// This block's tasks. The longest of a causal sequence come first. With `parts`, the tiles of a key head take
-// turns among that many, and all those of one part go to one block.
+// This block's tasks. The longest of a causal sequence come first.
 template <bool keysResident>
 class TaskWalk {
 public:
     __aicore__ __inline__ TaskWalk(const AttentionShape& shape, int64_t resident, int64_t splits,
-                                   int64_t wholeTasks = 0, int64_t parts = 0)
-        : shape_(shape),
-          sequences_(shape),
-          resident_(resident),
-          splits_(splits),
-          wholeTasks_(wholeTasks),
-          parts_(parts) {}
+                                   int64_t wholeTasks = 0)
+        : shape_(shape), sequences_(shape), resident_(resident), splits_(splits), wholeTasks_(wholeTasks) {}
 
     __aicore__ __inline__ bool Next(Task& task) {
         const int64_t turn = NextTurn(), past = Greatest<int64_t>(turn - wholeTasks_, 0);
@@ -58,14 +52,8 @@ public:
 
 private:
     __aicore__ __inline__ int64_t NextTurn() {
-        const int64_t blocks = AscendC::GetBlockNum(), heads = shape_.keyHeads;
-        if (!keysResident || parts_ == 0) {
-            const int64_t first = turn_++ * blocks;
-            return first + BackAndForth(first + BlockIndex(), blocks);
-        }
-        // The launch has no more blocks than parts, so this ends.
-        while ((turn_ % heads * parts_ + BackAndForth(turn_ / heads, parts_)) % blocks != BlockIndex()) ++turn_;
-        return turn_++;
+        const int64_t blocks = AscendC::GetBlockNum(), first = turn_++ * blocks;
+        return first + BackAndForth(first + BlockIndex(), blocks);
     }
 
     __aicore__ __inline__ Range AllOf(const Sequence& sequence) const {
@@ -81,7 +69,6 @@ private:
     int64_t resident_;
     int64_t splits_;
     int64_t wholeTasks_;
-    int64_t parts_;
     int64_t turn_ = 0;
     // These two belong to the current sequence.
     Range all_{};
@@ -139,13 +126,6 @@ __aicore__ __inline__ Matrix SumsOf(const AttentionPlan& plan, uint32_t slot, ui
     return SlotOf(plan.sums, slot, RoundUp(channels, kPitchMultiple), kFloat32);
 }
 
-// One part of dq for a task's key head, from the first row of its sequence on.
-__aicore__ __inline__ Matrix PartOfDq(const AttentionPlan& plan, const Task& task, int64_t part) {
-    const AttentionShape& shape = plan.shape;
-    return Matrix{At(plan.dqParts), RoundUp(shape.keyDim, kPitchMultiple), kFloat32}.From(
-        ((part * shape.keyHeads + task.keyHead) * plan.allQueries + task.sequence.firstToken) * shape.group, 0);
-}
-
 // A step has four stages: Score (Q K^T) on the cube, Softmax on the vector cores, ProductPv on the cube, and Collect on
 // the vector cores. The first two run ahead of the others, across tasks too. A slot needs no flag to be freed: by the
 // time that it comes round, the three flags have put its last reader behind.
@@ -156,7 +136,7 @@ public:
         : plan_(plan),
           source_(source),
           worker_(worker),
-          tasks_(plan.shape, plan.resident, plan.splits, plan.wholeTasks, plan.parts) {}
+          tasks_(plan.shape, plan.resident, plan.splits, plan.wholeTasks) {}
 
     __aicore__ __inline__ void Run() {
         const uint32_t depth = plan_.stepsInFlight;
@@ -238,8 +218,8 @@ private:
 };
 
 // The body of every attention kernel.
-template <typename Cube, typename Vector, typename Source>
-__aicore__ __inline__ void RunSteps(const AttentionPlan& plan, const Source& source) {
+template <typename Cube, typename Vector, typename Plan, typename Source>
+__aicore__ __inline__ void RunSteps(const Plan& plan, const Source& source) {
     AscendC::TPipe pipe;
     if ASCEND_IS_AIC {
         Cube cube(pipe, plan, source);

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -33,10 +33,10 @@ def heads(queries: str, keys: str, names: str = "q k v") -> dict[str, Rule]:
     }
 
 
-def saved(queries: str, lse: str) -> dict[str, Rule]:
+def saved(queries: str, lse: str, channels: str = "Dv", like: str = "q") -> dict[str, Rule]:
     """What a backward takes beside the forward's arguments."""
     float32 = dataclasses.replace(floats(lse), kernel_types=(torch.float32,))
-    return {"out d_out": factors(f"{queries},Hq,Dv", like="q"), "lse": float32}
+    return {"out d_out residual": factors(f"{queries},Hq,{channels}", like=like), "lse d_lse": float32}
 
 
 PACKED_RULES = heads("Tq", "Tk") | OFFSETS | SINKS | saved("Tq", "Hq,Tq")
@@ -56,7 +56,7 @@ CACHED_RULES = (
 
 
 def check_groups(call: Call) -> None:
-    query_heads, key_heads = call.sizes["Hq"], call.sizes["Hk"]
+    query_heads, key_heads = call.sizes["Hq"], call.sizes.get("Hk", 1)
     if query_heads % key_heads != 0:
         raise ValueError(
             f"{call.op}: the query heads must be a multiple of the key heads, got {query_heads} and {key_heads}"
@@ -103,6 +103,39 @@ def limit_of(call: Call, q: Tensor, scoring: Scoring, slopes: Tensor | None, dro
 def beyond_the_kernels(slopes: Tensor | None, dropout_p: float = 0.0) -> dict[str, Any]:
     """The options that only a reference takes, if any is given."""
     return {} if slopes is None and dropout_p == 0 else {"slopes": slopes, "dropout_p": dropout_p}
+
+
+def may_backpropagate(*tensors: Tensor | None) -> bool:
+    """Whether a forward should keep what rounding takes from out. Under torch.func a tensor may not know."""
+    tracked = any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return torch.is_grad_enabled() and (tracked or torch._C._are_functorch_transforms_active())
+
+
+class Options:
+    """The checked options of a call that has a backward. `tensors` are the forward's first arguments."""
+
+    def __init__(
+        self,
+        call: Call,
+        tensors: tuple[Tensor | None, ...],
+        dropout_p: Any,
+        scale: Any,
+        causal: bool,
+        window: Any,
+        softcap: Any,
+        slopes: Tensor | None,
+    ) -> None:
+        first = cast(Tensor, tensors[0])
+        scoring, dropout_p = scoring_of(call, first, scale, causal, window, softcap), dropout_of(call.op, dropout_p)
+        self.limit = limit_of(call, first, scoring, slopes, dropout_p)
+        self._arguments, self._keywords = (*tensors, *scoring), beyond_the_kernels(slopes, dropout_p)
+        if "pages" not in call.sizes:
+            self._keywords["keep_residual"] = may_backpropagate(*tensors)
+
+    def run(self, forward: Callable[..., Any], return_attn_probs: bool) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+        """The third result is flash-attention's aid for testing dropout. Ours is empty."""
+        out, lse, *_ = forward(*self._arguments, **self._keywords)
+        return (out, lse, out.new_empty(0)) if return_attn_probs else out
 
 
 def cached_call(op: str, table: Tensors, **arguments: Any) -> tuple[Call, Tensor | None]:
@@ -192,8 +225,3 @@ def packed_sample(s: Samples) -> dict[str, Any]:
         "max_seqlen_k": 127,
         "causal": True,
     }
-
-
-def results_of(out: Tensor, lse: Tensor, return_attn_probs: bool) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """The third result is flash-attention's aid for testing dropout. Ours is empty."""
-    return (out, lse, out.new_empty(0)) if return_attn_probs else out

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._core import checks as check
@@ -13,7 +15,8 @@ from ..._core.samples import Samples
 from ..._core.tensors import CUBE_TYPES, Tensors, factors, indices
 from . import arguments as shared
 from . import reference
-from .arguments import SINKS, TOLERANCE, heads
+from .arguments import SINKS, TOLERANCE, Options, heads
+from .bands import Scoring
 
 BATCHED = Tensors(
     heads("B,Lq", "B,Lk") | SINKS | shared.saved("B,Lq", "B,Hq,Lq"),
@@ -71,15 +74,12 @@ def flash_attn_func(
     """Attention of q `[B, Lq, Hq, D]` over k `[B, Lk, Hk, D]` and v `[B, Lk, Hk, Dv]`.
 
     The mask is aligned to the last query and the last key. `s_aux` `[Hq]` is a sink for each head. With
-    `return_attn_probs`, returns `(out, lse [B, Hq, Lq], an empty tensor)`. The backward is always deterministic.
+    `return_attn_probs`, returns `(out, lse [B, Hq, Lq], an empty tensor)`, and lse has a gradient too. The backward is
+    always deterministic.
     """
-    op = "flash_attn_func"
-    call = Call(op, BATCHED, q=q, k=k, v=v, s_aux=s_aux)
-    scoring = shared.scoring_of(call, q, softmax_scale, causal, window_size, softcap)
-    dropout_p = shared.dropout_of(op, dropout_p)
-    forward = call.choose(reference.flash_attn_forward, shared.limit_of(call, q, scoring, alibi_slopes, dropout_p))
-    out, lse = forward(q, k, v, s_aux, *scoring, **shared.beyond_the_kernels(alibi_slopes, dropout_p))
-    return shared.results_of(out, lse, return_attn_probs)
+    call = Call("flash_attn_func", BATCHED, q=q, k=k, v=v, s_aux=s_aux)
+    options = Options(call, (q, k, v, s_aux), dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return options.run(call.choose(reference.flash_attn_forward, options.limit), return_attn_probs)
 
 
 @operator(
@@ -115,19 +115,36 @@ def flash_attn_varlen_func(
     `[N, pages]`, k and v are caches `[blocks, page, Hk, D]`, and there is no backward.
     """
     op, offsets = "flash_attn_varlen_func", {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    if block_table is None:
-        call = Call(op, PACKED, q=q, k=k, v=v, **offsets, s_aux=s_aux)
-    else:
-        call = Call(op, PAGED, q=q, k=k, v=v, **offsets, block_table=block_table, s_aux=s_aux)
-    scoring = shared.scoring_of(call, q, softmax_scale, causal, window_size, softcap)
-    dropout_p = shared.dropout_of(op, dropout_p)
-    tensors, limit = (q, k, v, cu_seqlens_q, cu_seqlens_k), shared.limit_of(call, q, scoring, alibi_slopes, dropout_p)
-    options = shared.beyond_the_kernels(alibi_slopes, dropout_p)
-    if block_table is None:
-        out, lse = call.choose(reference.flash_attn_varlen_forward, limit)(*tensors, s_aux, *scoring, **options)
-    else:
-        out, lse = call.choose(reference.flash_attn_paged, limit)(*tensors, block_table, s_aux, *scoring, **options)
-    return shared.results_of(out, lse, return_attn_probs)
+    paging = {} if block_table is None else {"block_table": block_table}
+    call = Call(op, PAGED if paging else PACKED, q=q, k=k, v=v, **offsets, **paging, s_aux=s_aux)
+    tensors = (q, k, v, *offsets.values(), *paging.values(), s_aux)
+    options = Options(call, tensors, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    forward: Callable[..., Any] = reference.flash_attn_paged if paging else reference.flash_attn_varlen_forward
+    return options.run(call.choose(forward, options.limit), return_attn_probs)
+
+
+def gradients_from_results(
+    d_out: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scoring: Scoring,
+    offsets: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """dq, dk and dv by the kernels, for a caller that has kept only out and lse.
+
+    The forward runs again, to find what rounding took from out. That is left out wherever the caller's out differs, as
+    one does that was merged from several parts of the keys.
+    """
+    forward, backward = (getattr(torch.ops.mindspeed_ops, name) for name in (PACKED if offsets else BATCHED).kernels)
+    arguments = (q, k, v, *(offsets or ()), None, *scoring)
+    with torch.no_grad():
+        again, _, residual = forward(*arguments)
+        residual = torch.where(again == out, residual, 0)
+    dq, dk, dv, _ = backward(d_out, out, lse, *arguments, residual)
+    return dq, dk, dv
 
 
 @operator(

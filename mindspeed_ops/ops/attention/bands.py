@@ -95,7 +95,7 @@ def _attention(
             kept = torch.rand(weights.shape, generator=generator, device=q.device) >= dropout_p
             weights = weights * kept / (1 - dropout_p)
         out = torch.einsum("ngij,jnd->ingd", weights.unflatten(0, (-1, group)), values).flatten(1, 2)
-        return out, logits.detach().logsumexp(2).masked_fill(is_empty[..., 0], torch.inf)
+        return out, logits.logsumexp(2).masked_fill(is_empty[..., 0], -torch.inf)
 
     for index, (begin, end) in enumerate(map(entries, key_ranges)):
         page = max(k.shape[1], 1)
@@ -139,7 +139,6 @@ def attend(
     """
     seed = torch.randint(2**62, ()) if dropout_p > 0 else None
     slopes = None if slopes is None else slopes.expand(key_ranges.shape[0], -1)
-    out, lse = _attention(
+    return _attention(
         q, k, v, query_offsets, key_ranges, pages, sinks, slopes, chosen, seed, dropout_p, dense_len, *scoring
     )
-    return out, lse.detach()

@@ -11,6 +11,8 @@ from ..._core.indices import blocks_at, readable, refuse, within
 from ..._core.precision import wide
 from .bands import Scoring, attend, check_offsets
 
+Results = tuple[Tensor, Tensor, Tensor]
+
 
 def _attend_by_batch(
     q: Tensor, k: Tensor, v: Tensor, ranges: Tensor, pages: Tensor, scoring: Scoring, **options: Any
@@ -18,6 +20,11 @@ def _attend_by_batch(
     offsets = torch.arange(q.shape[0] + 1, device=q.device) * q.shape[1]
     out, lse = attend(q.flatten(0, 1), k, v, offsets, ranges, pages, scoring, **options)
     return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()
+
+
+def without_residual(out: Tensor, lse: Tensor) -> Results:
+    """A reference's backward does not read out, so it keeps no residual of it."""
+    return out, lse, out.new_empty(0)
 
 
 def _check_pages(op: str, pages: Tensor, lengths: Tensor, cache: Tensor, name: str) -> None:
@@ -37,13 +44,13 @@ def flash_attn_forward(
     left: int,
     right: int,
     softcap: float,
+    keep_residual: bool = True,
     **options: Any,
-) -> tuple[Tensor, Tensor]:
+) -> Results:
     rows = torch.arange(q.shape[0], device=q.device)
     ranges = torch.stack([rows * 0, rows * 0 + k.shape[1]], 1)
-    return _attend_by_batch(
-        q, k, v, ranges, rows[:, None], Scoring(scale, left, right, softcap), sinks=s_aux, **options
-    )
+    scoring = Scoring(scale, left, right, softcap)
+    return without_residual(*_attend_by_batch(q, k, v, ranges, rows[:, None], scoring, sinks=s_aux, **options))
 
 
 def attend_packed(
@@ -79,10 +86,14 @@ def flash_attn_varlen_forward(
     left: int,
     right: int,
     softcap: float,
+    keep_residual: bool = True,
+    op: str = "flash_attn_varlen_func",
     **options: Any,
-) -> tuple[Tensor, Tensor]:
-    op, scoring = "flash_attn_varlen_func", Scoring(scale, left, right, softcap)
-    return attend_packed(op, q, k, v, cu_seqlens_q, cu_seqlens_k, None, scoring, sinks=s_aux, **options)
+) -> Results:
+    scoring = Scoring(scale, left, right, softcap)
+    return without_residual(
+        *attend_packed(op, q, k, v, cu_seqlens_q, cu_seqlens_k, None, scoring, sinks=s_aux, **options)
+    )
 
 
 def flash_attn_paged(

@@ -102,18 +102,15 @@ def infllmv2_attn_varlen_func(
     op, offsets = "infllmv2_attn_varlen_func", {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
     paging = {} if block_table is None else {"block_table": block_table}
     call = Call(op, PAGED if paging else PACKED, q=q, k=k, v=v, **offsets, **paging, topk_idx=topk_idx)
-    scoring = shared.scoring_of(call, q, softmax_scale, causal, window_size, softcap)
-    dropout_p = shared.dropout_of(op, dropout_p)
-    limit = shared.limit_of(call, q, scoring, alibi_slopes, dropout_p) or _lists_limit(topk_idx)
+    tensors = (q, k, v, *offsets.values(), *paging.values(), topk_idx)
+    options = shared.Options(call, tensors, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     # Without lists, the dense kernels take None for their sinks in the same place.
-    attend: Callable[..., tuple[Tensor, Tensor]]
+    attend: Callable[..., Any]
     if paging:
         attend = dense_reference.flash_attn_paged if topk_idx is None else reference.infllm_paged
     else:
         attend = dense_reference.flash_attn_varlen_forward if topk_idx is None else reference.infllm_forward
-    arguments: tuple[Any, ...] = (q, k, v, cu_seqlens_q, cu_seqlens_k, *paging.values(), topk_idx, *scoring)
-    out, lse = call.choose(attend, limit)(*arguments, **shared.beyond_the_kernels(alibi_slopes, dropout_p))
-    return shared.results_of(out, lse, return_attn_probs)
+    return options.run(call.choose(attend, options.limit or _lists_limit(topk_idx)), return_attn_probs)
 
 
 @operator(
@@ -230,9 +227,9 @@ def infllmv2_attention(
         )
     local_blocks, is_sparse = window // SPARSE_BLOCK, k.shape[0] >= dense_len
     width = min(topk + local_blocks, (k.shape[0] + SPARSE_BLOCK - 1) // SPARSE_BLOCK)
-    tensors = (q, k, v, *offsets)
+    tensors, keep_residual = (q, k, v, *offsets), shared.may_backpropagate(q, k, v)
     if not is_sparse:
-        unlisted = (*tensors, None, *scoring)
+        unlisted = (*tensors, None, *scoring, keep_residual)
         return call.choose(dense_reference.flash_attn_varlen_forward)(*unlisted)[0]
     limit = group_limit(call) or choice_limit(width, k.shape[1] * q.shape[0])
     compress, coarse = call.choose(reference.compress_k_kernel, limit), reference.COARSENESS * stride
@@ -254,5 +251,5 @@ def infllmv2_attention(
         stride,
     )
     chosen = call.choose(reference.infllm_choose, limit)(*choice)
-    sparse = (*tensors, chosen, *scoring, dense_len)
+    sparse = (*tensors, chosen, *scoring, dense_len, keep_residual)
     return call.choose(reference.infllm_forward, limit)(*sparse)[0]

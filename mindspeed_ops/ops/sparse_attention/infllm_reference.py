@@ -14,7 +14,7 @@ from ..._core.indices import entries, refuse
 from ..._core.opaque import opaque
 from ..._core.precision import wide
 from ..attention.bands import QUERIES_AT_ONCE, SPARSE_BLOCK, Scoring, check_offsets
-from ..attention.reference import attend_packed, flash_attn_cached, kv_cache_append
+from ..attention.reference import Results, attend_packed, flash_attn_cached, kv_cache_append, without_residual
 
 # Of the fine windows in stage 1. The coarse ones are this many times as long and as far apart.
 STRIDE, COARSENESS = 16, 4
@@ -203,11 +203,12 @@ def infllm_forward(
     right: int,
     softcap: float,
     dense_len: int = 0,
+    keep_residual: bool = True,
     **options: Any,
-) -> tuple[Tensor, Tensor]:
+) -> Results:
     op, scoring = "infllmv2_attn_varlen_func", Scoring(scale, left, right, softcap)
     options = {**options, "chosen": topk_idx, "dense_len": dense_len}
-    return attend_packed(op, q, k, v, cu_seqlens_q, cu_seqlens_k, None, scoring, **options)
+    return without_residual(*attend_packed(op, q, k, v, cu_seqlens_q, cu_seqlens_k, None, scoring, **options))
 
 
 def infllm_paged(

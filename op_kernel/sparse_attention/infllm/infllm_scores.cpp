@@ -16,7 +16,7 @@ class GroupScores {
 public:
     static constexpr bool kOnCube = false;
 
-    __aicore__ __inline__ GroupScores(AscendC::TPipe& pipe, const AttentionPlan& plan, const VisibleWindows& source)
+    __aicore__ __inline__ GroupScores(AscendC::TPipe& pipe, const ForwardPlan& plan, const VisibleWindows& source)
         : plan_(plan),
           source_(source),
           io_(pipe, kBandFloats),
@@ -96,7 +96,7 @@ private:
         io_.Write(row.From(0, col), sums, TileOf(1, count));
     }
 
-    const AttentionPlan& plan_;
+    const ForwardPlan& plan_;
     const VisibleWindows& source_;
     RowIo io_;
     Floats zeros_;

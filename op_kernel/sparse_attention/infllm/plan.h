@@ -44,25 +44,30 @@ struct WindowLayout {
     int64_t width;
 };
 
-enum class SparseStage : uint32_t {
-    kSortBlocks,
-    kForward,
-    kQueryGradient,
-    kCountChoosers,
-    kListChoosers,
-    kKeyGradient
-};
+enum class ListsStage : uint32_t { kSortBlocks, kCountChoosers, kListChoosers };
 
-struct SparsePlan {
+struct ListsPlan {
     AttentionPlan attention;
     BlockLists lists;
-    SparseStage stage;
+    ListsStage stage;
+};
+
+struct SparseForwardPlan {
+    ForwardPlan attention;
+    BlockLists lists;
+};
+
+struct SparseBackwardPlan {
+    BackwardPlan attention;
+    BlockLists lists;
+    // The pass for dk and dv keeps keys resident, and that for dq rows.
+    bool keysResident;
 };
 
 enum class ScoresStage : uint32_t { kDenominators, kGroupScores };
 
 struct ScoresPlan {
-    AttentionPlan attention;
+    ForwardPlan attention;
     WindowLayout windows;
     ScoresStage stage;
 };
@@ -107,8 +112,12 @@ struct SelectionPlan {
 }  // namespace mindspeed_ops
 
 extern "C" {
-__attribute__((visibility("default"))) void mindspeed_catlass_infllm_attention(const mindspeed_ops::SparsePlan* plan,
-                                                                               uint32_t blocks, void* stream);
+__attribute__((visibility("default"))) void mindspeed_catlass_infllm_lists(const mindspeed_ops::ListsPlan* plan,
+                                                                           uint32_t blocks, void* stream);
+__attribute__((visibility("default"))) void mindspeed_catlass_infllm_forward(
+    const mindspeed_ops::SparseForwardPlan* plan, uint32_t blocks, void* stream);
+__attribute__((visibility("default"))) void mindspeed_catlass_infllm_backward(
+    const mindspeed_ops::SparseBackwardPlan* plan, uint32_t blocks, void* stream);
 __attribute__((visibility("default"))) void mindspeed_catlass_infllm_scores(const mindspeed_ops::ScoresPlan* plan,
                                                                             uint32_t blocks, void* stream);
 __attribute__((visibility("default"))) void mindspeed_catlass_infllm_compress(const mindspeed_ops::CompressPlan* plan,

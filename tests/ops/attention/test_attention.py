@@ -162,14 +162,14 @@ def test_three_causal_queries_on_one_key():
     assert_same(
         [out.detach(), dv], [torch.cat([torch.zeros_like(upstream[:, :2]), v.detach().cpu()], 1), upstream[:, 2:]]
     )
-    assert lse.cpu()[0, 0, :2].tolist() == [torch.inf] * 2
+    assert lse.cpu()[0, 0, :2].tolist() == [-torch.inf] * 2
     assert not dq[:, :2].any() and max(dq.abs().max(), dk.abs().max()) < 1e-6
 
 
 def test_a_row_without_keys_has_its_sink_for_lse():
     sinks = torch.tensor([1.5, -torch.inf, 0.0, 90.0])
     out, lse, _ = flash_attn_func(**on_device(inputs(1, 2, 0) | {"s_aux": sinks}), return_attn_probs=True)
-    assert not out.cpu().any() and lse.cpu()[0, :, 1].tolist() == [1.5, torch.inf, 0, 90]
+    assert not out.cpu().any() and lse.cpu()[0, :, 1].tolist() == [1.5, -torch.inf, 0, 90]
 
 
 @pytest.mark.parametrize("shape", [(2, 0, 5), (2, 5, 0)])

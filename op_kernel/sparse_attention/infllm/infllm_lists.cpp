@@ -1,6 +1,4 @@
 // The vector kernels that make BlockLists. Their plans have a group of one, so a row is a token.
-#pragma once
-
 #include "sorter.h"
 #include "sources.h"
 
@@ -11,7 +9,7 @@ class BlockSorter {
     static constexpr uint32_t kMostLanes = kMaxChosenBlocks + kRepeatFloats;
 
 public:
-    __aicore__ __inline__ BlockSorter(AscendC::TPipe& pipe, const SparsePlan& plan)
+    __aicore__ __inline__ BlockSorter(AscendC::TPipe& pipe, const ListsPlan& plan)
         : plan_(plan.attention),
           lists_(plan.lists),
           lanes_(RoundUp(plan.lists.pitch, kRepeatFloats)),
@@ -92,10 +90,10 @@ class ChooserFinder {
     static constexpr uint32_t kEntries = 8192;
 
 public:
-    __aicore__ __inline__ ChooserFinder(AscendC::TPipe& pipe, const SparsePlan& plan)
+    __aicore__ __inline__ ChooserFinder(AscendC::TPipe& pipe, const ListsPlan& plan)
         : plan_(plan.attention),
           lists_(plan.lists),
-          writes_(plan.stage == SparseStage::kListChoosers),
+          writes_(plan.stage == ListsStage::kListChoosers),
           bandTokens_(kEntries / plan.lists.pitch),
           io_(pipe, kEntries),
           tokenOf_(AllocateFloats(pipe, kEntries).ReinterpretCast<int32_t>()),
@@ -165,3 +163,20 @@ private:
 };
 
 }  // namespace mindspeed_ops
+
+template <typename Kernel>
+__global__ __mix__(1, 2) void MindspeedInfllmLists(mindspeed_ops::ListsPlan plan) {
+    AscendC::TPipe pipe;
+    if ASCEND_IS_AIV {
+        Kernel(pipe, plan).Run();
+    }
+}
+
+void mindspeed_catlass_infllm_lists(const mindspeed_ops::ListsPlan* plan, uint32_t blocks, void* stream) {
+    using namespace mindspeed_ops;
+    if (plan->stage == ListsStage::kSortBlocks) {
+        MindspeedInfllmLists<BlockSorter><<<blocks, nullptr, stream>>>(*plan);
+    } else {
+        MindspeedInfllmLists<ChooserFinder><<<blocks, nullptr, stream>>>(*plan);
+    }
+}
