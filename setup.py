@@ -36,6 +36,10 @@ def wheel_options() -> dict[str, object]:
             installed = native.build(target, toolchain) if toolchain else None
             package = (ROOT if self.editable_mode else Path(self.build_lib)) / "mindspeed_ops"
             stage.stage(installed, package, target, toolchain)
+            # An editable wheel packs nothing from build_lib, and the start-up hook must lie in site-packages itself.
+            top = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
+            for name in ("mindspeed_ops.pth", "_mindspeed_ops_hook.py"):
+                shutil.copyfile(ROOT / "startup" / name, Path(top, name))
 
     class Build(build):  # type: ignore[misc]
         sub_commands = (*build.sub_commands, ("build_native", None))

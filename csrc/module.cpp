@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "call_counts.h"
 #include "direct.h"
 
 namespace mindspeed_ops {
@@ -45,6 +46,7 @@ PYBIND11_MODULE(mindspeed_ops_C, module) {
     module.def("advise_on_failure", [](const std::string& advice) { op_api::Advice() = advice; });
     module.def("has_kernel", [](const std::string& name) { return Kernels().count(name) != 0; });
     module.def("declare", &Declare);
+    module.def("call_counts", [] { return std::map<std::string, int64_t>(CallCounts().begin(), CallCounts().end()); });
     module.def("cap_cube_cores", [](int64_t cores) { cubeCoreCap = cores; });
     module.def("core_counts", [](int index) {
         const device::Cores cores = device::CoresOf(static_cast<c10::DeviceIndex>(index));

@@ -3,6 +3,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
+#include "call_counts.h"
 #include "in_place.h"
 
 namespace mindspeed_ops {
@@ -47,15 +48,18 @@ void CountChanges(const Kernel& kernel, c10::DispatchKeySet keys, torch::jit::St
 
 class StepFunctor final : public c10::OperatorKernel {
 public:
-    StepFunctor(const Kernel& kernel, Step step) : kernel_(kernel), step_(step) {}
+    StepFunctor(const Kernel& kernel, Step step, std::atomic<int64_t>* calls)
+        : kernel_(kernel), step_(step), calls_(calls) {}
 
     void operator()(const c10::OperatorHandle&, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
         step_(kernel_, keys, *stack);
+        if (calls_ != nullptr) calls_->fetch_add(1, std::memory_order_relaxed);
     }
 
 private:
     const Kernel& kernel_;
     Step step_;
+    std::atomic<int64_t>* calls_;
 };
 
 }  // namespace
@@ -79,7 +83,8 @@ void Register(Kernel& kernel, Rules rules) {
     library.def(c10::FunctionSchema(kernel.schema));
     kernel.handle = c10::Dispatcher::singleton().findSchemaOrThrow(("mindspeed_ops::" + kernel.name).c_str(), "");
     const auto implement = [&](c10::DispatchKey key, Step step) {
-        auto functor = std::make_unique<StepFunctor>(kernel, step);
+        std::atomic<int64_t>* calls = key == device::DispatchKey() ? &CallCounts()[kernel.name] : nullptr;
+        auto functor = std::make_unique<StepFunctor>(kernel, step, calls);
         library.impl(name, torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(functor))));
     };
     implement(device::DispatchKey(), CheckAndRun);

@@ -10,6 +10,7 @@ from ._core.device import get_num_cores, set_num_cores
 from ._core.dispatch import InPlaceError
 from ._core.preload import preload_kernels
 from .compat.stand_ins import provide
+from .integrations.trainers import variables as _variables
 from .ops.activation.situ import situ_glu
 from .ops.activation.swiglu import clipped_swiglu
 from .ops.attention.attention import (
@@ -94,6 +95,7 @@ from .utils import (
 )
 
 if TYPE_CHECKING:
+    from .integrations.trainers.auto_patch import auto_patch
     from .integrations.transformers import patch_transformers, register_transformers_attention
 else:
 
@@ -102,8 +104,9 @@ else:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from .integrations import transformers
+        from .integrations.trainers import auto_patch
 
-        return getattr(transformers, name)
+        return getattr(auto_patch if name == "auto_patch" else transformers, name)
 
 
 __version__ = _bootstrap.runtime.manifest.version if _bootstrap.runtime.manifest else "unknown"
@@ -112,6 +115,7 @@ __all__ = [
     "InPlaceError",
     "apply_rotary",
     "attn_res",
+    "auto_patch",
     "autocast_custom_bwd",
     "autocast_custom_fwd",
     "bf16_gemm_nn",
@@ -220,3 +224,4 @@ __all__ = [
 _sharding.register_once_loaded()
 if _bootstrap.environment.flag("MINDSPEED_OPS_PRELOAD"):
     preload_kernels()
+_variables.obey()

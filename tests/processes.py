@@ -38,17 +38,20 @@ def python(*code, **options):
     return run(sys.executable, "-c", "\n".join(map(textwrap.dedent, code)), **options)
 
 
-def torchrun(ranks, *command, path=(), **options):
-    """On loopback, with gloo. `path` goes in front of Python's."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks, *command, path=(), **options):
+    """On loopback, with gloo. `path` goes in front of Python's."""
     launcher = [
         "-m",
         "torch.distributed.run",
         f"--nproc-per-node={ranks}",
         "--master-addr=127.0.0.1",
-        f"--master-port={port}",
+        f"--master-port={free_port()}",
     ]
     paths = filter(None, [*map(str, path), os.environ.get("PYTHONPATH")])
     return run(

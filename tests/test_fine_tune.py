@@ -5,29 +5,23 @@ import re
 import sys
 
 import pytest
-import tokenizers
 import torch
 import transformers
-from families import build
 from harness import DEVICE
 from packaging.requirements import Requirement
 from processes import ROOT, TARGET, torchrun
 from qwen import assert_near, counting
+from small_checkpoint import WORDS, save_checkpoint
 
 from mindspeed_ops import patch_transformers
 
 EXAMPLE = ROOT / "examples/fine_tune.py"
-WORDS = ["the", "kernel", "reads", "a", "tile", ",", "and", "the", "cube", "multiplies", "it", "."]
 
 
 @pytest.fixture
 def arguments(tmp_path):
     pytest.importorskip("accelerate")
-    vocabulary = {word: index for index, word in enumerate(dict.fromkeys(["?", *WORDS]))}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="?"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "model")
-    build("llama", tie_word_embeddings=True).save_pretrained(tmp_path / "model")
+    save_checkpoint(tmp_path / "model")
     (tmp_path / "my text.txt").write_text(" ".join(WORDS * 20))
     return [tmp_path / "my text.txt", "--model", tmp_path / "model", "--length", 24, "--learning-rate", 0.01]
 

@@ -1,11 +1,20 @@
-"""`python -m mindspeed_ops run`."""
+"""`mindspeed-ops run`, and the start-up hook through which it reaches other processes."""
 
+import importlib.util
 import json
+import os
+import re
+import signal
+import site
+import subprocess
 import sys
 import textwrap
 
 import pytest
-from processes import TARGET, run, torchrun
+from processes import ROOT, TARGET, python, run, slowly, torchrun
+
+from mindspeed_ops._cli.main import main
+from mindspeed_ops.compat.stand_ins import GROUPS
 
 LAUNCH = ["-m", "mindspeed_ops", "run"]
 
@@ -41,10 +50,102 @@ def test_nothing_is_provided_unasked_and_an_exception_is_the_scripts_own(tmp_pat
         ([], "name a script"),
         (["gone.py"], "cannot find the script 'gone.py'"),
         (["--provide", "flash", "x"], "invalid choice"),
+        (["--patch", "--", "no-such-trainer"], "cannot find the command 'no-such-trainer'"),
+        (["--patch", "sh"], "put -- before a command"),
+        (["--leave", "loss", "--", "sh"], "--leave needs --patch"),
     ],
 )
-def test_a_bad_command_line(arguments, message):
-    assert message in run(sys.executable, *LAUNCH, *arguments, status=2).stderr
+def test_a_bad_command_line(arguments, message, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["mindspeed-ops", "run", *arguments])
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert message in capsys.readouterr().err
+
+
+def test_a_command_gets_its_arguments_as_they_are_and_wins_over_a_folder(tmp_path):
+    (tmp_path / "sh").mkdir()
+    words = ["a b", "$HOME; *", "--", "--patch", ""]
+    command = ["sh", "-c", 'printf "%s|" "$@" "$MINDSPEED_OPS_LEAVE"; exit 7', "sh", *words]
+    result = run(sys.executable, *LAUNCH, "--patch", "--leave", "loss", "--", *command, cwd=tmp_path, status=7)
+    assert result.stdout.split("|") == [*words, "loss", ""]
+    assert result.stderr.startswith("mindspeed_ops: summary\nnothing was patched")
+
+
+def test_signals_are_passed_on_and_one_that_kills_gives_the_shells_status():
+    code = "trap 'echo 1' USR1; trap 'echo 2' USR2; trap 'echo 3' HUP; echo 0; while :; do sleep 0.05; done"
+    command = [sys.executable, *LAUNCH, "--", "sh", "-c", code]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd="/", preexec_fn=hears_hang_ups) as launcher:
+        for count, number in enumerate([signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGTERM]):
+            assert launcher.stdout.readline() == f"{count}\n"
+            launcher.send_signal(number)
+        assert launcher.wait(60) == 128 + signal.SIGTERM
+
+
+def hears_hang_ups():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+def test_the_hook_imports_nothing_unasked_and_no_torch_until_it_is_needed():
+    ours = "import sys; print(sorted(name for name in sys.modules if 'mindspeed_ops' in name or name == 'torch'))"
+    assert python(ours).stdout == "[]\n"
+    assert python(ours, env={"MINDSPEED_OPS_PATCH": 1}).stdout == "['_mindspeed_ops_hook']\n"
+
+
+def test_the_hook_waits_for_the_packages_of_every_group(monkeypatch):
+    monkeypatch.setattr(sys, "meta_path", sys.meta_path.copy())
+    spec = importlib.util.spec_from_file_location("hook", ROOT / "startup/_mindspeed_ops_hook.py")
+    spec.loader.exec_module(hook := importlib.util.module_from_spec(spec))
+    assert hook.AWAITED | {"torch_npu"} >= {package for group in GROUPS.values() for package in group.packages}
+
+
+def test_an_unknown_name_in_a_variable_is_an_error():
+    error = python("import fla", env={"MINDSPEED_OPS_PROVIDE": "fla, flash"}, status=1).stderr
+    assert "each name in MINDSPEED_OPS_PROVIDE" in error and "'flash'" in error
+
+
+@pytest.mark.parametrize("arguments", [["run", "--patch", "--", "sh"], slowly(["doctor"])])
+def test_an_install_whose_hook_does_not_run_is_told_so(arguments, tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
+    paths = os.pathsep.join([*site.getsitepackages(), *filter(os.path.isdir, sys.path[1:])])
+    command = [tmp_path / "bin/python", "-m", "mindspeed_ops", *arguments]
+    result = run(*command, env={"PYTHONPATH": paths}, status=1 if arguments == ["doctor"] else 2)
+    assert "does not run mindspeed_ops.pth" in result.stdout + result.stderr
+
+
+WORKERS = """
+    import multiprocessing, os, signal, sys, time, torch, transformers
+
+    torch.set_num_threads(1)
+
+    def work(dies):
+        model.forward(torch.zeros(1, 4, dtype=torch.long))
+        if dies:
+            time.sleep(4)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    config = transformers.LlamaConfig(
+        vocab_size=8, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1
+    )
+    model = transformers.LlamaForCausalLM(config).bfloat16()
+    work(False)
+    for dies in map(int, sys.argv[1:]):
+        multiprocessing.get_context("fork").Process(target=work, args=[dies]).start()
+"""
+
+
+@pytest.mark.skipif(TARGET != "host", reason="a process that has used a chip cannot fork")
+def test_one_summary_counts_forked_and_killed_workers(tmp_path):
+    error = run(sys.executable, *LAUNCH, "--patch", script(tmp_path, WORKERS), 0, 1).stderr
+    assert error.count("mindspeed_ops: summary") == 1 and "summary of 3 processes" in error
+    assert re.search(r" 9 rms_norm +norm_forward\n", error) and "    3 LlamaRMSNorm" in error
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(TARGET != "host", reason="the model is on the CPU")
+def test_with_the_variable_alone_a_process_prints_its_own_summary(tmp_path):
+    error = run(sys.executable, script(tmp_path, WORKERS), env={"MINDSPEED_OPS_PATCH": 1}).stderr
+    assert re.search(r"(?s)mindspeed_ops: summary\nModel llama\n.* 3 rms_norm +norm_forward\n", error)
 
 
 def test_a_spawned_worker_has_the_stand_ins_too(tmp_path):

@@ -87,6 +87,6 @@ def test_the_catlass_libraries_come_with_their_licence(wheel, libraries):
 def test_it_holds_plain_readable_files_of_one_package(wheel):
     for entry in wheel.infolist():
         mode = entry.external_attr >> 16
-        assert entry.filename.startswith(("mindspeed_ops/", "mindspeed_ops-"))
+        assert entry.filename.startswith(("mindspeed_ops/", "mindspeed_ops-", "mindspeed_ops.pth", "_mindspeed_ops_"))
         assert stat.S_ISREG(mode) and mode & stat.S_IROTH, entry.filename
     assert f"{VENDOR}/op_api/include/aclnn_mindspeed_norm.h" in wheel.namelist()

@@ -16,6 +16,7 @@ from .._core.dispatch import device_problem, with_reference
 from .._core.operators import OPERATORS
 from .._core.samples import Samples, disagreement, run_sample
 from .._core.text import format_table
+from .launcher import hook_problem
 from .status import Status, status
 
 REPORT_IT = "Please report this, with the output of `python -m mindspeed_ops doctor --json`."
@@ -83,7 +84,7 @@ def _check(name: str, device: str) -> Problem | None:
 def examine() -> Report:
     found, device = status(), get_available_device()
     wrong_device = _device_problem(device)
-    problems = [*found.problems, *([wrong_device] if wrong_device else [])]
+    problems = [*found.problems, *filter(None, [wrong_device, hook_problem()])]
     checks = dict.fromkeys(OPERATORS, "reference")
     for name in OPERATORS:
         if found.operators[name] == "kernel" and wrong_device is None:

@@ -15,6 +15,7 @@ from .._bootstrap import runtime
 from .._bootstrap.environment import flag
 from .._bootstrap.problem import Problem
 from . import sharding as _sharding
+from . import tally
 from .chips import compute_unit
 from .operators import OPERATORS
 from .tensors import Tensors
@@ -26,6 +27,7 @@ _warned_lock = threading.Lock()
 
 class _Thread(threading.local):
     forces_reference = False
+    needs_kernel = False
 
 
 _thread = _Thread()
@@ -33,6 +35,10 @@ _thread = _Thread()
 
 class InPlaceError(ValueError, RuntimeError):
     """An operator was asked to change a tensor in place, and autograd could not follow that."""
+
+
+class NoKernelError(Exception):
+    """Within `with_kernels`, no kernel serves a call."""
 
 
 def outside_the_graph(function: Function) -> Function:
@@ -52,6 +58,12 @@ def warn_once(message: str, stacklevel: int) -> bool:
     if is_news:
         warnings.warn(message, RuntimeWarning, stacklevel=stacklevel + 1)
     return is_news
+
+
+@outside_the_graph
+def count_fallback(reason: str) -> bool:
+    tally.fallbacks[reason] += 1
+    return True
 
 
 def load_problem(name: str) -> Problem | None:
@@ -89,13 +101,16 @@ def choose_kernel(name: str, device: torch.device, limit: str | None, stacklevel
     problem = _kernel_problem(name, device)
     if problem is None and limit is None:
         _sharding.register_once_loaded()
+        tally.served.add(name)
         return True
     reason = str(problem) if problem else f"{limit}."
     if flag("MINDSPEED_OPS_STRICT"):
         raise RuntimeError(
             f"{name} has no kernel for this call, and MINDSPEED_OPS_STRICT is set: {reason}"
         ) from problem
-    warn_once(f"{name} runs its PyTorch reference: {reason}", stacklevel=stacklevel)
+    message = f"{name} runs its PyTorch reference: {reason}"
+    count_fallback(message)
+    warn_once(message, stacklevel=stacklevel)
     return False
 
 
@@ -112,6 +127,20 @@ def with_reference(function: Function) -> Function:
 
     forced.__module__ = "mindspeed_ops.reference"
     return cast(Function, forced)
+
+
+def with_kernels(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls the function. An operator that would run its reference raises NoKernelError, and does not warn."""
+    was_needed, _thread.needs_kernel = _thread.needs_kernel, True
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _thread.needs_kernel = was_needed
+
+
+@outside_the_graph
+def _lacks_kernel(name: str, device: torch.device) -> bool:
+    return _kernel_problem(name, device) is not None
 
 
 class Call:
@@ -134,6 +163,8 @@ class Call:
         for size, least, most in OPERATORS[self.op].limits:
             if not least <= size.split(self.sizes)[0] <= most:
                 limit = f"the kernels take {size.text} " + (f"from {least} to {most}" if least else f"up to {most}")
+        if _thread.needs_kernel and (self._type_limit or limit or _lacks_kernel(self.op, self._device)):
+            raise NoKernelError
         return choose_kernel(self.op, self._device, self._type_limit or limit, stacklevel)
 
     def choose(self, reference: Function, limit: str | None = None) -> Function:

@@ -10,7 +10,7 @@ from torch import nn
 from ..._core import checks as check
 from ..._core.tensors import CUBE_TYPES
 from ._adapter import Request
-from ._engine import Patch, patch
+from ._engine import Patch, chose_kernels, patch
 from ._interface import register as register_transformers_attention
 
 __all__ = ["Patch", "patch_transformers", "register_transformers_attention"]
@@ -36,5 +36,4 @@ def patch_transformers(
     check.one_of(op, "linear_cross_entropy", linear_cross_entropy, (False, True, "train"))
     check.one_of(op, "cube_dtype", cube_dtype, (None, *CUBE_TYPES))
     check.one_of(op, "attention", attention, (False, True))
-    chose_kernels = any(getattr(module, "kernel_config", None) is not None for module in model.modules())
-    return patch(model, Request(linear_cross_entropy, cube_dtype, attention, not chose_kernels))
+    return patch(model, Request(linear_cross_entropy, cube_dtype, attention, not chose_kernels(model)))

@@ -22,6 +22,10 @@ class LeftAlone(Exception):
     """An adapter will not patch this module, and says why."""
 
 
+class CannotAttend(Exception):
+    """A layer and the masks that it gets must agree, so no layer of this model can take our attention."""
+
+
 @dataclass(frozen=True)
 class Request:
     """The arguments of one call of `patch_transformers`."""
@@ -31,6 +35,10 @@ class Request:
     attention: bool
     # The kernels that transformers applies by default give way to ours. Those of the user's `kernel_config` do not.
     over_hub_kernels: bool
+    # Nobody has asked for this model. So nothing is refused: a part or a call that we cannot serve stays as it was.
+    is_automatic: bool = False
+    # Why an automatic patch goes without our attention.
+    attention_obstacle: str | None = None
 
 
 @dataclass
@@ -49,6 +57,8 @@ class Part:
     tables: list[Mapping[Any, Any]] = field(default_factory=list)
     # Why the model's calls cannot go on without it.
     refusal: str | None = None
+    # Whether it mixes tokens and was left, so that we do not know what it reads of a packed call.
+    is_foreign_mixer: bool = False
 
     @property
     def argument_names(self) -> tuple[str, ...]:
@@ -114,6 +124,8 @@ class Part:
 
 
 class Adapter(abc.ABC):
+    mixes_tokens: ClassVar[bool] = False
+
     @abc.abstractmethod
     def apply(self, part: Part) -> str | None:
         """Patches the module and says what it now runs, or raises LeftAlone. None: there was nothing to do."""

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from ..._core import checks as check
 from ..._core.dispatch import choose_kernel
+from ..._core.packing import can_look, refuse
 from ...ops.attention.attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ._choice import type_on_cube
 from ._masks import NAME, KeyPattern
-from ._packing import can_look, refuse
 
 # Keywords that would change the result.
 REFUSED = {"head_mask": None, "output_attentions": False}

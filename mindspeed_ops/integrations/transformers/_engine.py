@@ -1,50 +1,24 @@
-"""Patches a model, keeps an account of it, and takes it back."""
+"""Patches a model, and takes it back."""
 
 from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import NamedTuple
 
 from torch import nn
 
 from ..._core.undo import Undoable
-from ._adapter import Request
+from ._account import Group, account_of, format_groups
+from ._adapter import Adapter, Request
 from ._loss import CausalLM
 from ._stack import Stack
-from ._swap import CHANGES, Changes, restore
+from ._swap import CHANGES, restore
 from ._table import FAMILIES
 from ._watch import Watch, is_model, known
 
 # The modules whose changes some handle can undo. A copy of one has the changes, and no handle.
 _held: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-
-
-class _Line(NamedTuple):
-    name: str
-    kind: str
-    is_patched: bool
-    note: str
-
-
-def _has_maths_of_its_own(module: nn.Module) -> bool:
-    """Containers and PyTorch's layers are not worth a line."""
-    return any(True for _ in module.parameters(recurse=False)) and not isinstance(
-        module, nn.Linear | nn.Embedding | nn.LayerNorm | nn.Conv1d | nn.Conv2d | nn.Conv3d
-    )
-
-
-def _account(model: nn.Module) -> Iterator[_Line]:
-    for name, module in model.named_modules():
-        changes = vars(module).get(CHANGES, Changes())
-        if changes.watch is not None:
-            changes.watch.refresh()
-        if note := changes.runs or changes.left:
-            yield _Line(name, type(module).__name__, bool(changes.runs), note)
-        elif _has_maths_of_its_own(module) and not known(module):
-            yield _Line(name, type(module).__name__, False, "it is not in the table")
 
 
 class Patch(Undoable):
@@ -56,29 +30,23 @@ class Patch(Undoable):
     def __init__(self, model: nn.Module, undo: ExitStack) -> None:
         super().__init__(undo)
         # After the undo, the last account stands in for the model.
-        self._subject: nn.Module | list[_Line] = model
-        undo.callback(lambda: setattr(self, "_subject", self._lines))
+        self._subject: nn.Module | dict[str, Group] = model
+        undo.callback(lambda: setattr(self, "_subject", self._account))
 
     @property
-    def _lines(self) -> list[_Line]:
-        return self._subject if isinstance(self._subject, list) else list(_account(self._subject))
+    def _account(self) -> dict[str, Group]:
+        return self._subject if isinstance(self._subject, dict) else dict(account_of(self._subject))
 
     @property
     def patched(self) -> dict[str, str]:
-        return {line.name: line.note for line in self._lines if line.is_patched}
+        return {name: group.note for name, group in self._account.items() if group.is_patched}
 
     @property
     def left(self) -> dict[str, str]:
-        return {line.name: line.note for line in self._lines if not line.is_patched}
+        return {name: group.note for name, group in self._account.items() if not group.is_patched}
 
     def __repr__(self) -> str:
-        account, text = self._lines, []
-        width = max((len(line.kind) for line in account), default=0)
-        for title, is_patched in (("Patched", True), ("Left as it was", False)):
-            counts = Counter((line.kind, line.note) for line in account if line.is_patched == is_patched)
-            text += [f"{title}:"] * bool(counts)
-            text += [f"{count:5} {kind:{width}}  {note}" for (kind, note), count in counts.items()]
-        return "\n".join(text)
+        return "\n".join(format_groups(Counter(self._account.values())))
 
 
 def _unheld(model: nn.Module) -> list[nn.Module]:
@@ -92,18 +60,29 @@ def _take_back(model: nn.Module, changed: list[nn.Module]) -> None:
         _held.discard(module)
 
 
-def _check(model: nn.Module, request: Request) -> None:
-    adapters = [row[1] for module in model.modules() if (row := known(module))]
-    # Other families borrow a class or two under the same name, so a whole model is told by its stack of layers.
+def _adapters_in(model: nn.Module) -> list[Adapter]:
+    return [row[1] for module in model.modules() if (row := known(module))]
+
+
+def is_of_a_known_family(model: nn.Module) -> bool:
+    """Other families borrow a class or two under the same name, so a whole model is told by its stack of layers."""
     is_whole = any(map(is_model, model.modules()))
-    if not any(isinstance(adapter, Stack) or not is_whole for adapter in adapters):
+    return any(isinstance(adapter, Stack) or not is_whole for adapter in _adapters_in(model))
+
+
+def chose_kernels(model: nn.Module) -> bool:
+    return any(getattr(module, "kernel_config", None) is not None for module in model.modules())
+
+
+def _check(model: nn.Module, request: Request) -> None:
+    if not is_of_a_known_family(model):
         raise ValueError(
             f"patch_transformers: model must be of a family that it knows ({', '.join(FAMILIES)}), "
             f"got {type(model).__name__}"
         )
     if any(module in _held for module in model.modules()):
         raise ValueError("patch_transformers: model is patched already; call undo() on the earlier patch first")
-    if request.linear_cross_entropy and not any(isinstance(adapter, CausalLM) for adapter in adapters):
+    if request.linear_cross_entropy and not any(isinstance(adapter, CausalLM) for adapter in _adapters_in(model)):
         raise ValueError(
             f"patch_transformers: linear_cross_entropy needs a model with an LM head, got {type(model).__name__}"
         )

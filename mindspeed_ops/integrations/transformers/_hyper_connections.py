@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.packing import CACHES, without
 from ...ops.mhc.mhc import mhc_head, mhc_post, mhc_pre_sinkhorn
 from ._adapter import Formula, Part, numbers
 from ._choice import type_for
 from ._norms import epsilon_of
-from ._packing import CACHES, without
 from ._rebinding import by_name
 from ._swap import own_forward
 

@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 
 from ..._core.dispatch import outside_the_graph
+from ..._core.packing import FLASH_KEYWORDS, KEYWORDS, offsets_of, read_sequences, restarting, without
 from ._attention import REFUSED, attention_forward
 from ._masks import NAME, attention_mask_for, packed_as
-from ._packing import FLASH_KEYWORDS, KEYWORDS, offsets_of, read_sequences, restarting, without
 from ._rebinding import by_name, positional_names
 from ._stack import Packing, is_packed, refuse_weights, tokens_in
 from ._swap import CHANGES

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..._core.packing import KEYWORDS, offsets_in, without
 from ._adapter import Adapter, LeftAlone, Part
 from ._delta_rule import GatedDeltaRule, convolve, convolve_step
-from ._packing import KEYWORDS, offsets_in, without
 from ._rebinding import by_name
 from ._swap import replace_forward, wrap_forward
 

@@ -9,10 +9,10 @@ from typing import Any
 from torch import nn
 
 from ..._core import checks as check
+from ..._core.packing import KEYWORDS, offsets_in, without
 from ._adapter import Adapter, LeftAlone, Part
 from ._delta_rule import GatedDeltaRule, convolve, convolve_step, convolve_with_cache
 from ._layer_functions import holds_its_functions, keywords_of_the_block, patch_layer_functions
-from ._packing import KEYWORDS, offsets_in, without
 from ._rebinding import by_name, globals_called_by
 from ._swap import replace_forward, wrap_forward
 
@@ -47,6 +47,8 @@ def _patch_file_functions(part: Part, rule: GatedDeltaRule) -> None:
 class LinearAttention(Adapter):
     rule: type[GatedDeltaRule] = GatedDeltaRule
 
+    mixes_tokens = True
+
     def apply(self, part: Part) -> str | None:
         layer, rule = part.module, self.rule(part.request.cube_dtype)
         activation = getattr(layer, "activation", "silu")
@@ -54,6 +56,7 @@ class LinearAttention(Adapter):
         try:
             (patch_layer_functions if holds_its_functions(layer) else _patch_file_functions)(part, rule)
         except LeftAlone as reason:
-            wrap_forward(layer, functools.partial(_refuse_packing, str(reason)))
+            if not part.request.is_automatic:
+                wrap_forward(layer, functools.partial(_refuse_packing, str(reason)))
             raise
         return f"causal_conv1d, {rule.by_chunk.__name__}"

@@ -7,16 +7,21 @@ only whole there.
 
 from __future__ import annotations
 
+import functools
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..._core.tensors import CUBE_TYPES
+from ...ops.loss.cross_entropy import fused_cross_entropy
 from ...ops.loss.lm_head import linear_cross_entropy
 from ._adapter import Adapter, LeftAlone, Part
-from ._choice import type_for
+from ._choice import type_for, type_on_cube
 from ._foreign import watches_calls
 from ._rebinding import by_name
 from ._self_attention import keep_padding_mask
@@ -36,33 +41,43 @@ class _Call:
         self.loss: Tensor | None = None
 
 
-def _causal_loss(hidden: Tensor, weight: Tensor, arguments: dict[str, Any], cube_dtype: torch.dtype | None) -> Tensor:
+LOSS_ARGUMENTS = ("labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels")
+
+
+@contextmanager
+def logits_unseen(model: nn.Module) -> Iterator[None]:
+    """The caller of this model reads only its loss, so an automatic patch need not make the logits."""
+    outer, _running.unseen = getattr(_running, "unseen", None), id(model)
+    try:
+        yield
+    finally:
+        _running.unseen = outer
+
+
+def _causal_loss(operator: Any, x: Tensor, arguments: dict[str, Any], *weight: Tensor) -> Any:
+    """x holds the logits, or the hidden states that `weight` projects."""
     ignore_index = arguments.get("ignore_index", -100)
     labels, items = arguments.get("shift_labels"), arguments.get("num_items_in_batch")
     if labels is None:
         labels = nn.functional.pad(arguments["labels"][..., 1:], (0, 1), value=ignore_index)
-    dtype = type_for("linear_cross_entropy", hidden, cube_dtype)
-    loss = linear_cross_entropy(
-        hidden.flatten(0, -2).to(dtype),
-        # The operator rounds a float32 weight itself, and keeps its gradient in float32.
-        weight if weight.dtype == torch.float32 else weight.to(dtype),
-        labels.flatten().to(hidden.device),
-        ignore_index,
-        "mean" if items is None else "sum",
-    )
+    reduction = "mean" if items is None else "sum"
+    loss = operator(x.flatten(0, -2), *weight, labels.flatten().to(x.device), ignore_index, reduction)
     if items is None:
         return loss
     return loss / (items.to(loss.device) if isinstance(items, Tensor) else items)
 
 
-def _head(head: nn.Linear, forward: Any, hidden: Tensor) -> Any:
+def _head(is_automatic: bool, head: nn.Linear, forward: Any, hidden: Tensor) -> Any:
     call = getattr(_running, "call", None)
-    if call is None:
+    if call is None or (is_automatic and type_on_cube(hidden, None) not in CUBE_TYPES):
         return forward(hidden)
     if call.arguments is None:
         call.hidden = hidden
-    else:
-        call.loss = _causal_loss(hidden, head.weight, call.arguments, call.cube_dtype)
+        return None
+    dtype = type_for("linear_cross_entropy", hidden, call.cube_dtype)
+    # The operator rounds a float32 weight itself, and keeps its gradient in float32.
+    weight = head.weight if head.weight.dtype == torch.float32 else head.weight.to(dtype)
+    call.loss = _causal_loss(linear_cross_entropy, hidden.to(dtype), call.arguments, weight)
     return None
 
 
@@ -73,11 +88,16 @@ def _loss_from_head(logits: Tensor | None, *args: Any, **kwargs: Any) -> Any:
         return ForCausalLMLoss(logits, *args, **kwargs)
     call = _running.call
     if call.arguments is None:
-        names = ("labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels")
-        call.arguments = by_name(names, args, kwargs)
+        call.arguments = by_name(LOSS_ARGUMENTS, args, kwargs)
         call.head(call.hidden)
         call.arguments = call.hidden = None
     return call.loss
+
+
+def _fused_loss(logits: Tensor | None, *args: Any, **kwargs: Any) -> Any:
+    if logits is None:
+        return _running.call.loss
+    return _causal_loss(fused_cross_entropy, logits, by_name(LOSS_ARGUMENTS, args, kwargs))
 
 
 def _projections(head: Any) -> list[Any]:
@@ -92,6 +112,7 @@ class _FusedLoss:
     argument_names: tuple[str, ...]
     cube_dtype: torch.dtype | None
     only_in_training: bool
+    only_if_unseen: bool
     # A subclass's forward may give the loss function other labels than it was given.
     has_known_forward: bool
     # Why the loss cannot be fused any more. Calls without labels go on.
@@ -99,7 +120,8 @@ class _FusedLoss:
 
     def __call__(self, model: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         arguments, call = by_name(self.argument_names, args, kwargs), None
-        if arguments.get("labels") is not None and (model.training or not self.only_in_training):
+        is_wanted = getattr(_running, "unseen", None) == id(model) if self.only_if_unseen else True
+        if arguments.get("labels") is not None and is_wanted and (model.training or not self.only_in_training):
             if self.refusal:
                 raise ValueError(self.refusal)
             call = _Call(model.lm_head, arguments if self.has_known_forward else None, self.cube_dtype)
@@ -124,11 +146,28 @@ def _needs_logits(model: nn.Module) -> RuntimeError:
     )
 
 
-def _obstacle(part: Part) -> str | None:
-    from transformers.loss.loss_utils import ForCausalLMLoss
+def _foreign_loss(part: Part) -> str | None:
+    from transformers.loss import loss_utils
 
     model = part.module
     part.relies_on(vars(model), "_loss_function")
+    part.relies_on(loss_utils.LOSS_MAPPING, *loss_utils.LOSS_MAPPING)
+    part.relies_on(vars(loss_utils), "fixed_cross_entropy")
+    if owner := part.owner_of(loss_utils.fixed_cross_entropy):
+        return f"transformers' own loss_function, and {owner} has replaced its fixed_cross_entropy"
+    if model.loss_function is not loss_utils.ForCausalLMLoss or part.owner_of(loss_utils.ForCausalLMLoss):
+        return f"transformers' own loss_function, got {model.loss_function}"
+    return None
+
+
+def _describe(head: nn.Module) -> str:
+    """An adapter's own description fills many lines."""
+    kind = type(head)
+    return str(head) if kind is nn.Linear else f"{kind.__module__}.{kind.__name__}"
+
+
+def _foreign_head(part: Part) -> str | None:
+    model = part.module
     # peft puts a further copy of the head here for each adapter.
     part.tables.append(getattr(model.lm_head, "modules_to_save", model.lm_head)._modules)
     for head in dict.fromkeys([model.lm_head, *_projections(model.lm_head)]):
@@ -139,10 +178,28 @@ def _obstacle(part: Part) -> str | None:
     for head in _projections(model.lm_head):
         part.relies_on(vars(head), "forward", "_old_forward")
         if type(head).forward is not nn.Linear.forward or their_forward(head) or head.bias is not None:
-            return f"an lm_head that is a plain Linear with no bias, no adapter and no tensor parallelism, got {head}"
-    if model.loss_function is not ForCausalLMLoss or part.owner_of(ForCausalLMLoss):
-        return f"transformers' own loss_function, got {model.loss_function}"
+            plain = "a plain Linear with no bias, no adapter and no tensor parallelism"
+            return f"an lm_head that is {plain}, got {_describe(head)}"
     return None
+
+
+def _fuse(part: Part, is_known: bool, refusal: str | None = None) -> None:
+    model, request = part.module, part.request
+    when = request.linear_cross_entropy == "train", request.is_automatic
+    wrap_forward(model, _FusedLoss(part.argument_names, request.cube_dtype, *when, is_known, refusal))
+    for head in [] if refusal else _projections(model.lm_head):
+        wrap_forward(head, functools.partial(_head, request.is_automatic))
+
+
+def _fuse_unasked(part: Part, is_known: bool) -> str:
+    """A trainer that passes labels may still read the logits."""
+    if needs := _foreign_loss(part):
+        raise LeftAlone(f"fused_cross_entropy needs {needs}")
+    part.replace("_loss_function", _fused_loss)
+    if needs := _foreign_head(part) if is_known else "the model's own forward":
+        return f"fused_cross_entropy (linear_cross_entropy needs {needs})"
+    _fuse(part, is_known)
+    return "fused_cross_entropy, or linear_cross_entropy where Trainer reads no logits"
 
 
 @dataclass(frozen=True)
@@ -155,21 +212,21 @@ class CausalLM(Adapter):
         if request.attention and self.is_dense:
             part.replace("create_masks_for_generate", keep_padding_mask)
         if not request.linear_cross_entropy:
-            raise LeftAlone("its LM head and loss are fused with linear_cross_entropy=True")
+            asked = "its LM head and loss are fused with linear_cross_entropy=True"
+            raise LeftAlone("its loss was to be left" if request.is_automatic else asked)
         for head in _projections(model.lm_head):
             clear(head)
-        obstacle = _obstacle(part)
+        owner = part.owner_of(part.known.forward) or part.owner_of(their_forward(model))
+        is_known = type(model).forward is part.known.forward and not owner
+        if request.is_automatic:
+            return _fuse_unasked(part, is_known)
+        obstacle = _foreign_head(part) or _foreign_loss(part)
         refusal = obstacle and f"patch_transformers: linear_cross_entropy needs {obstacle}"
         if refusal and part.is_first:
             raise ValueError(refusal)
-        owner = part.owner_of(part.known.forward) or part.owner_of(their_forward(model))
-        only_in_training = request.linear_cross_entropy == "train"
-        is_known = type(model).forward is part.known.forward and not owner
-        wrap_forward(model, _FusedLoss(part.argument_names, request.cube_dtype, only_in_training, is_known, refusal))
+        _fuse(part, is_known, refusal)
         if refusal:
             raise LeftAlone(f"calls with labels are refused, since linear_cross_entropy needs {obstacle}")
-        for head in _projections(model.lm_head):
-            wrap_forward(head, _head)
         part.replace("_loss_function", _loss_from_head)
         condition = f", where the forward from {owner} calls lm_head" if owner else ""
-        return "linear_cross_entropy" + " in training" * only_in_training + condition
+        return "linear_cross_entropy" + " in training" * (request.linear_cross_entropy == "train") + condition

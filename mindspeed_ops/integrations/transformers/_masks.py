@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ._packing import can_look, offsets_of, refuse
+from ..._core.packing import can_look, offsets_of, refuse
 
 # With "flash" in it, transformers would import flash-attention.
 NAME = "mindspeed_ops"
@@ -29,14 +29,14 @@ PLAIN_MASKS = {
 _running = threading.local()
 
 
-def packed_as(offsets: Tensor, model: Any, forward: Any, call: dict[str, Any]) -> Any:
+def packed_as(offsets: Tensor, model: Any, forward: Any, call: dict[str, Any], needs_our_masks: bool = True) -> Any:
     """Runs a stack's forward. Its masks carry the offsets to the layers, also when those are computed again."""
     _running.offsets, _running.is_read = offsets, False
     try:
         output = forward(**call)
     finally:
         _running.offsets = None
-    if not _running.is_read:
+    if needs_our_masks and not _running.is_read:
         raise ValueError(f"{type(model).__name__} makes its own masks, and would mix packed sequences: pass one a row")
     return output
 

@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._adapter import Adapter, Part
-from ._foreign import foreign_attention
-from ._masks import NAME, packed_as
-from ._packing import (
+from ..._core.dispatch import count_fallback
+from ..._core.packing import (
     FLASH_KEYWORDS,
     KEYWORDS,
     NO_CACHE,
@@ -25,16 +23,23 @@ from ._packing import (
     restarting,
     without,
 )
+from ._adapter import Adapter, Part
+from ._foreign import foreign_attention
+from ._masks import NAME, packed_as
 from ._rebinding import by_name, plain_forward
 from ._self_attention import make_our_masks
-from ._swap import wrap_forward
+from ._swap import CHANGES, wrap_forward
 
 # The keyword in which the text's boundaries travel past a vision tower.
 FOR_THE_TEXT = "mindspeed_ops_packing"
 
 
+def _wants_weights(model: Any, call: dict[str, Any]) -> bool:
+    return bool(call.get("output_attentions", getattr(model.config, "output_attentions", False)))
+
+
 def refuse_weights(model: Any, call: dict[str, Any]) -> None:
-    if call.get("output_attentions", getattr(model.config, "output_attentions", False)):
+    if _wants_weights(model, call):
         raise ValueError(
             "output_attentions=True cannot be obeyed, since our attention makes no weights: "
             'use attn_implementation="eager", without attention=True'
@@ -46,6 +51,14 @@ def tokens_in(call: dict[str, Any]) -> Tensor | None:
     tokens = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
     is_paged = "Paged" in type(cache_in(call)).__name__
     return tokens if isinstance(tokens, Tensor) and tokens.dim() > 1 and not is_paged else None
+
+
+def _why_attention_stays(model: Any, call: dict[str, Any]) -> str | None:
+    if _wants_weights(model, call):
+        return "the call asks for its weights"
+    if model.training and getattr(model.config, "attention_dropout", 0):
+        return "the kernels have no dropout"
+    return "the call has a paged cache" if tokens_in(call) is None else None
 
 
 def is_packed(model: Any, call: dict[str, Any], sequences: Sequences, obstacle: str | None) -> bool:
@@ -77,6 +90,7 @@ class Packing:
     is_ours: bool
     # Whether transformers' masks keep sequences apart by their positions, as they do without a cache and a mask.
     masks_go_by_position: bool
+    is_automatic: bool
 
     def _obstacle(self, model: Any, sequences: Sequences, reads_offsets: bool) -> str | None:
         rows, name = sequences.real.shape[0], type(model).__name__
@@ -95,33 +109,25 @@ class Packing:
             return call
         return {"use_cache": False, **call, "cu_seqlens": offsets_of(sequences.starts()).to(tokens.device)}
 
-    def __call__(self, model: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = {**by_name(self.argument_names, args, without(kwargs, [FOR_THE_TEXT])), **kwargs.get(FOR_THE_TEXT, {})}
-        tokens, implementation = tokens_in(call), model.config._attn_implementation
-        is_ours = self.is_ours or implementation == NAME
-        if is_ours:
-            refuse_weights(model, call)
-        if foreign := foreign_attention(implementation, self.file):
-            if self.is_ours:
-                raise ValueError(f"patch_transformers: attention=True would go round another patch: {foreign}")
-            return forward(**(call if tokens is None else self._beside_foreign_attention(call, tokens)))
-        if tokens is None:
-            return forward(**call)
+    def _packed(self, model: Any, call: dict[str, Any], is_ours: bool) -> tuple[dict[str, Any], Tensor | None]:
+        """The call in the terms of the layers, and the offsets if attention must keep sequences apart."""
+        if (tokens := tokens_in(call)) is None:
+            return call, None
         sequences = read_sequences(call, tokens)
-        is_flash = not is_ours and "flash" in (implementation or "")
+        is_flash = not is_ours and "flash" in (model.config._attn_implementation or "")
         if sequences is None or not is_packed(
             model, call, sequences, self._obstacle(model, sequences, is_ours or is_flash)
         ):
-            return forward(**without(call, KEYWORDS + FLASH_KEYWORDS))
+            return without(call, KEYWORDS + FLASH_KEYWORDS), None
 
         call = {**without(call, KEYWORDS + FLASH_KEYWORDS), "use_cache": False}
         if sequences.is_in_mask and not self.stack.recurrent:
-            return forward(**call)
+            return call, None
         starts, given = sequences.starts(), call.get("position_ids")
         offsets, length = offsets_of(starts).to(tokens.device), tokens.shape[1]
         call.update(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, max_length_q=length, max_length_k=length)
         if sequences.is_in_mask:
-            return forward(**call)
+            return call, None
         positions = restarting(given, starts)
         if not (is_ours or is_flash or self.stack.reads_offsets) and positions.dim() == 2:
             skips = (positions.diff() != 1) & ~starts[:, 1:] & sequences.real[:, 1:]
@@ -130,7 +136,44 @@ class Packing:
                 "position_ids must rise by one within each packed sequence, or transformers' attention cuts it there",
             )
         call.update(attention_mask=None, position_ids=positions.to(tokens.device))
-        return packed_as(offsets, model, forward, call) if is_ours else forward(**call)
+        return call, offsets
+
+    def _run_unasked(self, model: Any, forward: Any, call: dict[str, Any], foreign: str | None) -> Any:
+        """The call is prepared for transformers' attention, since our masks may still give way to it."""
+        theirs = functools.partial(type(model).forward, model) if self.is_ours else forward
+        tokens, offsets, reason = tokens_in(call), None, foreign or _why_attention_stays(model, call)
+        try:
+            if getattr(model, CHANGES).watch.has_foreign_mixer:
+                if tokens is not None and not foreign and read_sequences(call, tokens) is not None:
+                    raise ValueError("a layer that mixes tokens is not ours")
+            elif not foreign:
+                call, offsets = self._packed(model, call, is_ours=False)
+            elif tokens is not None:
+                call = self._beside_foreign_attention(call, tokens)
+        except ValueError as refusal:
+            count_fallback(f"a packed call runs as transformers has it: {refusal}")
+            return theirs(**call)
+        if reason and self.is_ours:
+            count_fallback(f"attention stays as it was: {reason}")
+        if reason or not self.is_ours:
+            return theirs(**call)
+        return forward(**call) if offsets is None else packed_as(offsets, model, forward, call, needs_our_masks=False)
+
+    def __call__(self, model: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = {**by_name(self.argument_names, args, without(kwargs, [FOR_THE_TEXT])), **kwargs.get(FOR_THE_TEXT, {})}
+        tokens, implementation = tokens_in(call), model.config._attn_implementation
+        foreign = foreign_attention(implementation, self.file)
+        if self.is_automatic and implementation != NAME:
+            return self._run_unasked(model, forward, call, foreign)
+        is_ours = self.is_ours or implementation == NAME
+        if is_ours:
+            refuse_weights(model, call)
+        if foreign:
+            if self.is_ours:
+                raise ValueError(f"patch_transformers: attention=True would go round another patch: {foreign}")
+            return forward(**(call if tokens is None else self._beside_foreign_attention(call, tokens)))
+        call, offsets = self._packed(model, call, is_ours)
+        return packed_as(offsets, model, forward, call) if is_ours and offsets is not None else forward(**call)
 
 
 @dataclass(frozen=True)
@@ -149,7 +192,8 @@ class Stack(Adapter):
         is_ours, by_position = part.request.attention and self.is_dense, self.masks_go_by_position(part)
         if is_ours:
             make_our_masks(part)
-        wrap_forward(part.module, Packing(self, part.argument_names, part.known.__module__, is_ours, by_position))
+        names, file = part.argument_names, part.known.__module__
+        wrap_forward(part.module, Packing(self, names, file, is_ours, by_position, part.request.is_automatic))
         return "packed batches" if is_ours or by_position or self.reads_offsets else None
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from ..._core.dispatch import outside_the_graph
-from ._foreign import owner_of
+from ._foreign import files_of, owner_of
 
 # The attribute in which a module keeps its changes.
 CHANGES = "_mindspeed_ops_changes"
@@ -87,6 +87,13 @@ class Swap:
         return inspect.signature(self._earlier_of(self.module))
 
     @property
+    def __wrapped__(self) -> Any:
+        """accelerate takes its mixed precision off by this chain, and would bind the swap itself as a method."""
+        if "accelerate" not in {file.partition(".")[0] for file in files_of(self.earlier)}:
+            raise AttributeError("__wrapped__")
+        return self.earlier
+
+    @property
     def __func__(self) -> Callable[..., Any]:
         """accelerate's mixed precision takes a forward apart as a method, and binds it again."""
 
@@ -155,10 +162,10 @@ def _take_out(module: nn.Module, swap: Swap) -> None:
             own[name] = swap.earlier or MethodType(type(module).forward, module)
 
 
-def _is_reached(module: nn.Module, swap: Swap) -> bool:
-    """A framework's wrapper calls what it found. Of other code we cannot tell."""
+def is_reached(module: nn.Module) -> bool:
+    """Whether calls get to our forward. A framework's wrapper calls what it found. Of other code we cannot tell."""
     forward = _instance_forward(module)
-    return forward is swap or (forward is not None and owner_of(forward) is None)
+    return forward is not None and (forward is changes_of(module).swap or owner_of(forward) is None)
 
 
 def clear(module: nn.Module, running: Swap | None = None) -> None:
@@ -172,7 +179,7 @@ def clear(module: nn.Module, running: Swap | None = None) -> None:
     changes.attributes, changes.runs, changes.left = {}, None, None
     if (swap := changes.swap) is not None:
         swap.empty()
-        if swap is not running and not _is_reached(module, swap):
+        if swap is not running and not is_reached(module):
             changes.swap = None
 
 

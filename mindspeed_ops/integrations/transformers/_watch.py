@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-from ._adapter import Adapter, LeftAlone, Part, Request
+from ._adapter import Adapter, CannotAttend, LeftAlone, Part, Request
 from ._rebinding import Rebound
 from ._swap import Swap, changes_of, clear, reinstate, replace, swap_of
 from ._table import FAMILIES
@@ -45,11 +46,15 @@ def _train(model: nn.Module, request: Request, /, *args: Any, **kwargs: Any) -> 
 class Watch:
     """Keeps one model patched. A model within it has a watch of its own, since trainers call those directly."""
 
+    # It counts the times that any watch has patched.
+    revision = 0
+
     def __init__(self, root: nn.Module, request: Request) -> None:
         self.root, self.request = root, request
         self._seen: dict[nn.Module, tuple[Part | None, tuple[object, ...]]] = {}
         # Why calls cannot go on, now that a part which the request needs has been changed.
         self._refusal: str | None = None
+        self._lacks_attention = self.has_foreign_mixer = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy looks at its model afresh."""
@@ -74,7 +79,9 @@ class Watch:
         except (ValueError, RuntimeError) as error:
             if part.is_first:
                 raise
-            changes.left = part.refusal = str(error)
+            changes.left = str(error).removeprefix("patch_transformers: ")
+            part.refusal = None if self.request.is_automatic else str(error)
+        part.is_foreign_mixer = adapter.mixes_tokens and changes.left is not None
 
     def _guard_root(self) -> None:
         changes_of(self.root).watch = self
@@ -86,6 +93,17 @@ class Watch:
 
     def patch(self, is_first: bool = False, running: Swap | None = None) -> None:
         """Patches what is new or has changed. Only the first time does a part that cannot be served raise at once."""
+        Watch.revision += 1
+        if self._lacks_attention:
+            self._seen, self._lacks_attention = {}, False
+        try:
+            self._patch(self.request, is_first, running)
+        except CannotAttend as reason:
+            self._seen, self._lacks_attention = {}, True
+            request = dataclasses.replace(self.request, attention=False, attention_obstacle=str(reason))
+            self._patch(request, is_first, running)
+
+    def _patch(self, request: Request, is_first: bool, running: Swap | None) -> None:
         modules = list(dict.fromkeys(self._scope(self.root)))
         for module in modules:
             reinstate(module, self.request.over_hub_kernels)
@@ -99,12 +117,13 @@ class Watch:
             if (row := known(module)) or module is self.root:
                 clear(module, running)
             if row:
-                parts[module] = part = Part(module, row[0], self.request, is_first, forwards)
+                parts[module] = part = Part(module, row[0], request, is_first, forwards)
                 self._apply(part, row[1])
             if module is self.root:
                 self._guard_root()
         self._seen = {module: (part, _facts(module, part)) for module, part in parts.items()}
         self._refusal = next((part.refusal for part in parts.values() if part and part.refusal), None)
+        self.has_foreign_mixer = any(part and part.is_foreign_mixer for part in parts.values())
 
     def refresh(self, running: Swap | None = None) -> str | None:
         """Returns the reason, if calls must be refused."""
