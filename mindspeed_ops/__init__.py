@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 # _bootstrap loads the libraries, and must come before anything that imports torch.
-from . import _bootstrap, reference, sim
+from . import _bootstrap, distributed, reference, sim
 from ._cli.status import status
 from ._core import sharding as _sharding
 from ._core.device import get_num_cores, set_num_cores
@@ -132,6 +132,7 @@ __all__ = [
     "clipped_swiglu",
     "compress_k",
     "dequantize_fp8",
+    "distributed",
     "einsum",
     "flash_attn_func",
     "flash_attn_varlen_func",

@@ -10,6 +10,7 @@ import types
 import pytest
 import torch
 import transformers
+from families import LLAMA as LLAMA_KERNELS
 from families import build
 from harness import DEVICE
 from qwen import assert_near, counting, step, tokens, with_traceable_models
@@ -17,7 +18,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from mindspeed_ops import auto_patch, patch_transformers
 
-LLAMA = {"norm_forward": 5, "rotary_forward": 4, "clipped_swiglu_forward": 2}
+LLAMA = {f"{name}_forward": count for name, count in LLAMA_KERNELS.items()}
 ATTENTION, LOGITS_LOSS, HEAD_LOSS = "flash_attn_forward", "cross_entropy_forward", "linear_cross_entropy_forward"
 
 
@@ -72,7 +73,7 @@ def test_what_a_trainer_does_after_loading(handle, change, was_called):
     kernels = half_step(model, ids)[1]
     assert kernels[LOGITS_LOSS] == 1
     assert all(kernels[name] >= count for name, count in (LLAMA | {ATTENTION: 2}).items())
-    assert str(handle).count("Model ") == 1
+    assert str(handle).count("\nModel ") == 1
 
 
 def test_a_call_of_the_stack_alone_patches_its_owner(handle):
@@ -80,7 +81,7 @@ def test_a_call_of_the_stack_alone_patches_its_owner(handle):
     with counting() as kernels:
         model.model(tokens(1, 9))
     assert kernels["norm_forward"] == 5
-    assert "1 LlamaForCausalLM" in str(handle) and str(handle).count("Model ") == 1
+    assert "1 LlamaForCausalLM" in str(handle) and str(handle).count("\nModel ") == 1
 
 
 def test_float32_is_not_rounded_and_runs_no_reference():
@@ -208,7 +209,7 @@ def test_others_norms_rotary_and_loss_are_obeyed(handle, monkeypatch):
     monkeypatch.setattr(file.LlamaRMSNorm, "forward", lambda self, x: norm(self, x))
     model.loss_function = lambda logits, **_: logits.float().square().mean()
     results, kernels = half_step(model, ids)
-    assert kernels == {"clipped_swiglu_forward": 2, ATTENTION: 2}
+    assert kernels == {name: count for name, count in LLAMA.items() if "swiglu" in name} | {ATTENTION: 2}
     assert_near(results[:1], [model(ids).logits.square().mean()])
 
 

@@ -44,8 +44,8 @@ def summary_in(result):
 def check(result, ours, plain, loss_kernel, steps=3):
     summary, calls = summary_in(result)
     assert len(ours) == 3 and ours == pytest.approx(plain, rel=0.01) and ours[2] < ours[0]
-    assert summary.count("Model ") == 1 and "Model llama\n" in summary and "Fallbacks: 0" in summary
-    assert calls["clipped_swiglu_backward"] == 2 * steps and calls["norm_backward"] >= 4 * steps
+    assert summary.count("\nModel ") == 1 and "Model llama\n" in summary and "Fallbacks: 0" in summary
+    assert calls["rotary_backward"] == 4 * steps and calls["norm_backward"] >= 4 * steps
     assert sum(count for name, count in calls.items() if re.fullmatch("flash_attn.*backward", name)) == 2 * steps
     assert loss_kernel is None or calls[f"{loss_kernel}_forward"] == steps
 

@@ -22,13 +22,15 @@ def patch_transformers(
     linear_cross_entropy: bool | Literal["train"] = False,
     cube_dtype: torch.dtype | None = None,
     attention: bool = False,
+    skip_recompute: bool | None = None,
 ) -> Patch:
     """Makes this model, and no other, run our operators. Its parameters and its state dict do not change.
 
     With `linear_cross_entropy`, a call with labels returns the loss and no logits; with "train", only in training mode.
     The kernels on the cube take 16-bit types only: outside autocast, `cube_dtype` lets a float32 model round their
     inputs to that type. With `attention`, full attention runs our kernel too, whatever the config names.
-    Print the result to see what was patched.
+    With `skip_recompute`, the delta rules keep their intermediates for a faster backward; by default they do so under
+    activation checkpointing. Print the result to see what was patched.
     """
     op = "patch_transformers"
     if not isinstance(model, nn.Module):
@@ -36,4 +38,5 @@ def patch_transformers(
     check.one_of(op, "linear_cross_entropy", linear_cross_entropy, (False, True, "train"))
     check.one_of(op, "cube_dtype", cube_dtype, (None, *CUBE_TYPES))
     check.one_of(op, "attention", attention, (False, True))
-    return patch(model, Request(linear_cross_entropy, cube_dtype, attention, not chose_kernels(model)))
+    check.one_of(op, "skip_recompute", skip_recompute, (None, False, True))
+    return patch(model, Request(linear_cross_entropy, cube_dtype, attention, not chose_kernels(model), skip_recompute))

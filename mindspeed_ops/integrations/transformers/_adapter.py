@@ -35,6 +35,8 @@ class Request:
     attention: bool
     # The kernels that transformers applies by default give way to ours. Those of the user's `kernel_config` do not.
     over_hub_kernels: bool
+    # None means under activation checkpointing, where only one layer holds the intermediates at a time.
+    skip_recompute: bool | None = None
     # Nobody has asked for this model. So nothing is refused: a part or a call that we cannot serve stays as it was.
     is_automatic: bool = False
     # Why an automatic patch goes without our attention.
@@ -47,6 +49,8 @@ class Part:
 
     module: Any
     known: type[nn.Module]
+    # The module that holds it, unless it is the root.
+    parent: nn.Module | None
     request: Request
     # False when it is patched again, after others have changed it.
     is_first: bool

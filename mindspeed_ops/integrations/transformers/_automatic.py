@@ -148,7 +148,7 @@ class Patcher:
             return noted
 
         @outside_the_graph
-        def meet(model: nn.Module) -> bool:
+        def _mindspeed_meet(model: nn.Module) -> bool:
             self.meet(model)
             return True
 
@@ -159,7 +159,7 @@ class Patcher:
             return call(model, *args, **kwargs)
 
         # It stays after the undo, for a wrapper that others have put around ours.
-        base._mindspeed_meet = meet
+        base._mindspeed_meet = _mindspeed_meet
         replace(base, "__call__", __call__, undo)
         for name in ("post_init", "__setstate__"):
             replace(base, name, noting(getattr(base, name)), undo)

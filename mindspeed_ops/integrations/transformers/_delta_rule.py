@@ -77,6 +77,7 @@ def convolve_with_cache(
 @dataclass(frozen=True)
 class GatedDeltaRule:
     cube_dtype: torch.dtype | None
+    skip_recompute: bool
 
     # transformers' names for the two forms, and our operators.
     theirs: ClassVar[tuple[str, str]] = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
@@ -110,6 +111,7 @@ class GatedDeltaRule:
             use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
             cu_seqlens=offsets,
             chunk_size=chunk_size,
+            skip_recompute=self.skip_recompute,
         )
         return o.view(value.shape).to(query.dtype), final_state
 

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from ..._core.packing import KEYWORDS, offsets_in, without
 from ._adapter import Adapter, LeftAlone, Part
 from ._delta_rule import GatedDeltaRule, convolve, convolve_step
+from ._mixer import mixer_for
 from ._rebinding import by_name
-from ._swap import replace_forward, wrap_forward
+from ._swap import replace_forward, swap_of, their_forward, wrap_forward
 
 _running = threading.local()
 
@@ -50,13 +51,17 @@ def _enter_layer(names: tuple[str, ...], layer: Any, forward: Any, /, *args: Any
             offloading.post_forward(layer.conv1d, ())
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, seq_idx: None = None) -> Tensor:
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, **_: Any) -> Tensor:
     return convolve(x, weight, bias, activation, getattr(_running, "cu_seqlens", None))
 
 
 def _chunked(rule: GatedDeltaRule, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     kwargs["cu_seqlens"] = getattr(_running, "cu_seqlens", None)
     return rule.chunked(*args, **kwargs)
+
+
+def _own_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(layer).forward(layer, *args, **kwargs)
 
 
 def holds_its_functions(layer: nn.Module) -> bool:
@@ -84,6 +89,8 @@ def patch_layer_functions(part: Part, rule: GatedDeltaRule) -> None:
             raise LeftAlone(f"its {name} is another package's")
     for name, function in ours.items():
         part.replace(name, function)
+    if their_forward(layer) is None:
+        swap_of(layer).replacement = mixer_for(part, _own_forward, _convolve, ours["chunk_gated_delta_rule"])
     wrap_forward(layer, functools.partial(_enter_layer, part.argument_names))
 
 

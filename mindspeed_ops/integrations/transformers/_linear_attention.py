@@ -13,6 +13,7 @@ from ..._core.packing import KEYWORDS, offsets_in, without
 from ._adapter import Adapter, LeftAlone, Part
 from ._delta_rule import GatedDeltaRule, convolve, convolve_step, convolve_with_cache
 from ._layer_functions import holds_its_functions, keywords_of_the_block, patch_layer_functions
+from ._mixer import mixer_for
 from ._rebinding import by_name, globals_called_by
 from ._swap import replace_forward, wrap_forward
 
@@ -39,8 +40,16 @@ def _patch_file_functions(part: Part, rule: GatedDeltaRule) -> None:
         part.relies_on(part.file, "causal_conv1d_fn")
         if owner := part.owner_of(part.file.get("causal_conv1d_fn")):
             raise LeftAlone(f"{owner} has replaced causal_conv1d_fn")
-    replace_forward(part.module, part.rebound(ours))
+    theirs = part.rebound(ours)
+    replace_forward(part.module, mixer_for(part, theirs, convolve, rule.chunked) or theirs)
     wrap_forward(part.module, functools.partial(_enter, part.argument_names))
+
+
+def _skips_recompute(part: Part) -> bool:
+    if part.request.skip_recompute is not None or part.parent is None:
+        return bool(part.request.skip_recompute)
+    part.relies_on(vars(part.parent), "gradient_checkpointing")
+    return bool(getattr(part.parent, "gradient_checkpointing", False))
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ class LinearAttention(Adapter):
     mixes_tokens = True
 
     def apply(self, part: Part) -> str | None:
-        layer, rule = part.module, self.rule(part.request.cube_dtype)
+        layer, rule = part.module, self.rule(part.request.cube_dtype, _skips_recompute(part))
         activation = getattr(layer, "activation", "silu")
         check.one_of("patch_transformers", "the model's hidden_act", activation, ("silu", "swish"))
         try:

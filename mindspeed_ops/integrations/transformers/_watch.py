@@ -108,6 +108,7 @@ class Watch:
         for module in modules:
             reinstate(module, self.request.over_hub_kernels)
         parts = {module: self._seen[module][0] for module in modules if self._is_current(module)}
+        parents = {child: module for module in modules for child in module.children()}
         forwards: dict[tuple[object, ...], Rebound] = {}
         for module in [module for module in modules if module not in parts]:
             parts[module] = None
@@ -117,7 +118,7 @@ class Watch:
             if (row := known(module)) or module is self.root:
                 clear(module, running)
             if row:
-                parts[module] = part = Part(module, row[0], request, is_first, forwards)
+                parts[module] = part = Part(module, row[0], parents.get(module), request, is_first, forwards)
                 self._apply(part, row[1])
             if module is self.root:
                 self._guard_root()

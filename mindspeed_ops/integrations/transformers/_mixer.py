@@ -1,0 +1,116 @@
+"""Qwen's gated DeltaNet layer without a cache. That of transformers copies q, k and v several times each way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._core.dispatch import with_reference
+from ..._core.packing import cache_in, without
+from ._adapter import LeftAlone, Part, agree, numbers, stand_in, trial
+from ._rebinding import by_name
+
+
+class _Regroup(torch.autograd.Function):
+    """Qwen3-Next projects q, k, v and z side by side for each key head. The convolution takes all q, all k, all v."""
+
+    @staticmethod
+    def forward(ctx: Any, by_head: Tensor, key_width: int, value_width: int) -> tuple[Tensor, Tensor]:
+        heads, widths = by_head.shape[-2], [key_width, key_width, value_width]
+        ctx.heads, ctx.widths = heads, [heads * width for width in widths]
+        qkv = by_head.new_empty(*by_head.shape[:-2], sum(ctx.widths))
+        *parts, z = by_head.split([*widths, value_width], -1)
+        for index, target in enumerate(qkv.split(ctx.widths, -1)):
+            target.unflatten(-1, (heads, -1)).copy_(parts[index])
+        return qkv, z.clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, dqkv: Tensor, dz: Tensor) -> tuple[Tensor, None, None]:
+        parts = [part.unflatten(-1, (ctx.heads, -1)) for part in dqkv.split(ctx.widths, -1)]
+        return torch.cat([*parts, dz], -1), None, None
+
+
+def _project(layer: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """q, k and v in one, the output's gate z, and the logits of beta and of the decay."""
+    if not hasattr(layer, "in_proj_qkvz"):
+        return layer.in_proj_qkv(x), layer.in_proj_z(x), layer.in_proj_b(x), layer.in_proj_a(x)
+    heads, group = layer.num_k_heads, layer.num_v_heads // layer.num_k_heads
+    qkv, z = _Regroup.apply(
+        layer.in_proj_qkvz(x).unflatten(-1, (heads, -1)), layer.head_k_dim, group * layer.head_v_dim
+    )
+    b, a = layer.in_proj_ba(x).unflatten(-1, (heads, 2, group)).unbind(-2)
+    return qkv, z, b.flatten(-2), a.flatten(-2)
+
+
+def _small_twin(layer: Any) -> Any:
+    """With two key heads of 2 channels, four value heads of 3, and 5 hidden channels."""
+    widths = {"qkvz": 32, "ba": 8, "qkv": 20, "z": 12, "b": 4, "a": 4}
+    projections = {
+        f"in_proj_{name}": lambda x, weight=numbers(width + len(name) + ord(name[0]), 5)[:width]: F.linear(x, weight)
+        for name, width in widths.items()
+        if hasattr(layer, f"in_proj_{name}")
+    }
+    return stand_in(
+        layer,
+        **projections,
+        **{"num_k_heads": 2, "num_v_heads": 4, "head_k_dim": 2, "head_v_dim": 3, "key_dim": 4, "value_dim": 12},
+        conv1d=SimpleNamespace(weight=numbers(20, 1, 4), bias=numbers(20)),
+        A_log=numbers(4),
+        dt_bias=numbers(5)[1:],
+        norm=lambda x, gate: x + gate.flip(-1),
+        out_proj=torch.neg,
+    )
+
+
+@dataclass(frozen=True)
+class Mixer:
+    # The layer's own forward, on our functions. It serves the calls that have a cache.
+    theirs: Callable[..., Any]
+    argument_names: tuple[str, ...]
+    mask_padding: Callable[..., Tensor]
+    convolve: Callable[..., Tensor]
+    rule: Callable[..., tuple[Tensor, Tensor | None]]
+
+    def matches(self, layer: Any) -> bool:
+        try:
+            with trial():
+                call = {"hidden_states": numbers(2, 3, 5), "attention_mask": torch.tensor([[1, 1, 1], [0, 1, 1]])}
+                twin = _small_twin(layer)
+                return agree(*(with_reference(forward)(twin, **call) for forward in (self.theirs, self.__call__)))
+        except LeftAlone:
+            return False
+
+    def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = by_name(self.argument_names, args, kwargs)
+        # An offloaded weight is only loaded around their forward.
+        if cache_in(call) is not None or hasattr(layer.conv1d, "_hf_hook"):
+            return self.theirs(layer, *args, **kwargs)
+        keywords = without(call, self.argument_names)
+        qkv, z, b, a = _project(layer, self.mask_padding(call["hidden_states"], call.get("attention_mask")))
+        qkv = self.convolve(qkv.mT, layer.conv1d.weight.squeeze(1), layer.conv1d.bias, layer.activation, **keywords).mT
+        q, k, v = qkv.split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
+        o, _ = self.rule(
+            q.unflatten(-1, (-1, layer.head_k_dim)),
+            k.unflatten(-1, (-1, layer.head_k_dim)),
+            v.unflatten(-1, (-1, layer.head_v_dim)),
+            g=-layer.A_log.float().exp() * F.softplus(a.float() + layer.dt_bias),
+            beta=b.sigmoid(),
+            use_qk_l2norm_in_kernel=True,
+            **keywords,
+        )
+        y = layer.norm(o.reshape(-1, layer.head_v_dim), z.reshape(-1, layer.head_v_dim))
+        return layer.out_proj(y.reshape(v.shape))
+
+
+def mixer_for(part: Part, theirs: Callable[..., Any], convolve: Any, rule: Any) -> Mixer | None:
+    """None if the layer is not one of Qwen's, or computes something else."""
+    if not (hasattr(part.module, "in_proj_qkvz") or hasattr(part.module, "in_proj_qkv")):
+        return None
+    mixer = Mixer(theirs, part.argument_names, part.file.get("apply_mask_to_padding_states"), convolve, rule)  # type: ignore[arg-type]
+    return mixer if mixer.matches(part.module) else None
