@@ -10,7 +10,7 @@ from ._core.device import get_num_cores, set_num_cores
 from ._core.dispatch import InPlaceError
 from ._core.preload import preload_kernels
 from .compat.stand_ins import provide
-from .integrations.trainers import variables as _variables
+from .integrations.trainers import start_up as _start_up
 from .ops.activation.situ import situ_glu
 from .ops.activation.swiglu import clipped_swiglu
 from .ops.attention.attention import (
@@ -20,6 +20,12 @@ from .ops.attention.attention import (
     fused_paged_prefill,
 )
 from .ops.attention.paged import kv_block_transfer, paged_kv_gather
+from .ops.attention.stacked import (
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
 from .ops.gemm.einsum import einsum
 from .ops.gemm.fp8_cast import (
     dequantize_fp8,
@@ -135,7 +141,11 @@ __all__ = [
     "distributed",
     "einsum",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "fp8_gemm_nn",
     "fp8_gemm_nt",
@@ -225,4 +235,4 @@ __all__ = [
 _sharding.register_once_loaded()
 if _bootstrap.environment.flag("MINDSPEED_OPS_PRELOAD"):
     preload_kernels()
-_variables.obey()
+_start_up.obey_variables()

@@ -277,4 +277,4 @@ def test_the_first_call_may_be_compiled(handle):
     model, ids, graphs = build("llama").half(), tokens(1, 9), []
     compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
     assert_near([compiled(ids, labels=ids, use_cache=False).loss], [model(ids, labels=ids).loss], 1e-3)
-    assert all(kernel in graphs[0] for kernel in (*LLAMA, ATTENTION, LOGITS_LOSS))
+    assert all(kernel in graphs[0] for kernel in (*LLAMA, "flash_attn", LOGITS_LOSS))

@@ -15,7 +15,8 @@ from pathlib import Path
 
 from .._bootstrap.environment import flag
 from .._bootstrap.problem import Problem
-from ..integrations.trainers.variables import LEAVE, PATCH, PROVIDE, RECORDS, obey
+from ..integrations.trainers.start_up import obey_variables
+from ..integrations.trainers.variables import LEAVE, PATCH, PROVIDE, RECORDS
 
 PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 # A terminal sends these to the child itself.
@@ -62,7 +63,7 @@ def run_script(script: str, arguments: Sequence[str]) -> None:
     # Python has put the working folder here, or that of the console script, unless it was told to add no folder.
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path[0] = str(Path(script).resolve().parent)
-    obey()
+    obey_variables()
     runpy.run_path(script, run_name="__main__")
 
 

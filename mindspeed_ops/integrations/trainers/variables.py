@@ -5,9 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection
 
-from ..._bootstrap.environment import flag
 from ..._core import checks as check
-from ...compat.stand_ins import GROUPS, provide
 
 PATCH, LEAVE, PROVIDE = "MINDSPEED_OPS_PATCH", "MINDSPEED_OPS_LEAVE", "MINDSPEED_OPS_PROVIDE"
 # The launcher's folder, in which each process keeps its part of the summary.
@@ -20,11 +18,3 @@ def names_in(variable: str, allowed: Collection[str]) -> list[str]:
     for name in names:
         check.one_of("mindspeed_ops", f"each name in {variable}", name, tuple(allowed))
     return names
-
-
-def obey() -> None:
-    provide(*names_in(PROVIDE, GROUPS))
-    if flag(PATCH):
-        from .auto_patch import auto_patch
-
-        auto_patch(names_in(LEAVE, PARTS))

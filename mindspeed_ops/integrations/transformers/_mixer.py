@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -50,10 +51,10 @@ def _project(layer: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 def _small_twin(layer: Any) -> Any:
     """With two key heads of 2 channels, four value heads of 3, and 5 hidden channels."""
-    widths = {"qkvz": 32, "ba": 8, "qkv": 20, "z": 12, "b": 4, "a": 4}
+    weights = numbers(80, 5).split([32, 8, 20, 12, 4, 4])
     projections = {
-        f"in_proj_{name}": lambda x, weight=numbers(width + len(name) + ord(name[0]), 5)[:width]: F.linear(x, weight)
-        for name, width in widths.items()
+        f"in_proj_{name}": functools.partial(F.linear, weight=weight)
+        for name, weight in zip(("qkvz", "ba", "qkv", "z", "b", "a"), weights, strict=True)
         if hasattr(layer, f"in_proj_{name}")
     }
     return stand_in(
