@@ -135,8 +135,8 @@ def test_selective_checkpointing_that_saves_our_operators_skips_no_write(name):
 # The backward of a norm reads these two, and a copy of the sum would cost it a third more traffic.
 KEPT_RESULTS = {"npu_add_rms_norm_bias": {1, 2}, "l2norm_fwd": {1}}
 # That of attention reads the output.
-KEPT_RESULTS |= {name: {0} for name in ("flash_attn_func", "flash_attn_varlen_func")}
-KEPT_RESULTS |= {name: {0} for name in ("infllmv2_attn_varlen_func", "infllmv2_attention")}
+KEPT_RESULTS |= {name: {0} for name in OPERATORS if name.startswith("flash_attn")}
+KEPT_RESULTS |= {name: {0} for name in ("infllmv2_attn_varlen_func", "infllmv2_attention", "sparse_mla")}
 
 
 @every_differentiable

@@ -1,4 +1,4 @@
-"""What InfLLM's operators check alike. Each limit says why no kernel takes a call, if none does."""
+"""What this family's operators check alike. Each limit says why no kernel takes a call, if none does."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from ..._core import checks as check
 from ..._core.dispatch import Call
 
 # The binding refuses a call past these.
-MAX_CHOSEN, MAX_SCORED_GROUP, MAX_WINDOWS_PER_BLOCK = 2048, 128, 64
+MAX_CHOSEN, MAX_SCORED_GROUP, MAX_WINDOWS_PER_BLOCK, MAX_LISTED = 2048, 128, 64, 4096
 
 
 def at_least_zero(op: str, name: str, value: Any) -> int:
