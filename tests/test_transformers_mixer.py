@@ -10,14 +10,14 @@ from mindspeed_ops import patch_transformers
 
 def joins_in(model):
     with torch.autograd.profiler.profile() as profile:
-        model.model.layers[0].linear_attn(torch.randn(1, 9, 48, device=model.device))
+        model.model.layers[0].linear_attn(torch.randn(1, 9, 48, device=model.device, dtype=model.dtype))
     return [event.name for event in profile.function_events if event.name in ("aten::cat", "aten::repeat_interleave")]
 
 
 @pytest.mark.parametrize("family", ["Qwen3Next", "Qwen3_5"])
 def test_the_forward_joins_and_repeats_nothing(family):
-    model = build(family)
-    with patch_transformers(model, **HALF):
+    model = build(family).bfloat16()
+    with patch_transformers(model):
         assert not joins_in(model)
 
 

@@ -98,6 +98,8 @@ def _kernel_problem(name: str, device: torch.device) -> Problem | None:
 @outside_the_graph
 def choose_kernel(name: str, device: torch.device, limit: str | None, stacklevel: int = 4) -> bool:
     """False, after a warning, if the call must run the reference. `limit` names a limit that the call is past."""
+    if _thread.forces_reference:
+        return False
     problem = _kernel_problem(name, device)
     if problem is None and limit is None:
         _sharding.register_once_loaded()
