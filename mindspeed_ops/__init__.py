@@ -79,6 +79,7 @@ from .ops.moe.permute import moe_permute, npu_moe_token_permute, npu_moe_token_u
 from .ops.moe.topk import moe_biased_topk, moe_topk_softmax, topk_softmax
 from .ops.norm.norms import l2norm, l2norm_bwd, l2norm_fwd, npu_add_rms_norm_bias, rms_norm, rms_norm_gated
 from .ops.rotary.rotary import apply_rotary, inplace_rope
+from .ops.sparse_attention.dsa import compress_kv, indexer_kl_loss, lightning_indexer, sparse_mla
 from .ops.sparse_attention.infllm import infllmv2_attention, infllmv2_attn_varlen_func, infllmv2_attn_with_kvcache
 from .ops.sparse_attention.infllm_masks import blockmask_to_uint64, topk_to_uint64, uint64_to_bool
 from .ops.sparse_attention.infllm_selection import (
@@ -137,6 +138,7 @@ __all__ = [
     "chunk_scaled_dot_kkt_fwd",
     "clipped_swiglu",
     "compress_k",
+    "compress_kv",
     "dequantize_fp8",
     "distributed",
     "einsum",
@@ -169,6 +171,7 @@ __all__ = [
     "get_vector_num",
     "grouped_matmul",
     "hc_split_sinkhorn",
+    "indexer_kl_loss",
     "infllmv2_attention",
     "infllmv2_attn_stage1",
     "infllmv2_attn_varlen_func",
@@ -183,6 +186,7 @@ __all__ = [
     "l2norm",
     "l2norm_bwd",
     "l2norm_fwd",
+    "lightning_indexer",
     "linear_cross_entropy",
     "m_grouped_bf16_gemm_nt_contiguous",
     "m_grouped_bf16_gemm_nt_masked",
@@ -226,6 +230,7 @@ __all__ = [
     "sim",
     "situ_glu",
     "solve_tril",
+    "sparse_mla",
     "status",
     "topk_softmax",
     "topk_to_uint64",
