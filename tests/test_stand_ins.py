@@ -186,6 +186,24 @@ def test_a_bare_import_of_cann_ops_transformer_reaches_its_ops(sandbox, installe
     assert bool(importlib.util.find_spec("cann_ops_transformer")) == installed
 
 
+@pytest.mark.skipif("torch_npu" in sys.modules, reason="it plants a torch_npu of its own")
+def test_torch_npu_is_never_made_up_and_changes_only_when_asked(sandbox):
+    with provide("torch_npu"):
+        assert importlib.util.find_spec("torch_npu") is importlib.util.find_spec("mindspeed") is None
+    files = {
+        "torch_npu.py": "def npu_swiglu(x, dim=-1): return 'theirs'",
+        "mindspeed/ops/gmm.py": "def npu_gmm(x, weight, group_list): return 'theirs'",
+        "layer.py": "from torch_npu import npu_swiglu\nfrom mindspeed.ops.gmm import npu_gmm",
+    }
+    plant(sandbox, files)
+    layer, x = importlib.import_module("layer"), torch.ones(2, 2, dtype=torch.float16)
+    with provide("torch_npu"):
+        assert layer.npu_swiglu(x).shape == (2, 1) and layer.npu_swiglu(x, dim=0) == "theirs"
+        assert layer.npu_gmm(x, x[None], group_list=[2]).tolist() == [[2, 2], [2, 2]]
+        assert not hasattr(sys.modules["torch_npu"], "npu_rms_norm")
+    assert layer.npu_swiglu(x) == layer.npu_gmm(x, x[None], [2]) == "theirs"
+
+
 def test_mindspeeds_own_modules_are_replaced_without_running_and_their_parents_stay_real(tmp_path):
     files = {
         "mindspeed_mm/__init__.py": "REAL = True",

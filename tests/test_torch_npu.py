@@ -183,6 +183,12 @@ def test_the_example_trains_on_npu_tensors_as_it_does_on_the_host(rig):
     assert len(on_host) == 2 and on_npu == pytest.approx(on_host, abs=2e-4)
 
 
+def test_the_group_torch_npu_has_the_real_signatures_and_passes_calls_on(rig):
+    assert (
+        "RuntimeWarning" not in run(sys.executable, "-m", "cpu_alias", ROOT / "tests/npu/stand_ins.py", env=rig).stderr
+    )
+
+
 def test_the_benchmark_on_an_npu_times_the_fused_rivals_and_leaves_one_file(rig, tmp_path):
     command = [ROOT / "benchmarks/run.py", "--device=npu", "--rounds=1", "--only=top-k", "--only=call overhead"]
     run(sys.executable, "-m", "cpu_alias", *command, env=rig, cwd=tmp_path)

@@ -10,7 +10,7 @@ from ..._bootstrap import process
 from ..._bootstrap.problem import Problem
 from ..._core import checks as check
 from ..._core.undo import Undoable
-from . import cann_ops_transformer, causal_conv1d, fla, mindspeed
+from . import cann_ops_transformer, causal_conv1d, fla, mindspeed, npu
 from ._group import Group
 from ._imports import Finder
 
@@ -21,6 +21,7 @@ GROUPS: dict[str, Group] = {
     "causal_conv1d": causal_conv1d.GROUP,
     "mindspeed": mindspeed.GROUP,
     "cann_ops_transformer": cann_ops_transformer.GROUP,
+    "torch_npu": npu.GROUP,
 }
 _provided: dict[str, Finder] = process.setdefault("provided", {})
 

@@ -157,7 +157,9 @@ class Finder(importlib.abc.MetaPathFinder):
 
     def _amend(self, path: str, module: ModuleType, dotted: str) -> None:
         *classes, name = dotted.split(".")
-        owner = functools.reduce(lambda outer, inner: getattr(outer, inner, _MISSING), classes, module)
+        owner: object = module
+        for inner in classes:
+            owner = getattr(owner, inner, _MISSING)
         original = _MISSING if owner is _MISSING else getattr(owner, name, _MISSING)
         # A module may have imported the name from one that is amended already.
         if original is _MISSING or any(original is value for *_, value in self._placed.values()):
