@@ -46,7 +46,7 @@ def test_float32_is_not_rounded_unasked(family, monkeypatch):
         step(model, ids)
         got, kernels = step(model, ids)
     assert_near(got, expected, 1e-4)
-    assert kernels["causal_conv1d_forward"] == 1
+    assert kernels["causal_conv1d_forward"] == (3 if family == "Qwen3Next" else 1)
     warned = [str(warning.message).split()[0] for warning in caught if warning.category is RuntimeWarning]
     assert warned == ["chunk_gated_delta_rule", *["grouped_matmul"] * (family in MOE_FAMILIES), "linear_cross_entropy"]
 

@@ -99,7 +99,10 @@ def test_a_packed_batch_equals_its_sequences_one_at_a_time(family, keyword, rows
     with patch_transformers(model, **HALF), counting() as kernels:
         output = model(ids.view(rows, -1), max_length_q=67, stray="keyword", **packing(keyword, lengths, rows))
         got = results(output.logits.view(1, 140, 64))
-    assert (kernels["delta_rule_chunks_backward"], kernels["causal_conv1d_backward"]) == (1, 1)
+    assert (kernels["delta_rule_chunks_backward"], kernels["causal_conv1d_backward"]) == (
+        1,
+        3 if family == "Qwen3Next" else 1,
+    )
     assert_near(got, expected)
 
 

@@ -64,7 +64,7 @@ def test_logits_gradients_and_generation_match_and_undo_restores(family, attenti
     pairs = FAMILIES[family][1]
     if attention and family not in SPARSE_ATTENTION:
         pairs = pairs | {"flash_attn": 2 - pairs.get("causal_conv1d", 0)}
-    if any(name.endswith(".q_conv1d") for name in patch.patched):
+    if family == "qwen3_next" or any(name.endswith(".q_conv1d") for name in patch.patched):
         pairs = pairs | {"causal_conv1d": 3}
     wanted = {f"{name}_{way}": count for name, count in pairs.items() for way in ("forward", "backward")}
     if family == "deepseek_v4":

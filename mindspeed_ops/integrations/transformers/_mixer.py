@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -18,33 +18,14 @@ from ._adapter import LeftAlone, Part, agree, numbers, stand_in, trial
 from ._rebinding import by_name
 
 
-class _Regroup(torch.autograd.Function):
-    """Qwen3-Next projects q, k, v and z side by side for each key head. The convolution takes all q, all k, all v."""
-
-    @staticmethod
-    def forward(ctx: Any, by_head: Tensor, key_width: int, value_width: int) -> tuple[Tensor, Tensor]:
-        heads, widths = by_head.shape[-2], [key_width, key_width, value_width]
-        ctx.heads, ctx.widths = heads, [heads * width for width in widths]
-        qkv = by_head.new_empty(*by_head.shape[:-2], sum(ctx.widths))
-        *parts, z = by_head.split([*widths, value_width], -1)
-        for index, target in enumerate(qkv.split(ctx.widths, -1)):
-            target.unflatten(-1, (heads, -1)).copy_(parts[index])
-        return qkv, z.clone(memory_format=torch.contiguous_format)
-
-    @staticmethod
-    def backward(ctx: Any, dqkv: Tensor, dz: Tensor) -> tuple[Tensor, None, None]:
-        parts = [part.unflatten(-1, (ctx.heads, -1)) for part in dqkv.split(ctx.widths, -1)]
-        return torch.cat([*parts, dz], -1), None, None
-
-
-def _project(layer: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """q, k and v in one, the output's gate z, and the logits of beta and of the decay."""
+def _project(layer: Any, x: Tensor) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
+    """q, k and v, joined or apart as they come; the output's gate z; and the logits of beta and of the decay."""
     if not hasattr(layer, "in_proj_qkvz"):
-        return layer.in_proj_qkv(x), layer.in_proj_z(x), layer.in_proj_b(x), layer.in_proj_a(x)
+        return [layer.in_proj_qkv(x)], layer.in_proj_z(x), layer.in_proj_b(x), layer.in_proj_a(x)
+    # Qwen3-Next has them side by side for each key head. Kept apart from here on, their gradients are joined only once.
     heads, group = layer.num_k_heads, layer.num_v_heads // layer.num_k_heads
-    qkv, z = _Regroup.apply(
-        layer.in_proj_qkvz(x).unflatten(-1, (heads, -1)), layer.head_k_dim, group * layer.head_v_dim
-    )
+    widths = [layer.head_k_dim] * 2 + [group * layer.head_v_dim] * 2
+    *qkv, z = (part.flatten(-2) for part in layer.in_proj_qkvz(x).unflatten(-1, (heads, -1)).split(widths, -1))
     b, a = layer.in_proj_ba(x).unflatten(-1, (heads, 2, group)).unbind(-2)
     return qkv, z, b.flatten(-2), a.flatten(-2)
 
@@ -87,6 +68,13 @@ class Mixer:
         except LeftAlone:
             return False
 
+    def _convolved(self, layer: Any, parts: list[Tensor], keywords: dict[str, Any]) -> Sequence[Tensor]:
+        widths, conv = [part.shape[-1] for part in parts], layer.conv1d
+        weights = conv.weight.squeeze(1).split(widths)
+        biases = [None] * len(parts) if conv.bias is None else conv.bias.split(widths)
+        y = [self.convolve(x.mT, weights[i], biases[i], layer.activation, **keywords).mT for i, x in enumerate(parts)]
+        return y if len(y) > 1 else y[0].split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
+
     def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = by_name(self.argument_names, args, kwargs)
         # An offloaded weight is only loaded around their forward.
@@ -94,8 +82,7 @@ class Mixer:
             return self.theirs(layer, *args, **kwargs)
         keywords = without(call, self.argument_names)
         qkv, z, b, a = _project(layer, self.mask_padding(call["hidden_states"], call.get("attention_mask")))
-        qkv = self.convolve(qkv.mT, layer.conv1d.weight.squeeze(1), layer.conv1d.bias, layer.activation, **keywords).mT
-        q, k, v = qkv.split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
+        q, k, v = self._convolved(layer, qkv, keywords)
         o, _ = self.rule(
             q.unflatten(-1, (-1, layer.head_k_dim)),
             k.unflatten(-1, (-1, layer.head_k_dim)),
