@@ -1,5 +1,6 @@
 #include "copies.h"
 
+#include <algorithm>
 #include <cstring>
 #include <mutex>
 
@@ -69,6 +70,28 @@ void CopySlices(Pipe pipe, LocalAddress local, uint8_t* global, const SliceInfo*
         CopyBlocks(pipe, {local.at + near[piece] * elementBytes, local.end}, global + far[piece] * elementBytes,
                    {1, localSlice->burstLen, 0, 0}, site);
     }
+}
+
+StreamedOutputs::StreamedOutputs(const Launch& launch) {
+    constexpr uint64_t kLeastBytes = 8 << 20;
+    // The cores of a mixed block hand their results on through global memory.
+    if (launch.mixed) return;
+    for (const Argument& output : launch.arguments) {
+        // An argument that changes in place is an input too, and only a workspace has reserved bytes.
+        const auto isRead = [&](const Argument& other) { return !other.writable && other.data == output.data; };
+        if (output.bytes >= kLeastBytes && output.reserved == 0 &&
+            std::none_of(launch.arguments.begin(), launch.arguments.end(), isRead))
+            outputs_.push_back(&output);
+    }
+}
+
+bool StreamedOutputs::Take(const CopyInstruction& copy) const {
+    if (copy.pipe != Pipe::kMte3) return false;
+    // Only a kernel that does nothing but copy writes bursts this long.
+    constexpr int64_t kLongBurstBytes = 64 * 1024;
+    return copy.bytes >= kLongBurstBytes || std::any_of(outputs_.begin(), outputs_.end(), [&](const Argument* output) {
+               return copy.global >= output->data && copy.global < output->data + output->bytes;
+           });
 }
 
 void CopyWithPadding(const CopyInstruction& copy, const Core& core) {

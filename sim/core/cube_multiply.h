@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <memory>
 
-#include "cube_unit.h"
+#include "cube_copy_in.h"
 
 #if defined(CPU_CAPABILITY_AVX512) && __has_include(<avx512bf16intrin.h>)
 #include "cube_dot_products.h"
@@ -33,40 +33,33 @@ C10_ALWAYS_INLINE void WidenFractal(float* dst, int64_t pitch, const uint8_t* fr
     }
 }
 
+// From a fractal of L0B to a row of floats for each step of k.
 template <typename Narrow>
-C10_ALWAYS_INLINE void WidenTransposed(float* dst, const uint8_t* fractal) {
-    constexpr int kHalf = kSide / 2;
-    alignas(64) float staged[kFractalElements];
-    if constexpr (std::is_same_v<Narrow, c10::BFloat16>) {
-        // Moving two steps of k as one float halves the shuffles, and each then widens with a shift or a mask.
-        using Ints = at::vec::Vectorized<int32_t>;
-        for (int64_t row = 0; row < kSide; row += kHalf)
-            at::vec::transpose_mxn<float, kHalf, kHalf>(reinterpret_cast<const float*>(fractal) + row * kHalf, kHalf,
-                                                        staged + row, kSide);
-        for (int64_t i = 0; i < kHalf * kSide; i += kWidth) {
-            const Ints pairs = Ints::loadu(staged + i);
-            float* even = dst + i / kSide * 2 * kSide + i % kSide;
-            (pairs << Ints(16)).store(even);
-            (pairs & Ints(~0xFFFF)).store(even + kSide);
-        }
-    } else {
-        WidenFractal<Narrow>(staged, kSide, fractal);
-        for (int64_t i = 0; i < kSide; i += kHalf) {
-            for (int64_t j = 0; j < kSide; j += kHalf)
-                at::vec::transpose_mxn<float, kHalf, kHalf>(staged + i * kSide + j, kSide, dst + j * kSide + i, kSide);
+C10_ALWAYS_INLINE void WidenPairs(float* dst, const uint8_t* fractal) {
+    using Integers = at::vec::Vectorized<int32_t>;
+    for (int64_t i = 0; i < kFractalPairs * kSide; i += kWidth) {
+        const uint8_t* pairs = fractal + i * sizeof(int32_t);
+        float* const first = dst + i / kSide * 2 * kSide + i % kSide;
+        if constexpr (std::is_same_v<Narrow, c10::BFloat16>) {
+            (Integers::loadu(pairs) << Integers(16)).store(first);
+            (Integers::loadu(pairs) & Integers(~0xFFFF)).store(first + kSide);
+        } else {
+            const auto [low, high] = at::vec::convert_to_float<Narrow>(at::vec::Vectorized<Narrow>::loadu(pairs));
+            const auto [even, odd] = at::vec::deinterleave2(low, high);
+            even.store(first);
+            odd.store(first + kSide);
         }
     }
 }
 
 // `rows` rows of one strip of c, kept in registers. Each sum runs in the order of k, so the bits never vary.
 template <int64_t rows>
-C10_ALWAYS_INLINE void MultiplyRows(float* c, const float* a, int64_t pitch, const float* b, int64_t k,
-                                    bool accumulate) {
+C10_ALWAYS_INLINE void MultiplyRows(float* c, const float* a, int64_t pitch, const float* b, int64_t k, bool accumulate,
+                                    PendingCopies& pending) {
     Vec sums[rows * kVecsPerRow];
 #pragma GCC unroll 32
     for (int64_t i = 0; i < rows * kVecsPerRow; ++i) sums[i] = accumulate ? Vec::loadu(c + i * kWidth) : Vec(0.0f);
-#pragma GCC unroll 4
-    for (int64_t step = 0; step < k; ++step) {
+    const auto add = [&](int64_t step) __attribute__((always_inline)) {
 #pragma GCC unroll 16
         for (int64_t row = 0; row < rows; ++row) {
             const Vec factor(a[row * pitch + step]);
@@ -76,7 +69,14 @@ C10_ALWAYS_INLINE void MultiplyRows(float* c, const float* a, int64_t pitch, con
                 sum = at::vec::fmadd(factor, Vec::loadu(b + step * kSide + part * kWidth), sum);
             }
         }
+    };
+    for (; k >= kSide; k -= kSide, a += kSide, b += kFractalElements) {
+#pragma GCC unroll 16
+        for (int64_t step = 0; step < kSide; ++step) add(step);
+        AdvanceCopies(pending);
     }
+#pragma GCC unroll 1
+    for (int64_t step = 0; step < k; ++step) add(step);
 #pragma GCC unroll 32
     for (int64_t i = 0; i < rows * kVecsPerRow; ++i) sums[i].store(c + i * kWidth);
 }
@@ -86,16 +86,20 @@ constexpr int64_t kDepth = 128;
 constexpr int64_t kPitch = kDepth + kSide;
 constexpr int64_t kMaxRows = 128;
 
-C10_NOINLINE void MultiplyStrip(float* c, const float* a, const float* b, int64_t rows, int64_t k, bool accumulate) {
+// The rows are a multiple of kFewRows.
+constexpr int64_t kFewRows = 4;
+C10_NOINLINE void MultiplyStrip(float* c, const float* a, const float* b, int64_t rows, int64_t k, bool accumulate,
+                                PendingCopies& pending) {
     constexpr int64_t kMany = kVecsPerRow == 1 ? 16 : 6;
     int64_t row = 0;
-    for (; row + kMany <= rows && rows - row != 8; row += kMany)
-        MultiplyRows<kMany>(c + row * kSide, a + row * kPitch, kPitch, b, k, accumulate);
-    for (; row < rows; row += 4) MultiplyRows<4>(c + row * kSide, a + row * kPitch, kPitch, b, k, accumulate);
+    for (; row + kMany <= rows && rows - row != 2 * kFewRows; row += kMany)
+        MultiplyRows<kMany>(c + row * kSide, a + row * kPitch, kPitch, b, k, accumulate, pending);
+    for (; row < rows; row += kFewRows)
+        MultiplyRows<kFewRows>(c + row * kSide, a + row * kPitch, kPitch, b, k, accumulate, pending);
 }
 
 template <typename Narrow>
-void MultiplyAs(const CubeMultiply& in) {
+void MultiplyAs(const CubeMultiply& in, PendingCopies& pending) {
     struct alignas(64) Widened {
         float a[kMaxRows * kPitch];
         float b[kDepth * kSide];
@@ -103,7 +107,7 @@ void MultiplyAs(const CubeMultiply& in) {
     thread_local const auto widened = std::make_unique<Widened>();
     auto& [a, b] = *widened;
     for (int64_t top = 0; top < in.m; top += kMaxRows) {
-        const int64_t rows = std::min(kMaxRows, Fractals(in.m - top) * kSide);
+        const int64_t rows = std::min(kMaxRows, (in.m - top + kFewRows - 1) / kFewRows * kFewRows);
         for (int64_t front = 0; front < in.k; front += kDepth) {
             const int64_t k = std::min(kDepth, in.k - front);
             for (int64_t row = 0; row < rows; row += kSide) {
@@ -112,18 +116,20 @@ void MultiplyAs(const CubeMultiply& in) {
             }
             for (int64_t strip = 0; strip < Fractals(in.n); ++strip) {
                 for (int64_t step = 0; step < k; step += kSide)
-                    WidenTransposed<Narrow>(b + step * kSide, in.B(strip * kSide, (front + step) / kSide));
-                MultiplyStrip(reinterpret_cast<float*>(in.C(top, strip)), a, b, rows, k, in.accumulate || front > 0);
+                    WidenPairs<Narrow>(b + step * kSide, in.B(strip * kSide, (front + step) / kSide));
+                MultiplyStrip(reinterpret_cast<float*>(in.C(top, strip)), a, b, rows, k, in.accumulate || front > 0,
+                              pending);
             }
         }
     }
 }
 
-void Multiply(const CubeMultiply& in) {
+void Multiply(const CubeMultiply& in, PendingCopies& pending) {
+    if (in.k <= 0) return;
 #ifdef MINDSPEED_WITH_DOT_PRODUCTS
-    if (in.type != Element::kFloat16 && dot_products::Available()) return dot_products::Multiply(in);
+    if (in.type != Element::kFloat16 && dot_products::Available()) return dot_products::Multiply(in, pending);
 #endif
-    in.type == Element::kFloat16 ? MultiplyAs<c10::Half>(in) : MultiplyAs<c10::BFloat16>(in);
+    in.type == Element::kFloat16 ? MultiplyAs<c10::Half>(in, pending) : MultiplyAs<c10::BFloat16>(in, pending);
 }
 
 }  // namespace

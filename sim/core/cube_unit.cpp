@@ -3,62 +3,81 @@
 
 #include <algorithm>
 #include <cstring>
+#include <tuple>
 
 #include "cube_multiply.h"
 
 namespace mindspeed_sim::CPU_CAPABILITY {
 namespace {
 
-void CopyIn(const FractalCopy& copy) {
-    // Rows lie too far apart for the CPU to guess the next.
-    constexpr int64_t kRowsAhead = 8;
-    const int64_t bytes = copy.cols * 2;
-    const int64_t pitch = copy.globalPitch * 2;
-    const int64_t step = copy.blockStride * kBlockBytes;
-    // Four rows at a time fill whole cache lines: a row's blocks tend to share one cache set.
-    for (int64_t first = 0; first < copy.rows; first += 4) {
-        const int64_t rows = std::min<int64_t>(4, copy.rows - first);
-        const uint8_t* src = copy.global + first * pitch;
-        uint8_t* dst = copy.local.at + first * copy.rowStride * kBlockBytes;
-        for (int64_t done = 0; done < bytes; done += kBlockBytes, dst += step) {
-            for (int64_t row = 0; row < rows; ++row) {
-                const uint8_t* from = src + row * pitch + done;
-                uint8_t* block = dst + row * copy.rowStride * kBlockBytes;
-                __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + kRowsAhead * pitch));
-                if (done + kBlockBytes <= bytes) {
-                    std::memcpy(block, from, kBlockBytes);
-                } else {
-                    std::memset(block, 0, kBlockBytes);
-                    std::memcpy(block, from, bytes - done);
-                }
-            }
-        }
-    }
-}
+// A fractal in registers, two elements to a lane. Transposing it only moves the bits of each element's index round.
+struct Fractal {
+    static constexpr int64_t kVecs = kFractalBytes / sizeof(Vec);
 
-// Interleaving the halves of a fractal four times transposes it, and compilers turn each round into SIMD shuffles.
-C10_ALWAYS_INLINE void Interleave(uint16_t* __restrict dst, const uint16_t* __restrict src) {
-    for (int64_t i = 0; i < kFractalElements / 2; ++i) {
-        dst[2 * i] = src[i];
-        dst[2 * i + 1] = src[i + kFractalElements / 2];
+    Vec vecs[kVecs];
+
+    C10_ALWAYS_INLINE static Fractal Read(const uint8_t* src) {
+        Fractal fractal;
+        for (int64_t i = 0; i < kVecs; ++i) fractal.vecs[i] = Vec::loadu(src + i * sizeof(Vec));
+        return fractal;
+    }
+
+    // Each even row's elements, each with the one below it.
+    C10_ALWAYS_INLINE static Fractal ReadRowPairs(const uint8_t* src) {
+        alignas(64) uint32_t pairs[kFractalPairs][kSide];
+        const auto* rows = reinterpret_cast<const uint16_t (*)[kSide]>(src);
+        for (int64_t pair = 0; pair < kFractalPairs; ++pair) {
+#if defined(CPU_CAPABILITY_AVX512)
+            const __m512i order = _mm512_add_epi32(
+                _mm512_mullo_epi32(_mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15),
+                                   _mm512_set1_epi32(0x10001)),
+                _mm512_set1_epi32(kSide << 16));
+            _mm512_store_si512(pairs[pair], _mm512_permutexvar_epi16(order, _mm512_loadu_si512(rows[2 * pair])));
+#else
+#pragma GCC unroll 1
+            for (int64_t col = 0; col < kSide; ++col)
+                pairs[pair][col] = rows[2 * pair][col] | uint32_t{rows[2 * pair + 1][col]} << 16;
+#endif
+        }
+        return Read(reinterpret_cast<const uint8_t*>(pairs));
+    }
+
+    // The first half's lanes take turns with the second's.
+    C10_ALWAYS_INLINE Fractal Shuffled() const {
+        Fractal to;
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < kVecs / 2; ++i)
+            std::tie(to.vecs[2 * i], to.vecs[2 * i + 1]) = at::vec::interleave2(vecs[i], vecs[i + kVecs / 2]);
+        return to;
+    }
+
+    // The even lanes, and then the odd ones.
+    C10_ALWAYS_INLINE Fractal Dealt() const {
+        Fractal to;
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < kVecs / 2; ++i)
+            std::tie(to.vecs[i], to.vecs[i + kVecs / 2]) = at::vec::deinterleave2(vecs[2 * i], vecs[2 * i + 1]);
+        return to;
+    }
+};
+
+template <typename Read>
+C10_ALWAYS_INLINE void LoadEach(const FractalLoad load, Read read) {
+    for (int64_t repeat = 0; repeat < load.repeats; ++repeat) {
+        const Fractal fractal = read(load.src.at + repeat * load.srcStride * kFractalBytes);
+        uint8_t* dst = load.dst.at + repeat * (load.dstGap + 1) * kFractalBytes;
+        for (int64_t i = 0; i < Fractal::kVecs; ++i) fractal.vecs[i].store(dst + i * sizeof(Vec));
     }
 }
 
 void Load(const FractalLoad& load) {
-    for (int64_t repeat = 0; repeat < load.repeats; ++repeat) {
-        auto* dst = reinterpret_cast<uint16_t*>(load.dst.at + repeat * (load.dstGap + 1) * kFractalBytes);
-        const auto* src = reinterpret_cast<const uint16_t*>(load.src.at + repeat * load.srcStride * kFractalBytes);
-        if (!load.transpose) {
-            for (int64_t i = 0; i < kFractalElements; i += 2 * kWidth) std::memcpy(dst + i, src + i, sizeof(Vec));
-            continue;
-        }
-        alignas(64) uint16_t even[kFractalElements];
-        alignas(64) uint16_t odd[kFractalElements];
-        Interleave(even, src);
-        Interleave(odd, even);
-        Interleave(even, odd);
-        Interleave(dst, even);
-    }
+    if (!load.transpose) return LoadEach(load, [](const uint8_t* src) { return Fractal::Read(src); });
+    LoadEach(load, [](const uint8_t* src) { return Fractal::ReadRowPairs(src).Shuffled().Shuffled().Shuffled(); });
+}
+
+void LoadPairs(const FractalLoad& load) {
+    if (load.transpose) return LoadEach(load, [](const uint8_t* src) { return Fractal::ReadRowPairs(src); });
+    LoadEach(load, [](const uint8_t* src) { return Fractal::Read(src).Dealt().Dealt().Dealt(); });
 }
 
 C10_ALWAYS_INLINE Vec Relu(Vec value) {
@@ -66,13 +85,16 @@ C10_ALWAYS_INLINE Vec Relu(Vec value) {
 }
 
 template <typename T, bool relu = false>
-void CopyOutAs(const ResultCopy& copy) {
+void CopyOutAs(const ResultCopy copy) {
     if (!relu && copy.relu) return CopyOutAs<T, true>(copy);
+    constexpr int64_t kRowsAhead = 4;
     for (int64_t row = 0; row < copy.rows; ++row) {
         T* dst = reinterpret_cast<T*>(copy.global) + row * copy.globalPitch;
         const auto at = [&](int64_t col) { return reinterpret_cast<float*>(copy.At(row, col / kSide)) + col % kSide; };
         int64_t col = 0;
         for (; col + 2 * kWidth <= copy.cols; col += 2 * kWidth) {
+            for (size_t byte = 0; byte < 2 * kWidth * sizeof(T); byte += kCacheLineBytes)
+                PrefetchToL2(reinterpret_cast<uintptr_t>(dst + col) + kRowsAhead * copy.globalPitch * sizeof(T) + byte);
             Vec low = Vec::loadu(at(col)), high = Vec::loadu(at(col + kWidth));
             if constexpr (relu) low = Relu(low), high = Relu(high);
             if constexpr (std::is_same_v<T, float>) {
@@ -110,6 +132,6 @@ void CopyToL1(const ResultToL1& copy) {
 
 }  // namespace
 
-const CubeUnit kCubeUnit{CopyIn, Load, Multiply, CopyOut, CopyToL1};
+const CubeUnit kCubeUnit{CopyIn, FinishCopies, Load, LoadPairs, Multiply, CopyOut, CopyToL1};
 
 }  // namespace mindspeed_sim::CPU_CAPABILITY

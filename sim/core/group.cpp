@@ -69,6 +69,13 @@ void Group::Set(uint32_t member, const CrossCoreInstruction& flag) {
     progressed_ = true;
 }
 
+bool Group::HasArrived(uint32_t member, const CrossCoreInstruction& flag) const {
+    for (auto [side, end] = Sides(member, flag); side < end; ++side) {
+        if (pending_[member == kCubeMember][side][flag.id] == 0) return false;
+    }
+    return true;
+}
+
 bool Group::Wait(uint32_t member, const CrossCoreInstruction& flag) {
     for (auto [side, end] = Sides(member, flag); side < end; ++side) {
         uint8_t& count = pending_[member == kCubeMember][side][flag.id];

@@ -17,6 +17,7 @@ public:
     void Run(const std::function<void(uint32_t)>& body);
 
     void Set(uint32_t member, const CrossCoreInstruction& flag);
+    bool HasArrived(uint32_t member, const CrossCoreInstruction& flag) const;
     // The other cores run meanwhile. False if none of them will ever set the flag.
     bool Wait(uint32_t member, const CrossCoreInstruction& flag);
 

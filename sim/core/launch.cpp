@@ -21,9 +21,36 @@ namespace {
 
 using Observers = std::vector<std::unique_ptr<Observer>>;
 
-thread_local Core* currentCore = nullptr;
-thread_local const Observers* currentObservers = nullptr;
-thread_local Prefetcher prefetcher;
+// In a shared library each thread-local variable costs a call to find, so what an instruction needs lies together.
+struct Thread {
+    Core* core = nullptr;
+    const Observers* observers = nullptr;
+    const StreamedOutputs* streamed = nullptr;
+    Prefetcher prefetcher;
+    // Empty unless a cube core is running.
+    PendingCopies pending;
+
+    template <typename Instruction>
+    void Show(const Instruction& instruction) const {
+        if (__builtin_expect(observers == nullptr, true)) return;
+        for (const auto& observer : *observers) observer->See(instruction);
+    }
+
+    void FinishCopies(uint32_t count) {
+        if (count > 0) Cube().finishCopies(pending, count);
+    }
+
+    void FinishCopies() { FinishCopies(pending.Size()); }
+};
+
+inline Thread& ThisThread() {
+    static thread_local Thread thread;
+    Thread* address = &thread;
+    // The compiler would otherwise make that call again for each use.
+    asm("" : "+r"(address));
+    return *address;
+}
+
 thread_local std::vector<Argument> declaredArguments;
 
 // Blocks that run one after another share their buffers, which then stay in the thread's cache.
@@ -47,14 +74,8 @@ const VectorUnit& Unit() {
     return unit;
 }
 
-template <typename Instruction>
-void Show(const Instruction& instruction) {
-    if (__builtin_expect(currentObservers == nullptr, true)) return;
-    for (const auto& observer : *currentObservers) observer->See(instruction);
-}
-
 // Spreads the vector over the first rows of fractals. A second row changes no size.
-void MultiplyVector(CubeMultiply in) {
+void MultiplyVector(CubeMultiply in, PendingCopies& pending) {
     struct alignas(kFractalBytes) Fractal {
         uint8_t bytes[kFractalBytes];
     };
@@ -63,18 +84,18 @@ void MultiplyVector(CubeMultiply in) {
         std::memcpy(&fractals[step], in.a.at + step * kBlockBytes, kBlockBytes);
     in.a.at = reinterpret_cast<uint8_t*>(fractals.data());
     in.m = 2;
-    Cube().multiply(in);
+    Cube().multiply(in, pending);
 }
 
-inline void Execute(const VectorInstruction& instruction) {
-    Show(instruction);
-    Unit().compute(instruction, prefetcher);
+inline void Execute(const VectorInstruction& instruction, Thread& thread) {
+    thread.Show(instruction);
+    Unit().compute(instruction, thread.prefetcher);
 }
 
 }  // namespace
 
 Core& CurrentCore() {
-    return *currentCore;
+    return *ThisThread().core;
 }
 
 void Fault(const char* what, Site site) {
@@ -89,24 +110,31 @@ void Run(const Launch& launch) {
     std::vector<uint8_t*> addresses;
     for (const Argument& argument : launch.arguments) addresses.push_back(argument.data);
     const Observers observers = MakeObservers(launch);
+    const StreamedOutputs streamed(launch);
     Blocks blocks(launch.blocks, !observers.empty());
     blocks.Run([&](uint32_t block) {
+        Thread& thread = ThisThread();
         Core cores[kGroupCores];
         const auto runCore = [&](uint32_t member, Group* group) {
-            currentCore = &(cores[member] = MakeCore(launch, block, member));
-            currentCore->blocks = &blocks;
-            currentCore->group = group;
+            thread.core = &(cores[member] = MakeCore(launch, block, member));
+            thread.core->blocks = &blocks;
+            thread.core->group = group;
             for (const auto& observer : observers) observer->BeginCore(cores[member]);
             launch.entry(addresses.data());
+            thread.pending.Clear();
             for (const auto& observer : observers) observer->EndCore();
         };
-        currentObservers = observers.empty() ? nullptr : &observers;
+        thread.observers = observers.empty() ? nullptr : &observers;
+        thread.streamed = &streamed;
+        // A fault may have left some.
+        thread.pending.Clear();
         if (launch.mixed) {
             Group group;
             group.Run([&](uint32_t member) { runCore(member, &group); });
         } else {
             runCore(0, nullptr);
         }
+        FinishStreaming();
         for (const auto& observer : observers) observer->EndBlock();
     });
     for (const auto& observer : observers) observer->EndLaunch();
@@ -127,64 +155,79 @@ void Submit(Launch launch, void* stream) {
 }
 
 void Issue(const VectorInstruction& instruction) {
+    Thread& thread = ThisThread();
     if (TakesMask(instruction.op)) {
-        MaskRegister& mask = currentCore->mask;
+        MaskRegister& mask = thread.core->mask;
         if (__builtin_expect(!instruction.counted && (mask.counts || instruction.lanes == kLanesOfRegister), false))
-            return ApplyMask(instruction, mask, Execute);
+            return ApplyMask(instruction, mask, [](const VectorInstruction& part) { Execute(part, ThisThread()); });
         mask = instruction.counted ? MaskRegister{} : MaskRegister{instruction.lanes};
     }
-    Execute(instruction);
+    Execute(instruction, thread);
 }
 
 void Issue(const CopyInstruction& instruction) {
-    Show(instruction);
-    if (instruction.IsPadded()) return CopyWithPadding(instruction, *currentCore);
-    if (instruction.pipe == Pipe::kMte3 && currentCore->atomic.IsOn())
-        return CopyAtomically(instruction, currentCore->atomic);
-    Unit().copy(instruction, prefetcher);
+    Thread& thread = ThisThread();
+    thread.Show(instruction);
+    thread.FinishCopies();
+    if (instruction.IsPadded()) return CopyWithPadding(instruction, *thread.core);
+    if (instruction.pipe == Pipe::kMte3 && thread.core->atomic.IsOn())
+        return CopyAtomically(instruction, thread.core->atomic);
+    Unit().copy(instruction, thread.streamed->Take(instruction), thread.prefetcher);
 }
 
-// Instructions run in program order here, which obeys every flag and barrier.
+// Instructions take effect in program order here, which obeys every flag and barrier.
 void Issue(const SyncInstruction& instruction) {
-    Show(instruction);
+    ThisThread().Show(instruction);
 }
 
 void Issue(const FractalCopy& instruction) {
-    Show(instruction);
-    Cube().copyIn(instruction);
+    Thread& thread = ThisThread();
+    thread.Show(instruction);
+    Cube().copyIn(instruction, thread.pending);
 }
 
 void Issue(const FractalLoad& instruction) {
-    Show(instruction);
-    Cube().load(instruction);
+    Thread& thread = ThisThread();
+    thread.Show(instruction);
+    thread.FinishCopies(thread.pending.Before(instruction));
+    const bool right = instruction.dst.at >= thread.core->cubeBuffers + SpanOf(Buffer::kL0B).offset;
+    right ? Cube().loadPairs(instruction) : Cube().load(instruction);
 }
 
 void Issue(const CubeMultiply& instruction) {
-    Show(instruction);
-    instruction.m == 1 ? MultiplyVector(instruction) : Cube().multiply(instruction);
+    Thread& thread = ThisThread();
+    thread.Show(instruction);
+    instruction.m == 1 ? MultiplyVector(instruction, thread.pending) : Cube().multiply(instruction, thread.pending);
 }
 
 void Issue(const ResultCopy& instruction) {
-    Show(instruction);
+    Thread& thread = ThisThread();
+    thread.Show(instruction);
+    thread.FinishCopies();
     Cube().copyOut(instruction);
 }
 
 void Issue(const ResultToL1& instruction) {
-    Show(instruction);
+    Thread& thread = ThisThread();
+    thread.Show(instruction);
+    thread.FinishCopies();
     Cube().copyToL1(instruction);
 }
 
 void Issue(const CrossCoreInstruction& flag) {
-    Core& core = CurrentCore();
+    Thread& thread = ThisThread();
+    Core& core = *thread.core;
     if (core.group == nullptr) Fault("wrong core: a cross-core flag needs a mixed launch", flag.site);
     if (flag.set) {
         core.group->Set(core.member, flag);
     } else {
+        // Another core runs only if this one has to wait.
+        if (!core.group->HasArrived(core.member, flag)) thread.FinishCopies();
         const bool arrived = core.group->Wait(core.member, flag);
-        currentCore = &core;
+        thread.core = &core;
         if (!arrived) Fault(("deadlock: no core sets cross-core flag " + std::to_string(flag.id)).c_str(), flag.site);
     }
-    Show(flag);
+    thread.Show(flag);
 }
 
 void Issue(const BlockSignal& signal) {
@@ -193,15 +236,17 @@ void Issue(const BlockSignal& signal) {
     if (core.launch->blocks > CurrentChip().vectorCores)
         Fault("deadlock: blocks that wait for each other need a core each", signal.site);
     if (signal.set) {
+        FinishStreaming();
         core.blocks->Post(signal.mailbox);
     } else if (!core.blocks->Take(signal.mailbox)) {
         Fault("deadlock: no block gives what this one waits for", signal.site);
     }
-    Show(signal);
+    ThisThread().Show(signal);
 }
 
 void Issue(const ScalarInstruction& access) {
     if (access.uncached) {
+        FinishStreaming();
         std::atomic_thread_fence(std::memory_order_seq_cst);
         // So many reads may be a loop that waits for another block.
         constexpr uint32_t kPatience = 256;
@@ -209,7 +254,9 @@ void Issue(const ScalarInstruction& access) {
         if (!access.write && ++core.uncachedReads % kPatience == 0 && !core.blocks->Yield())
             Fault("another block has failed", access.site);
     }
-    Show(access);
+    Thread& thread = ThisThread();
+    thread.Show(access);
+    if (access.write || !access.global) thread.FinishCopies();
     access.write ? std::memcpy(access.address.at, access.value, access.bytes)
                  : std::memcpy(access.value, access.address.at, access.bytes);
 }

@@ -4,6 +4,7 @@
 #include "vector/arithmetic.h"
 #include "vector/cast.h"
 #include "vector/compare.h"
+#include "vector/copy.h"
 #include "vector/integers.h"
 #include "vector/move.h"
 #include "vector/reduce.h"
@@ -15,8 +16,8 @@ namespace {
 void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
     if (in.lanes <= 0) return;
     if (in.src0.type != Element::kFloat32 && in.op < VectorOp::kCast) {
-        if (in.src0.type == Element::kFloat16) return ComputeHalves(in, prefetcher, Compute);
-        if (!IsCompare(in.op)) return ComputeIntegers(in);
+        if (in.src0.type == Element::kFloat16 && in.op != VectorOp::kAbs) return ComputeHalves(in, prefetcher, Compute);
+        if (!IsCompare(in.op)) return ComputeIntegers(in, prefetcher);
     }
     // A lane that the mask leaves out must not turn a sum of -0 into +0.
     constexpr float kNoAddend = -0.0f;
@@ -80,7 +81,7 @@ void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
         case VectorOp::kShiftLeft:
         case VectorOp::kShiftRight:
         case VectorOp::kCopy:
-            return ComputeIntegers(in);
+            return ComputeIntegers(in, prefetcher);
         case VectorOp::kDataCopy:
         case VectorOp::kGetCmpMask:
             return void(std::memmove(Data(in.dst), Data(in.src0), in.lanes * ElementBytes(in.dst.type)));
@@ -113,41 +114,6 @@ void Compute(const VectorInstruction& in, Prefetcher& prefetcher) {
         case VectorOp::kTransDataTo5HD:
             return ElementBytes(in.dst.type) == 2 ? Move<uint16_t>(in, prefetcher) : Move<uint32_t>(in, prefetcher);
     }
-}
-
-// Only a kernel that does nothing but copy writes bursts this long. Its stores need not read their lines first.
-bool StreamedOut([[maybe_unused]] uint8_t* dst, [[maybe_unused]] const uint8_t* src, [[maybe_unused]] int64_t bytes) {
-#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
-    constexpr int64_t kLeastBytes = 64 * 1024, kStep = sizeof(__m256i);
-    if (bytes < kLeastBytes || (bytes | reinterpret_cast<uintptr_t>(dst)) % kStep != 0) return false;
-    for (int64_t done = 0; done < bytes; done += kStep) {
-        _mm256_stream_si256(reinterpret_cast<__m256i*>(dst + done),
-                            _mm256_loadu_si256(reinterpret_cast<const __m256i*>(src + done)));
-    }
-    _mm_sfence();
-    return true;
-#else
-    return false;
-#endif
-}
-
-// glibc's memcpy uses `rep movsb` at these sizes, which is slower on some CPUs and cannot prefetch for us.
-void Copy(const CopyInstruction& copy, Prefetcher& prefetcher) {
-    constexpr uint32_t kStep = kRepeatLanes * sizeof(float);
-    for (int64_t burst = 0; burst < copy.bursts; ++burst) {
-        uint8_t* local = copy.local.at + burst * copy.localPitch;
-        uint8_t* global = copy.global + burst * copy.globalPitch;
-        uint8_t* dst = copy.pipe == Pipe::kMte2 ? local : global;
-        const uint8_t* src = copy.pipe == Pipe::kMte2 ? global : local;
-        if (copy.pipe == Pipe::kMte3 && StreamedOut(dst, src, copy.bytes)) continue;
-        ForEachRepeat(copy.bytes / kStep, prefetcher, [&](int64_t) {
-            for (uint32_t done = 0; done < kStep; done += sizeof(Vec), src += sizeof(Vec), dst += sizeof(Vec)) {
-                std::memcpy(dst, src, sizeof(Vec));
-            }
-        });
-        if (copy.bytes % kStep != 0) std::memcpy(dst, src, copy.bytes % kStep);
-    }
-    prefetcher.ExpectAfter(copy);
 }
 
 }  // namespace

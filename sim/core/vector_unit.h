@@ -8,7 +8,8 @@ namespace mindspeed_sim {
 
 struct VectorUnit {
     void (*compute)(const VectorInstruction&, Prefetcher&);
-    void (*copy)(const CopyInstruction&, Prefetcher&);
+    // A copy that streams may bypass the cache, and then other threads see it only after a fence.
+    void (*copy)(const CopyInstruction&, bool streams, Prefetcher&);
 };
 
 namespace DEFAULT {

@@ -329,6 +329,33 @@ MIXED(ToFractals, half) {
     cube.Show(y);
 }
 
+// Over the first fractals go i rows of 32 from y, while j products run. Then y changes: with k by a vector core, and
+// else by Fixpipe.
+MIXED(CopyThenChange, half) {
+    if (ASCEND_IS_AIV) {
+        CrossCoreWaitFlag(0);
+        Duplicate(Local<half>(), half(7), 1024);
+        Drain();
+        if (k && GetSubBlockIdx() == 0) DataCopy(y, Local<half>(), 1024);
+        return CrossCoreSetFlag<2, PIPE_MTE3>(1);
+    }
+    const CubeBench cube(x);
+    LoadData(cube.a, cube.l1, LoadData2DParams{0, 4, 1});
+    LoadData(cube.b, cube.l1, LoadData2DParams{0, 1});
+    Drain();
+    DataCopy(cube.l1, y, Nd2NzParams{1, i, 32, 0, 32, 32, 1, 0});
+    for (int64_t product = 0; product < j; ++product) {
+        Mmad(cube.c, cube.a, cube.b, MmadParams(64, 16, 16, 0, false, true));
+        Drain();
+    }
+    if (!k) Fixpipe(y, cube.c, FixpipeParamsV220(16, 64, 64, 16, false, F322F16, 0, 1, 0, 0, 0));
+    CrossCoreSetFlag<2, PIPE_MTE2>(0);
+    CrossCoreWaitFlag(1);
+    Drain();
+    LoadData(cube.a, cube.l1, LoadData2DParams{0, 4, 1});
+    cube.Show(y);
+}
+
 // Over the first four fractals go two from the fifth on, i apart in L1, with a gap of j in L0A. k transposes them.
 MIXED(Loads, half) {
     if (ASCEND_IS_AIV) return;

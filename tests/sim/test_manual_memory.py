@@ -41,6 +41,15 @@ def test_rows_become_strips_whose_last_block_is_filled_with_zeros(strip_stride, 
     check("ToFractals", x, strip_stride, row_stride, rows, gives=expected)
 
 
+@pytest.mark.parametrize(("products", "by_vector_core"), [(1, False), (0, True), (1, True), (9, True)])
+@pytest.mark.parametrize("rows", [32, 27])
+def test_a_copy_to_l1_takes_what_its_source_held_then(rows, products, by_vector_core):
+    x = fractals()
+    expected = x[:4].clone().view(2, 32, 16)
+    expected[:, :rows] = -1
+    check("CopyThenChange", x.flatten(), rows, products, by_vector_core, gives=expected)
+
+
 @pytest.mark.parametrize("transposes", [False, True])
 @pytest.mark.parametrize(("stride", "gap"), [(1, 0), (0, 1), (3, 2)])
 def test_a_load_has_a_stride_in_l1_and_a_gap_in_l0(stride, gap, transposes):

@@ -85,6 +85,15 @@ def test_gather_counts_bytes_from_its_base():
     assert_starts(call("Gather", RAMP, 150, 12, b=4 * order.int()), RAMP[order + 3], RAMP)
 
 
+@pytest.mark.parametrize("stray", [None, 1, 32, 500, 700])
+@pytest.mark.parametrize(("rows", "cols"), [(32, 32), (16, 48), (23, 32), (40, 24)])
+def test_a_gather_that_transposes_but_for_one_offset(rows, cols, stray):
+    order = torch.arange(rows * cols).view(cols, rows).T.flatten()
+    if stray:
+        order[stray] = 9
+    assert_starts(call("Gather", RAMP, len(order), 0, b=4 * order.int()), RAMP[order], RAMP)
+
+
 def test_moves_keep_every_bit():
     """Kernels move integers as floats, and some of those spell NaNs or subnormals."""
     bits = torch.tensor([1, -1, 0x7F800001, -(2**31), 0x7FFFFFFF, 5, -0x7FFFFF, 0], dtype=int32)

@@ -9,83 +9,68 @@
 namespace mindspeed_sim::CPU_CAPABILITY {
 namespace {
 
-// Lanes that follow each other in memory.
-struct Adjacent {
-    static Vec Load(const float* start, int64_t lane) { return Vec::loadu(start + lane); }
-    static Vec Load(const float* start, int64_t lane, int64_t count) { return Vec::loadu(start + lane, count); }
-};
-
-// One block read again and again, as a block stride of zero asks.
-struct RepeatedBlock {
-    static Vec Load(const float* start, [[maybe_unused]] int64_t lane, int64_t = 0) {
-#if defined(CPU_CAPABILITY_AVX512)
-        return _mm512_broadcast_f32x8(_mm256_loadu_ps(start));
-#else
-        return Vec::loadu(start + lane % kBlockLanes);
-#endif
-    }
-};
-
 // `maths` takes the old dst, src0 and src1. The compiler drops the loads that it ignores.
-template <typename Second, typename Maths>
-C10_ALWAYS_INLINE void MapRepeat(float* dst, const float* src0, const float* src1, Maths maths) {
+template <typename First, typename Second, typename Maths>
+C10_ALWAYS_INLINE void MapRepeat(float* dst, First src0, Second src1, Maths maths) {
     Vec results[kRepeatLanes / kWidth];
-    for (int64_t lane = 0; lane < kRepeatLanes; lane += kWidth) {
-        results[lane / kWidth] = maths(Vec::loadu(dst + lane), Vec::loadu(src0 + lane), Second::Load(src1, lane));
-    }
+    for (int64_t lane = 0; lane < kRepeatLanes; lane += kWidth)
+        results[lane / kWidth] = maths(Vec::loadu(dst + lane), src0.Load(lane), src1.Load(lane));
     for (int64_t lane = 0; lane < kRepeatLanes; lane += kWidth) results[lane / kWidth].store(dst + lane);
 }
 
-template <typename Second, typename Maths>
-void MapSomeLanes(float* dst, const float* src0, const float* src1, int64_t lanes, Maths maths) {
-    for (int64_t lane = 0; lane < lanes; lane += kWidth) {
-        const int64_t count = std::min(kWidth, lanes - lane);
-        maths(Vec::loadu(dst + lane, count), Vec::loadu(src0 + lane, count), Second::Load(src1, lane, count))
-            .store(dst + lane, count);
-    }
-}
-
-template <typename Second, typename Maths>
+// The lanes of dst are adjacent.
+template <typename First, typename Second, typename Maths>
 C10_NOINLINE void Map(const VectorInstruction& in, const VectorOperand& first, const VectorOperand& second,
                       Prefetcher& prefetcher, Maths maths) {
     float* dst = Data(in.dst);
-    const float* src0 = Data(first);
-    const float* src1 = Data(second);
+    First src0(first);
+    Second src1(second);
     const int64_t dstStep = in.dst.repeatStride * kBlockLanes;
     const int64_t src0Step = first.repeatStride * kBlockLanes;
     const int64_t src1Step = second.repeatStride * kBlockLanes;
-    const auto advance = [&] { dst += dstStep, src0 += src0Step, src1 += src1Step; };
-    const int64_t wholeRepeats = in.counted ? in.lanes / kRepeatLanes : in.lanes == kRepeatLanes ? in.repeats : 0;
-    ForEachRepeat(wholeRepeats, prefetcher, [&](int64_t) {
-        MapRepeat<Second>(dst, src0, src1, maths);
+    const auto advance = [&] { dst += dstStep, src0.start += src0Step, src1.start += src1Step; };
+    const int64_t lanes = in.lanes % kRepeatLanes, repeats = in.repeats;
+    const int64_t wholeRepeats = in.counted ? in.lanes / kRepeatLanes : in.lanes == kRepeatLanes ? repeats : 0;
+    ForEachRepeat(wholeRepeats, prefetcher, [&](int64_t) __attribute__((always_inline)) {
+        MapRepeat(dst, src0, src1, maths);
         advance();
     });
-    const int64_t lanes = in.lanes % kRepeatLanes;
     if (lanes == 0) return;
-    if (lanes % kWidth != 0) {
-        for (int64_t repeat = 0; repeat < in.repeats; ++repeat, advance())
-            MapSomeLanes<Second>(dst, src0, src1, lanes, maths);
-        return;
-    }
-    ForEachRepeat(in.repeats, prefetcher, [&](int64_t) {
-        for (int64_t lane = 0; lane < lanes; lane += kWidth) {
-            maths(Vec::loadu(dst + lane), Vec::loadu(src0 + lane), Second::Load(src1, lane)).store(dst + lane);
-        }
+    ForEachRepeat(repeats, prefetcher, [&](int64_t) __attribute__((always_inline)) {
+        int64_t lane = 0;
+#pragma GCC unroll 1
+        for (; lane + kWidth <= lanes; lane += kWidth)
+            maths(Vec::loadu(dst + lane), src0.Load(lane), src1.Load(lane)).store(dst + lane);
+        if (const int64_t count = lanes - lane; count > 0)
+            maths(Vec::loadu(dst + lane, count), src0.Load(lane, count), src1.Load(lane, count))
+                .store(dst + lane, count);
         advance();
+    });
+}
+
+// Each block of dst becomes an instruction of its own.
+template <typename Maths>
+C10_NOINLINE void MapToSpaced(const VectorInstruction& in, const VectorOperand& first, const VectorOperand& second,
+                              Prefetcher& prefetcher, Maths maths) {
+    VectorInstruction block = in;
+    block.repeats = 1;
+    ForEachRun(in, [&](int64_t repeat, int64_t lane, int64_t count) {
+        const auto at = [&](const VectorOperand& operand) {
+            return VectorOperand{{reinterpret_cast<uint8_t*>(&Lane(operand, repeat, lane))}};
+        };
+        block.lanes = count, block.dst = at(in.dst);
+        Map<Adjacent, Adjacent>(block, at(first), at(second), prefetcher, maths);
     });
 }
 
 template <typename Maths>
-void MapStrided(const VectorInstruction& in, const VectorOperand& first, const VectorOperand& second,
-                Prefetcher& prefetcher, Maths maths) {
-    if (in.dst.blockStride == 1 && first.blockStride == 1 && second.blockStride <= 1) {
-        return second.blockStride == 1 ? Map<Adjacent>(in, first, second, prefetcher, maths)
-                                       : Map<RepeatedBlock>(in, first, second, prefetcher, maths);
-    }
-    ForEachRun(in, [&](int64_t repeat, int64_t lane, int64_t count) {
-        MapSomeLanes<Adjacent>(&Lane(in.dst, repeat, lane), &Lane(first, repeat, lane), &Lane(second, repeat, lane),
-                               count, maths);
-    });
+C10_ALWAYS_INLINE void MapStrided(const VectorInstruction& in, const VectorOperand& first, const VectorOperand& second,
+                                  Prefetcher& prefetcher, Maths maths) {
+    if (in.dst.blockStride != 1) return MapToSpaced(in, first, second, prefetcher, maths);
+    if (first.blockStride != 1 || second.blockStride > 1 || second.blockStride < 0)
+        return Map<Spaced, Spaced>(in, first, second, prefetcher, maths);
+    second.blockStride == 1 ? Map<Adjacent, Adjacent>(in, first, second, prefetcher, maths)
+                            : Map<Adjacent, RepeatedBlock>(in, first, second, prefetcher, maths);
 }
 
 template <typename Maths>
@@ -101,13 +86,13 @@ void MapUnary(const VectorInstruction& in, Prefetcher& prefetcher, Maths maths) 
 
 template <typename Maths>
 void MapWithFloat(const VectorInstruction& in, Prefetcher& prefetcher, Maths maths) {
-    MapUnary(in, prefetcher, [maths, scalar = Vec(in.immediate.real)](Vec value) { return maths(value, scalar); });
+    MapUnary(in, prefetcher, [maths, scalar = in.immediate.real](Vec value) { return maths(value, Vec(scalar)); });
 }
 
 // The chip rounds the product before it adds, here and in MulAddDst, so neither may be fused.
 void Axpy(const VectorInstruction& in, Prefetcher& prefetcher) {
     MapStrided(in, in.dst, in.src0, prefetcher,
-               [scalar = Vec(in.immediate.real)](Vec sum, Vec, Vec value) { return sum + value * scalar; });
+               [scalar = in.immediate.real](Vec sum, Vec, Vec value) { return sum + value * Vec(scalar); });
 }
 
 // On NaN, or on zeros of both signs, the two orders return one operand each. Their union is then NaN, or -0.

@@ -35,6 +35,11 @@ void Round(Narrow* dst, const float* src, int64_t count, Prefetcher& prefetcher)
 // A half keeps all but the last 13 bits of a float, or steps of 2^-24 if it is subnormal. What is cut off sets the last
 // bit that stays, so rounding the result again changes nothing.
 C10_ALWAYS_INLINE Vec CutToOddHalf(Vec x) {
+#if defined(CPU_CAPABILITY_AVX512)
+    const __m256i cut = _mm512_cvtps_ph(x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+    const __mmask16 inexact = _mm512_cmp_ps_mask(_mm512_cvtph_ps(cut), x, _CMP_NEQ_OQ);
+    return _mm512_cvtph_ps(_mm256_mask_mov_epi16(cut, inexact, cut | _mm256_set1_epi16(1)));
+#else
     using Bits = at::vec::Vectorized<int32_t>;
     const Vec size = x.abs();
     const Bits bits = at::vec::cast<int32_t>(size), tail(0x1FFF);
@@ -42,10 +47,11 @@ C10_ALWAYS_INLINE Vec CutToOddHalf(Vec x) {
     const Vec pairs = size * Vec(0x1p23f), subnormal = (pairs.floor() + pairs.ceil()) * Vec(0x1p-24f);
     const Vec finite = Vec::blendv(at::vec::clamp_max(normal, Vec(65504.0f)), subnormal, size < Vec(0x1p-14f));
     return Vec::blendv(x, finite | (x & Vec(-0.0f)), size < Vec(INFINITY));
+#endif
 }
 
 template <typename To, typename From>
-void Convert(const VectorInstruction& in, Prefetcher& prefetcher) {
+C10_NOINLINE void Convert(const VectorInstruction& in, Prefetcher& prefetcher) {
     ForEachRun(in, [&](int64_t repeat, int64_t lane, int64_t count) {
         To* dst = &Lane<To>(in.dst, repeat, lane);
         const From* src = &Lane<From>(in.src0, repeat, lane);
@@ -198,7 +204,9 @@ void Cast(const VectorInstruction& in, Prefetcher& prefetcher) {
 }
 
 // A float has enough bits that a sum, product, quotient or root of halves comes out as if rounded once.
-C10_NOINLINE void ComputeHalves(VectorInstruction in, Prefetcher& prefetcher, decltype(VectorUnit::compute) compute) {
+C10_NOINLINE void ComputeHalves(const VectorInstruction& halves, Prefetcher& prefetcher,
+                                decltype(VectorUnit::compute) compute) {
+    VectorInstruction in = halves;
     // Select must keep every bit, and widening would quiet a signalling NaN.
     if (IsSelect(in.op)) in.dst.type = in.src0.type = in.src1.type = Element::kInt16;
     Staged result, first, second;

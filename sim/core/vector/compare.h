@@ -63,7 +63,7 @@ void Compare(const VectorInstruction& in, Prefetcher& prefetcher, Holds holds) {
     });
 }
 
-void Compare(const VectorInstruction& in, Prefetcher& prefetcher) {
+C10_NOINLINE void Compare(const VectorInstruction& in, Prefetcher& prefetcher) {
     using AscendC::CMPMODE;
     if (IsInteger(in.src0.type)) {
         return Compare(in, prefetcher, [](Vec a, Vec b) {
@@ -86,7 +86,7 @@ void Compare(const VectorInstruction& in, Prefetcher& prefetcher) {
     }
 }
 
-void Select(const VectorInstruction& in, Prefetcher& prefetcher) {
+C10_NOINLINE void Select(const VectorInstruction& in, Prefetcher& prefetcher) {
     RepeatReader first(in.src0, false, 0), second(in.src1, !IsBinary(in.op), in.immediate.real);
     const VectorOperand dst = in.dst;
     const int64_t repeats = in.counted ? (in.lanes + kRepeatLanes - 1) / kRepeatLanes : in.repeats;

@@ -58,12 +58,12 @@ struct Exponential {
     }
 };
 
-template <typename Source>
-C10_ALWAYS_INLINE void MapRepeat(float* dst, const float*, const float* src, Exponential) {
+template <typename Ignored, typename Source>
+C10_ALWAYS_INLINE void MapRepeat(float* dst, Ignored, Source src, Exponential) {
     constexpr int kTogether = 4;
     for (int64_t lane = 0; lane < kRepeatLanes; lane += kTogether * kWidth) {
         Vec result[kTogether];
-        ExpOf(result, [=](int i) { return Source::Load(src, lane + i * kWidth); });
+        ExpOf(result, [=](int i) { return src.Load(lane + i * kWidth); });
         InStep<kTogether>([&](int i) { result[i].store(dst + lane + i * kWidth); });
     }
 }

@@ -30,6 +30,48 @@ T& Lane(const VectorOperand& operand, int64_t repeat, int64_t lane) {
     return Data<T>(operand)[block * perBlock + lane % perBlock];
 }
 
+// Lanes that follow each other in memory.
+struct Adjacent {
+    const float* start;
+
+    explicit Adjacent(const VectorOperand& operand) : start(Data(operand)) {}
+    Vec Load(int64_t lane) const { return Vec::loadu(start + lane); }
+    Vec Load(int64_t lane, int64_t count) const { return Vec::loadu(start + lane, count); }
+};
+
+// One block read again and again, as a block stride of zero asks.
+struct RepeatedBlock {
+    const float* start;
+
+    explicit RepeatedBlock(const VectorOperand& operand) : start(Data(operand)) {}
+
+    Vec Load([[maybe_unused]] int64_t lane, int64_t = 0) const {
+#if defined(CPU_CAPABILITY_AVX512)
+        return _mm512_broadcast_f32x8(_mm256_loadu_ps(start));
+#else
+        return Vec::loadu(start + lane % kBlockLanes);
+#endif
+    }
+};
+
+// Blocks at any stride.
+struct Spaced {
+    const float* start;
+    int64_t stride;
+
+    explicit Spaced(const VectorOperand& operand) : start(Data(operand)), stride(operand.blockStride * kBlockLanes) {}
+
+    Vec Load(int64_t lane, [[maybe_unused]] int64_t count = kWidth) const {
+        const float* block = start + lane / kBlockLanes * stride + lane % kBlockLanes;
+#if defined(CPU_CAPABILITY_AVX512)
+        const __m256 next = _mm256_loadu_ps(count > kBlockLanes ? block + stride : block);
+        return _mm512_insertf32x8(_mm512_castps256_ps512(_mm256_loadu_ps(block)), next, 1);
+#else
+        return Vec::loadu(block);
+#endif
+    }
+};
+
 // Calls visit(repeat, firstLane, count) for each run of lanes that are adjacent in every operand.
 template <typename Visit>
 C10_ALWAYS_INLINE void ForEachRun(const VectorInstruction& in, Visit visit) {

@@ -5,6 +5,7 @@
 
 #include "../cube_unit.h"
 #include "cast.h"
+#include "compare.h"
 #include "lanes.h"
 
 namespace mindspeed_sim::CPU_CAPABILITY {
@@ -31,10 +32,35 @@ template <typename T>
 void Brcb(const VectorInstruction& in) {
     constexpr int64_t kPerBlock = kBlockBytes / sizeof(T);
     const T* src = Data<T>(in.src0);
+    const VectorOperand dst = in.dst;
     for (int64_t repeat = 0; repeat < in.repeats; ++repeat) {
         for (int64_t block = 0; block < kBlocksPerRepeat; ++block)
-            std::fill_n(&Lane<T>(in.dst, repeat, block * kPerBlock), kPerBlock, T{*src++});
+            std::fill_n(&Lane<T>(dst, repeat, block * kPerBlock), kPerBlock, T{*src++});
     }
+}
+
+// Gather is how a kernel transposes floats, and shuffles do that several times as fast as loads lane by lane. Returns
+// how many of the first lanes that has served.
+C10_NOINLINE int64_t GatherTransposed(float* dst, const uint8_t* base, const uint32_t* offsets, int64_t lanes) {
+    constexpr uint32_t kBytes = sizeof(float);
+    int64_t cols = kWidth, done = 0;
+    while (cols * kWidth <= lanes && offsets[cols] != offsets[0] + kBytes) cols += kWidth;
+    if (cols * kWidth > lanes) return 0;
+    const int64_t pitch = int64_t{offsets[1]} - offsets[0];
+    if (pitch <= 0 || pitch % kBytes != 0) return 0;
+    using Integers = at::vec::Vectorized<int32_t>;
+    const Integers along = Integers::arange(0, 1) * Integers(pitch);
+    for (; done + cols * kWidth <= lanes; done += cols * kWidth) {
+        for (int64_t at = done; at < done + cols; at += kWidth) {
+            Integers expected = along + Integers(offsets[at]), differences(0);
+            for (int64_t row = 0; row < kWidth; ++row, expected = expected + Integers(kBytes))
+                differences = differences | (Integers::loadu(offsets + at + row * cols) ^ expected);
+            if (ToBits(at::vec::cast<float>(differences == Integers(0))) != (1 << kWidth) - 1) return done;
+            at::vec::transpose_mxn<float, kWidth, kWidth>(reinterpret_cast<const float*>(base + offsets[at]),
+                                                          pitch / kBytes, dst + at, cols);
+        }
+    }
+    return done;
 }
 
 template <typename T>
@@ -44,8 +70,9 @@ void Gather(const VectorInstruction& in) {
     T* const dst = Data<T>(in.dst);
     const uint32_t* const offsets = Data<uint32_t>(in.src1);
     const int64_t lanes = in.lanes;
+    const int64_t done = sizeof(T) == sizeof(float) ? GatherTransposed(Data(in.dst), base, offsets, lanes) : 0;
 #pragma GCC unroll 8
-    for (int64_t lane = 0; lane < lanes; ++lane) std::memcpy(dst + lane, base + offsets[lane], sizeof(T));
+    for (int64_t lane = done; lane < lanes; ++lane) std::memcpy(dst + lane, base + offsets[lane], sizeof(T));
 }
 
 // A constant step lets the compiler use shuffles.
@@ -107,7 +134,7 @@ C10_NOINLINE void TransDataTo5HD(const VectorInstruction& in) {
 }
 
 template <typename T>
-void Move(const VectorInstruction& in, Prefetcher& prefetcher) {
+C10_NOINLINE void Move(const VectorInstruction& in, Prefetcher& prefetcher) {
     switch (in.op) {
         case VectorOp::kDuplicate:
             return Duplicate<T>(in);

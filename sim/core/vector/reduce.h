@@ -21,16 +21,21 @@ C10_NOINLINE void Reduce(const VectorInstruction& in, float neutral, Join join) 
     const int64_t written =
         results == 1 ? 1 : std::min(results, (in.lanes * results + kRepeatLanes - 1) / kRepeatLanes);
     const bool whole = in.lanes == kRepeatLanes && in.src0.blockStride == 1;
+    const VectorOperand src = in.src0;
+    const int64_t count = in.lanes;
     constexpr int64_t kPairs = kRepeatLanes / 2;
     for (int64_t first = 0; first < in.repeats; first += kWidth) {
         const int64_t repeats = std::min(kWidth, in.repeats - first);
         alignas(64) float joined[kWidth * kPairs];
         for (int64_t repeat = 0; repeat < repeats; ++repeat) {
             float masked[kRepeatLanes];
-            for (int64_t lane = 0; !whole && lane < kRepeatLanes; ++lane) {
-                masked[lane] = lane < in.lanes ? Lane(in.src0, first + repeat, lane) : neutral;
+            Spaced blocks(src);
+            blocks.start = &Lane(src, first + repeat, 0);
+            for (int64_t lane = 0; !whole && lane < kRepeatLanes; lane += kWidth) {
+                const int64_t some = std::clamp<int64_t>(count - lane, 0, kWidth);
+                (some == 0 ? Vec(neutral) : Vec::set(Vec(neutral), blocks.Load(lane, some), some)).store(masked + lane);
             }
-            const float* lanes = whole ? &Lane(in.src0, first + repeat, 0) : masked;
+            const float* lanes = whole ? blocks.start : masked;
             for (int64_t pair = 0; pair < kPairs; pair += kWidth) {
                 JoinNeighbours(lanes + 2 * pair, join).store(joined + repeat * kPairs + pair);
             }

@@ -56,7 +56,7 @@ C10_ALWAYS_INLINE void SortEntries(SortEntry* dst, const float* scores, const ui
     for (int64_t i = 0; i < count; ++i) dst[places[i]] = {scores[i * step], indices[i * step]};
 }
 
-void Sort32(const VectorInstruction& in, Prefetcher& prefetcher) {
+C10_NOINLINE void Sort32(const VectorInstruction& in, Prefetcher& prefetcher) {
     ForEachRepeat(in.repeats, prefetcher, [&](int64_t repeat) {
         SortEntries<1>(&Lane<SortEntry>(in.dst, repeat, 0), &Lane(in.src0, repeat, 0),
                        &Lane<uint32_t>(in.src1, repeat, 0), 32);
@@ -75,7 +75,7 @@ C10_NOINLINE void Merge(SortEntry* dst, const SortEntry* a, int64_t aCount, cons
     std::copy(b + j, b + bCount, std::copy(a + i, a + aCount, dst));
 }
 
-void MrgSort(const VectorInstruction& in, Prefetcher& prefetcher) {
+C10_NOINLINE void MrgSort(const VectorInstruction& in, Prefetcher& prefetcher) {
     const SortedList* lists = in.lists;
     const bool counts = in.lanes <= kMaxSortEntries && AreAlikeAndAdjacent(lists);
     std::vector<SortEntry> pairs(counts ? 0 : in.lanes);
