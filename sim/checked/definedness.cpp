@@ -62,6 +62,13 @@ void Definedness::Elementwise(const Footprints& all, bool readsDst) {
             const Src* a = Shadow<Src>(all.src0.At(repeat, first * sizeof(Src)));
             const Src* b = Shadow<Src>(second.At(repeat, first * sizeof(Src)));
             const int64_t count = std::min(run, lanes - first);
+            // Most runs hold no junk. These two loops become SIMD even where dst is a source.
+            Src junk = 0;
+            for (int64_t lane = 0; lane < count; ++lane) junk |= a[lane] | b[lane];
+            if (junk == 0) {
+                for (int64_t lane = 0; lane < count; ++lane) dst[lane] = (dst[lane] & kept) ? Dst(kUndefined) : 0;
+                continue;
+            }
             for (int64_t lane = 0; lane < count; ++lane)
                 dst[lane] = (a[lane] | b[lane] | (dst[lane] & kept)) ? Dst(kUndefined) : 0;
         }

@@ -42,14 +42,17 @@ int64_t GlobalMemory::RequireOrder(const Spans& spans, const uint8_t* at, int64_
 
 void GlobalMemory::Record(Spans& spans, const uint8_t* at, const Span& latest) {
     const uint8_t* end = latest.end;
-    for (const uint8_t* cut : {at, end}) {
-        auto span = spans.lower_bound(cut);
-        if (span == spans.begin() || (--span)->second.end <= cut) continue;
-        spans.emplace(cut, span->second);
-        span->second.end = cut;
+    auto next = spans.lower_bound(at);
+    if (next != spans.end() && next->first == at && next->second.end == end) return void(next->second = latest);
+    if (next != spans.begin() && std::prev(next)->second.end > at) {
+        Span& before = std::prev(next)->second;
+        if (before.end > end) next = spans.emplace_hint(next, end, before);
+        before.end = at;
     }
-    spans.erase(spans.lower_bound(at), spans.lower_bound(end));
-    spans.emplace(at, latest);
+    for (; next != spans.end() && next->first < end; next = spans.erase(next)) {
+        if (next->second.end > end) spans.emplace_hint(std::next(next), end, next->second);
+    }
+    spans.emplace_hint(next, at, latest);
 }
 
 bool GlobalMemory::Read(const uint8_t* at, int64_t bytes, const Access& access, const Ordering& ordering) {

@@ -22,8 +22,17 @@ void Ordering::Reset(const Core& core) {
     users_ = core.IsCube() ? std::array{Pipe::kMte2, Pipe::kMte1, Pipe::kCube, Pipe::kFix}
                            : std::array{Pipe::kScalar, Pipe::kVector, Pipe::kMte2, Pipe::kMte3};
     known_ = {};
-    for (auto& accesses : history_) accesses.clear();
-    blocks_.assign((core.IsCube() ? kCubeBufferBytes : kVectorBufferBytes) / kBlockBytes, {});
+    for (int pipe = 0; pipe < kPipes; ++pipe) {
+        earlierStamps_[pipe] += history_[pipe].size();
+        history_[pipe].clear();
+    }
+    const int64_t blocks = (core.IsCube() ? kCubeBufferBytes : kVectorBufferBytes) / kBlockBytes;
+    for (int user = 0; user < kUsers; ++user) {
+        for (Stamps* stamps : {&reads_[user], &writes_[user]}) {
+            stamps->blocks.resize(blocks);
+            stamps->pages.resize(blocks / Stamps::kPageBlocks);
+        }
+    }
 }
 
 void Ordering::RequirePipe(Pipe pipe, const Access& access) const {
@@ -132,20 +141,34 @@ void Ordering::RequireOrder(const Access& earlier, const Access& later, const ch
 }
 
 void Ordering::Touch(const Footprint& footprint, bool write, const Access& access, const char* memory) {
-    const int own = std::find(users_.begin(), users_.end(), access.pipe) - users_.begin();
+    if (footprint.Empty()) return;
+    const auto blockOf = [this](const uint8_t* at) { return (at - base_) / kBlockBytes; };
+    const int64_t firstPage = blockOf(footprint.address.at) / Stamps::kPageBlocks;
+    const int64_t endPage = blockOf(footprint.End() - 1) / Stamps::kPageBlocks + 1;
+    const Footprint runs = footprint.Joined();
     const Clock clock = Ordered(access.pipe);
-    uint32_t ordered[kUsers];
-    for (int user = 0; user < kUsers; ++user) ordered[user] = clock[Lane(static_cast<int>(users_[user]))];
-    footprint.ForEachRun([&](const uint8_t* at, int64_t bytes) {
-        Block* const last = &blocks_[(at + bytes - 1 - base_) / kBlockBytes];
-        for (Block* block = &blocks_[(at - base_) / kBlockBytes]; block <= last; ++block) {
-            for (int user = 0; user < kUsers; ++user) {
-                const uint32_t rival = write ? std::max(block->writes[user], block->reads[user]) : block->writes[user];
-                if (rival > ordered[user])
-                    RequireOrder(history_[static_cast<int>(users_[user])][rival - 1], access, memory);
+    for (int user = 0; user < kUsers; ++user) {
+        const int pipe = static_cast<int>(users_[user]);
+        if (clock[Lane(pipe)] >= history_[pipe].size()) continue;
+        const auto isUnordered = [ordered = earlierStamps_[pipe] + clock[Lane(pipe)]](uint32_t stamp) {
+            return stamp > ordered;
+        };
+        const auto mayRace = [&](const Stamps& stamps) {
+            return std::any_of(stamps.pages.data() + firstPage, stamps.pages.data() + endPage, isUnordered);
+        };
+        if (!mayRace(writes_[user]) && !(write && mayRace(reads_[user]))) continue;
+        runs.ForEachRun([&](const uint8_t* at, int64_t bytes) {
+            for (int64_t block = blockOf(at); block <= blockOf(at + bytes - 1); ++block) {
+                const uint32_t rival = std::max(writes_[user].blocks[block], write ? reads_[user].blocks[block] : 0);
+                if (isUnordered(rival)) RequireOrder(history_[pipe][rival - earlierStamps_[pipe] - 1], access, memory);
             }
-            (write ? block->writes : block->reads)[own] = access.order;
-        }
+        });
+    }
+    Stamps& own = (write ? writes_ : reads_)[std::find(users_.begin(), users_.end(), access.pipe) - users_.begin()];
+    const uint32_t stamp = earlierStamps_[static_cast<int>(access.pipe)] + access.order;
+    std::fill(own.pages.data() + firstPage, own.pages.data() + endPage, stamp);
+    runs.ForEachRun([&](const uint8_t* at, int64_t bytes) {
+        std::fill(own.blocks.data() + blockOf(at), own.blocks.data() + blockOf(at + bytes - 1) + 1, stamp);
     });
 }
 

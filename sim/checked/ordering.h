@@ -43,10 +43,14 @@ private:
     // On either kind of core, four pipes touch the buffers.
     static constexpr int kUsers = 4;
 
-    // The latest instruction of each of those to touch a block.
-    struct Block {
-        std::array<uint32_t, kUsers> reads;
-        std::array<uint32_t, kUsers> writes;
+    // The latest instruction of one pipe to read each block, or to write it. Its stamp is its order plus those of
+    // earlier cores, so nothing needs clearing between them.
+    struct Stamps {
+        static constexpr int64_t kPageBlocks = 32;
+
+        std::vector<uint32_t> blocks;
+        // No block of a page has a later one.
+        std::vector<uint32_t> pages;
     };
 
     int Lane(int pipe) const { return member_ * kPipes + pipe; }
@@ -63,7 +67,9 @@ private:
     std::optional<Flag> flags_[kPipes][kPipes][kEventIds];
     // The cross-core flags that this core has yet to wait for, by the core that set them.
     std::deque<Flag> arrived_[kGroupCores][kCrossCoreFlags];
-    std::vector<Block> blocks_;
+    Stamps reads_[kUsers];
+    Stamps writes_[kUsers];
+    std::array<uint32_t, kPipes> earlierStamps_ = {};
 };
 
 }  // namespace mindspeed_sim

@@ -48,6 +48,9 @@ void CheckOverlap(const Footprint& dst, const Footprint& src, bool mayCoincide, 
     if (!Intersect(dst, src)) return;
     // A result that is smaller than its source may take the start of it.
     const bool fits = dst.bytes <= src.bytes && dst.blockStep == src.blockStep;
+    const bool inPlace = mayCoincide && fits && dst.address.at == src.address.at && dst.repeatStep == src.repeatStep;
+    const bool apart = src.repeats == 1 || src.At(1, 0) > src.At(0, src.bytes - 1);
+    if (inPlace && (apart || mayChain)) return;
     const uint8_t* first = dst.address.at;
     std::vector<int16_t> writtenBy((dst.End() - first) / kBlockBytes + 1, -1);
     for (int64_t repeat = 0; repeat < dst.repeats; ++repeat) {

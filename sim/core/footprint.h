@@ -68,6 +68,12 @@ struct Footprint {
         return std::max(At(repeats - 1, bytes - 1) + 1, At(repeats - 1, 0) + std::min<int64_t>(bytes, kBlockBytes));
     }
 
+    // The same bytes, in one repeat if they all lie together.
+    Footprint Joined() const {
+        if (repeats <= 1 || blockStep != kBlockBytes || repeatStep > bytes) return *this;
+        return {address, 1, 0, (repeats - 1) * repeatStep + bytes};
+    }
+
     // Calls visit(start, bytes) for each run of adjacent bytes in one repeat.
     template <typename Visit>
     void ForEachRun(int64_t repeat, Visit visit) const {
