@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import zlib
 
@@ -49,6 +50,11 @@ def pytest_collection_modifyitems(config, items):
     # The longest files go first, so that parallel workers end together.
     longest = ("test_torch_npu.py", "test_checked.py", "test_bootstrap.py", "test_build.py")
     items.sort(key=lambda item: item.path.name not in longest)
+
+
+def pytest_collection_finish():
+    """The modules and tests last until the end, so no later garbage collection needs to walk them."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
