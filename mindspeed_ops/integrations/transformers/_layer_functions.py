@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..._core.packing import KEYWORDS, offsets_in, without
 from ._adapter import Adapter, LeftAlone, Part
 from ._delta_rule import GatedDeltaRule, convolve, convolve_step
-from ._mixer import mixer_for
+from ._mixer import mixer_for, with_taps_loaded
 from ._rebinding import by_name
 from ._swap import replace_forward, swap_of, their_forward, wrap_forward
 
@@ -39,16 +39,10 @@ def _enter_layer(names: tuple[str, ...], layer: Any, forward: Any, /, *args: Any
     if getattr(call.get("attention_mask"), "ndim", 2) != 2:
         # The layer would take a 4-D mask for one of padding.
         call["attention_mask"] = None
-    # The layer reads the weight of its Conv1d without calling it, and so passes accelerate's offloading by.
-    offloading = getattr(getattr(layer, "conv1d", None), "_hf_hook", None)
-    if offloading is not None:
-        offloading.pre_forward(layer.conv1d)
     try:
-        return forward(**call)
+        return with_taps_loaded(layer, functools.partial(forward, **call))
     finally:
         _running.cu_seqlens = None
-        if offloading is not None:
-            offloading.post_forward(layer.conv1d, ())
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, **_: Any) -> Tensor:

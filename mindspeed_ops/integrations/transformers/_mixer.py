@@ -18,6 +18,17 @@ from ._adapter import LeftAlone, Part, agree, numbers, stand_in, trial
 from ._rebinding import by_name
 
 
+def with_taps_loaded(layer: Any, run: Callable[[], Any]) -> Any:
+    """A layer reads the weight of its Conv1d without calling it, and so passes accelerate's offloading by."""
+    if (offloading := getattr(getattr(layer, "conv1d", None), "_hf_hook", None)) is None:
+        return run()
+    offloading.pre_forward(layer.conv1d)
+    try:
+        return run()
+    finally:
+        offloading.post_forward(layer.conv1d, ())
+
+
 def _project(layer: Any, x: Tensor) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
     """q, k and v, joined or apart as they come; the output's gate z; and the logits of beta and of the decay."""
     if not hasattr(layer, "in_proj_qkvz"):
@@ -77,12 +88,11 @@ class Mixer:
 
     def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = by_name(self.argument_names, args, kwargs)
-        # An offloaded weight is only loaded around their forward.
-        if cache_in(call) is not None or hasattr(layer.conv1d, "_hf_hook"):
+        if cache_in(call) is not None:
             return self.theirs(layer, *args, **kwargs)
         keywords = without(call, self.argument_names)
         qkv, z, b, a = _project(layer, self.mask_padding(call["hidden_states"], call.get("attention_mask")))
-        q, k, v = self._convolved(layer, qkv, keywords)
+        q, k, v = with_taps_loaded(layer, functools.partial(self._convolved, layer, qkv, keywords))
         o, _ = self.rule(
             q.unflatten(-1, (-1, layer.head_k_dim)),
             k.unflatten(-1, (-1, layer.head_k_dim)),
