@@ -1,4 +1,4 @@
-"""What `mindspeed-ops run --patch` costs the host: the check at each call of a model, and the hook at Python's start."""
+"""What `--patch` costs the host: the check at each call of a model, and the hook when Python starts."""
 
 from __future__ import annotations
 
@@ -24,6 +24,9 @@ from mindspeed_ops.integrations.transformers._swap import changes_of
 # Timed within one start, since whole starts differ by more than the hook takes.
 START = """
 import site, sys, time
+sys.path.append(sys.argv[1])
+# Python lists that folder at every start, to look for this module.
+site.execsitecustomize()
 start = time.perf_counter()
 site.addpackage(sys.argv[1], "mindspeed_ops.pth", set())
 print(time.perf_counter() - start)
