@@ -2,8 +2,9 @@
 //
 // gate and up are the halves of each row of gate_up [rows, 2 * cols]. Each vector core takes a slice of the rows.
 #include "../common/vector/activation.h"
+#include "../common/vector/soft_cap.h"
 #include "../common/vector/stream.h"
-#include "soft_cap.h"
+#include "situ_tiling.h"
 
 extern "C" __global__ __aicore__ void mindspeed_situ_glu(GM_ADDR gateUp, GM_ADDR y, GM_ADDR workspace, GM_ADDR tiling) {
     using namespace mindspeed_ops;

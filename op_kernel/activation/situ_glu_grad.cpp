@@ -4,8 +4,9 @@
 //
 // Each vector core takes a slice of the rows.
 #include "../common/vector/activation.h"
+#include "../common/vector/soft_cap.h"
 #include "../common/vector/stream.h"
-#include "soft_cap.h"
+#include "situ_tiling.h"
 
 extern "C" __global__ __aicore__ void mindspeed_situ_glu_grad(GM_ADDR gateUp, GM_ADDR dy, GM_ADDR dgateUp,
                                                               GM_ADDR workspace, GM_ADDR tiling) {

@@ -1,11 +1,8 @@
 #pragma once
 
-#include "../common/layout.h"
+#include "../common/soft_cap_tiling.h"
 
 namespace mindspeed_ops {
-
-// SoftCap allocates this many tiles.
-constexpr uint32_t kSoftCapTiles = 3;
 
 struct SituTiling {
     int64_t rows;

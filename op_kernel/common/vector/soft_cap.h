@@ -1,8 +1,7 @@
 // cap(x) = bound * tanh(x / bound), and its slope.
 #pragma once
 
-#include "../common/vector/select.h"
-#include "situ_tiling.h"
+#include "select.h"
 
 namespace mindspeed_ops {
 
