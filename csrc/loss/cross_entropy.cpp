@@ -1,8 +1,6 @@
 #include "cross_entropy.h"
 
-#include "aclnn_mindspeed_loss_scale.h"
-
-namespace mindspeed_ops::cross_entropy {
+namespace mindspeed_ops::loss::cross_entropy {
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> Forward(const Tensor& logits, const Tensor& labels,
                                                    const OptionalTensor& weights, int64_t ignoreIndex,
@@ -15,7 +13,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> Forward(const Tensor& logits, const T
     if (!logits.is_meta()) {
         const Vocabulary vocabulary(op, logits.size(-1), rank, ranks, group);
         vocabulary.Check(labels, ignoreIndex);
-        losses.Measure(Rows(logits), Flat(labels), 0, ignoreIndex, vocabulary, stats);
+        losses.Measure(Logits(logits), {Flat(labels), 1, ignoreIndex, vocabulary}, 0, stats);
         losses.Reduce(weights);
     }
     return {losses.total, losses.each, losses.divisor, stats};
@@ -29,15 +27,9 @@ Tensor Gradient(const Tensor& logits, const Tensor& labels, const Tensor& stats,
     const Tensor dlogits = OutputLike(logits);
     if (logits.is_meta()) return dlogits;
     const Vocabulary vocabulary("cross_entropy_backward", logits.size(-1), rank, ranks);
-    MINDSPEED_LAUNCH(aclnnMindspeedCrossEntropyGrad, Rows(logits), Flat(labels), Dense(stats), Flat(weights),
-                     Flat(upstream), Flat(divisor), ignoreIndex, vocabulary.first, vocabulary.all, Rows(dlogits));
+    DifferentiateLosses(Logits(logits), {Flat(labels), 1, ignoreIndex, vocabulary}, Dense(stats), Flat(weights),
+                        Flat(upstream), Flat(divisor), {Rows(dlogits)});
     return dlogits;
-}
-
-Tensor Scale(const Tensor& x, const Tensor& upstream, const Tensor& divisor, at::ScalarType type) {
-    const Tensor y = Output(x, x.sym_sizes(), type);
-    if (!x.is_meta()) MINDSPEED_LAUNCH(aclnnMindspeedLossScale, Flat(x), Flat(upstream), Flat(divisor), Flat(y));
-    return y;
 }
 
 void Record(Recording& call) {
@@ -75,4 +67,4 @@ TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
     DefineBackward<Scale>(library, "loss_scale(Tensor x, Tensor upstream, Tensor divisor, ScalarType dtype) -> Tensor");
 }
 
-}  // namespace mindspeed_ops::cross_entropy
+}  // namespace mindspeed_ops::loss::cross_entropy

@@ -4,10 +4,11 @@
 #include "aclnn_mindspeed_cross_entropy.h"
 #include "aclnn_mindspeed_cross_entropy_grad.h"
 #include "aclnn_mindspeed_loss_merge.h"
+#include "aclnn_mindspeed_loss_scale.h"
 #include "aclnn_mindspeed_loss_sum.h"
-#include "vocabulary.h"
+#include "logits.h"
 
-namespace mindspeed_ops {
+namespace mindspeed_ops::loss {
 
 // `call` is a Recording or a Backward.
 template <typename Call>
@@ -28,19 +29,22 @@ struct Losses {
                           reduction);
     }
 
-    // The logits are dense, as [rows, V], and belong to the tokens from `first` on. `labels` are those rows' own.
-    // The kernel can also write `dlogits` times `scale`, for long rows of floats that hold the whole vocabulary.
-    void Measure(const Tensor& logits, const Tensor& labels, int64_t first, int64_t ignoreIndex,
-                 const Vocabulary& vocabulary, const Tensor& stats, const OptionalTensor& dlogits = {},
-                 double scale = 0) const {
-        const int64_t rows = labels.numel();
+    // The logits and the targets belong to the tokens from `first` on. The kernel can also write `dlogits` times
+    // `scale`, for long rows of floats that hold the whole vocabulary.
+    void Measure(const Logits& logits, const Targets& targets, int64_t first, const Tensor& stats,
+                 const std::optional<Dlogits>& dlogits = {}, double scale = 0) const {
+        const int64_t rows = logits.rows;
+        const Vocabulary& vocabulary = targets.vocabulary;
         const Tensor ownLosses = Flat(each).narrow(0, first, rows), ownCounted = counted.narrow(0, first, rows);
+        const Dlogits gradient = dlogits ? *dlogits : Dlogits{OutputLike(logits.span, false)};
         const auto launch = [&](const Tensor& lossesOut, const Tensor& statsOut) {
-            MINDSPEED_LAUNCH(aclnnMindspeedCrossEntropy, logits, labels, ignoreIndex, vocabulary.first, vocabulary.all,
-                             scale, lossesOut, ownCounted, statsOut, dlogits ? *dlogits : OutputLike(logits, false));
+            WithRowsAttributes(logits, targets, [&](auto... attributes) {
+                MINDSPEED_LAUNCH(aclnnMindspeedCrossEntropy, logits.span, targets.labels, attributes...,
+                                 gradient.slabRows, scale, lossesOut, ownCounted, statsOut, gradient.span);
+            });
         };
         if (!vocabulary.IsSharded() || rows == 0) return launch(ownLosses, stats);
-        const Tensor share = Output(logits, {1, 3, rows}, at::kFloat);
+        const Tensor share = Output(stats, {1, 3, rows}, at::kFloat);
         launch(share[0][2], share[0].narrow(0, 0, 2));
         MINDSPEED_LAUNCH(aclnnMindspeedLossMerge, vocabulary.Gather(share), ownCounted, ownLosses, stats);
     }
@@ -59,4 +63,21 @@ struct Losses {
     Tensor divisor;
 };
 
-}  // namespace mindspeed_ops
+// The factors are float32, and are those of MindspeedCrossEntropyGrad.
+inline void DifferentiateLosses(const Logits& logits, const Targets& targets, const Tensor& stats,
+                                const OptionalTensor& weights, const OptionalTensor& upstream,
+                                const OptionalTensor& divisor, const Dlogits& dlogits) {
+    WithRowsAttributes(logits, targets, [&](auto... attributes) {
+        MINDSPEED_LAUNCH(aclnnMindspeedCrossEntropyGrad, logits.span, targets.labels, stats, weights, upstream, divisor,
+                         attributes..., dlogits.slabRows, dlogits.span);
+    });
+}
+
+// x * upstream / divisor.
+inline Tensor Scale(const Tensor& x, const Tensor& upstream, const Tensor& divisor, at::ScalarType type) {
+    const Tensor y = Output(x, x.sym_sizes(), type);
+    if (!x.is_meta()) MINDSPEED_LAUNCH(aclnnMindspeedLossScale, Flat(x), Flat(upstream), Flat(divisor), Flat(y));
+    return y;
+}
+
+}  // namespace mindspeed_ops::loss

@@ -10,116 +10,112 @@
 
 #include "cross_entropy.h"
 #include "head_chunks.h"
-#include "op_kernel/loss/tiling.h"
 
-namespace mindspeed_ops::lm_head {
+namespace mindspeed_ops::loss::lm_head {
 
 constexpr const char* kOp = "linear_cross_entropy";
 
-// In float16, most of a large vocabulary's probabilities would round to zero before the loss's scale is known. No
-// element of the logits' gradient is above 1, so this factor is safe, and it comes off again in float32.
-constexpr double kHalfHeadroom = 1 << 15;
-
-struct Head {
-    Tensor hidden;
-    Tensor weight;
-    Tensor labels;
-    int64_t ignoreIndex;
-    int64_t chunkSize;
-    Vocabulary vocabulary;
-};
-
-void CheckChunkSize(const c10::SymInt& chunkSize) {
-    TORCH_CHECK_VALUE(chunkSize > 0, kOp, ": chunk_size must be above zero, got ", chunkSize);
+// In float16, most of a large vocabulary's probabilities would round to zero before the loss's scale is known. So the
+// logits' gradient is first multiplied by this, which takes its largest possible element to 2^15. It comes off again in
+// float32.
+double Headroom(const Tensor& hidden, double logitScale) {
+    return hidden.scalar_type() == at::kHalf ? (1 << 15) / logitScale : 1;
 }
 
-// The factors are those of MindspeedCrossEntropyGrad, or just a `constant`.
-struct Gradients : HeadGradients {
+// The factors of the logits' gradient: those of MindspeedCrossEntropyGrad, or just a `constant`.
+struct Factors {
     double constant = 0;
     OptionalTensor ofTokens = {};
     OptionalTensor upstream = {};
     OptionalTensor divisor = {};
 };
 
-void CrossEntropyOfHead(const Head& head, const Losses& losses, const Gradients& gradients) {
-    const Vocabulary& vocabulary = head.vocabulary;
-    vocabulary.Check(head.labels, head.ignoreIndex);
-    const Tensor labels = Flat(head.labels);
-    const OptionalTensor ofTokens = Flat(gradients.ofTokens);
-    const bool inOneLaunch = gradients.constant != 0 && head.weight.size(0) > kMaxShortRow && !vocabulary.IsSharded();
-    OptionalTensor upstream = Flat(gradients.upstream);
-    if (gradients.constant > 1 && !inOneLaunch) upstream = Output(labels, {1}, at::kFloat).fill_(gradients.constant);
+void CrossEntropyOfHead(const Head& head, const Targets& targets, const Losses& losses, const HeadGradients& gradients,
+                        const Factors& factors) {
+    targets.vocabulary.Check(*targets.labels, targets.ignoreIndex);
+    const bool isConstant = factors.constant != 0;
+    const bool inOneLaunch = isConstant && head.Classes() > kMaxShortRow && !targets.vocabulary.IsSharded();
+    OptionalTensor upstream = factors.upstream;
+    if (isConstant && factors.constant != 1 && !inOneLaunch)
+        upstream = Output(head.hidden, {1}, at::kFloat).fill_(factors.constant);
 
-    const auto ofRows = [&](int64_t first, const Tensor& logits, const OptionalTensor& dlogits) {
-        const auto own = [&](const Tensor& tensor) { return tensor.narrow(0, first, logits.size(0)); };
-        const Tensor stats = Output(logits, {2, logits.size(0)}, at::kFloat);
-        const bool fuses = dlogits && inOneLaunch;
-        losses.Measure(logits, own(labels), first, head.ignoreIndex, vocabulary, stats, fuses ? dlogits : std::nullopt,
-                       fuses ? gradients.constant : 0);
-        if (!dlogits || fuses) return;
-        MINDSPEED_LAUNCH(aclnnMindspeedCrossEntropyGrad, logits, own(labels), stats,
-                         ofTokens ? own(*ofTokens) : ofTokens, upstream, Flat(gradients.divisor), head.ignoreIndex,
-                         vocabulary.first, vocabulary.all, *dlogits);
-    };
-    ForEachChunk(kOp, head.hidden, head.weight, labels.numel(), head.chunkSize, gradients, ofRows);
-    vocabulary.SumInPlace(gradients.hidden);
+    ForEachChunk(head, gradients, [&](const Chunk& chunk, const Logits& logits, const std::optional<Dlogits>& dlogits) {
+        const Tensor stats = Output(head.hidden, {2, chunk.rows}, at::kFloat);
+        const Targets own = chunk.Of(targets);
+        if (dlogits && inOneLaunch) return losses.Measure(logits, own, chunk.first, stats, dlogits, factors.constant);
+        losses.Measure(logits, own, chunk.first, stats);
+        if (dlogits)
+            DifferentiateLosses(logits, own, stats, chunk.Of(factors.ofTokens), upstream, factors.divisor, *dlogits);
+    });
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> Forward(const Tensor& hidden, const Tensor& weight,
                                                            const Tensor& labels, int64_t ignoreIndex,
                                                            std::string_view reduction, c10::SymInt chunkSize,
-                                                           bool forHidden, bool forWeight, GroupName group,
-                                                           int64_t rank, int64_t ranks, bool defer) {
-    CheckChunkSize(chunkSize);
+                                                           bool forHidden, bool forWeight, double logitScale,
+                                                           double softcap, GroupName group, int64_t rank, int64_t ranks,
+                                                           bool defer) {
+    CheckChunkSize(kOp, chunkSize);
     const Losses losses(kOp, hidden, labels, reduction);
-    const bool needsHeadroom = hidden.scalar_type() == at::kHalf && (forHidden || forWeight);
-    const bool defers = defer && forWeight;
-    const Gradients sums{{Output(hidden, hidden.sym_sizes(), at::kFloat, forHidden),
-                          defers ? Output(hidden, {labels.sym_numel(), weight.sym_size(0)}, hidden.scalar_type())
-                                 : Output(hidden, weight.sym_sizes(), at::kFloat, forWeight),
-                          defers},
-                         needsHeadroom ? kHalfHeadroom : 1};
+    HeadGradients sums{Output(hidden, hidden.sym_sizes(), at::kFloat, forHidden),
+                       Output(hidden, weight.sym_sizes(), at::kFloat, forWeight && !defer), OutputLike(hidden, false)};
+    if (forWeight && defer)
+        sums.kept = NewSlabs(hidden, labels.sym_numel(), weight.sym_size(0).guard_int(__FILE__, __LINE__));
     if (!hidden.is_meta()) {
-        const Vocabulary vocabulary(kOp, weight.size(0), rank, ranks, group);
-        CrossEntropyOfHead({hidden, weight, labels, ignoreIndex, chunkSize.expect_int(), vocabulary}, losses, sums);
-        if (needsHeadroom) sums.hidden.mul_(1 / kHalfHeadroom);
-        if (needsHeadroom && !defers) sums.weight.mul_(1 / kHalfHeadroom);
+        const Targets targets{Flat(labels), 1, ignoreIndex, {kOp, weight.size(0), rank, ranks, group}};
+        const Head head(kOp, hidden, weight, {kOp, std::nullopt, logitScale, softcap}, chunkSize.expect_int());
+        const double headroom = Headroom(hidden, logitScale);
+        CrossEntropyOfHead(head, targets, losses, sums, {headroom});
+        targets.vocabulary.SumInPlace(sums.hidden);
+        for (const Tensor& sum : {sums.hidden, sums.weight}) {
+            if (headroom != 1 && sum.numel() > 0) sum.mul_(1 / headroom);
+        }
         losses.Reduce(std::nullopt);
     }
-    return {losses.total, losses.each, losses.divisor, sums.hidden, sums.weight};
+    return {losses.total, losses.each, losses.divisor, sums.hidden, sums.kept.value_or(sums.weight)};
 }
 
 // From the `dlogits` that a forward has kept.
 Tensor WeightGradient(const Tensor& hidden, const Tensor& dlogits, const Tensor& upstream, const Tensor& divisor,
-                      at::ScalarType type) {
+                      c10::SymInt givenClasses, double logitScale, at::ScalarType type) {
     constexpr const char* op = "linear_cross_entropy_weight_backward";
     TORCH_CHECK_VALUE(type == hidden.scalar_type() || type == at::kFloat, op,
                       ": dtype must be float32 or that of hidden, got ", type);
-    const Tensor dweight = Output(hidden, {dlogits.sym_size(1), hidden.sym_size(-1)}, type);
+    const Tensor dweight = Output(hidden, {givenClasses, hidden.sym_size(-1)}, type);
     if (hidden.is_meta()) return dweight;
-    gemm::Gemm product{Dense(dlogits).t(), Rows(hidden), dweight};
-    TORCH_CHECK_VALUE(dlogits.size(0) == product.b.size(0), op, ": dlogits must have ", product.b.size(0),
-                      " rows, got ", dlogits.size(0));
-    product.multiplier = Flat(upstream);
-    product.divisor = Flat(hidden.scalar_type() == at::kHalf ? divisor.clone().mul_(kHalfHeadroom) : divisor);
-    gemm::Run(kOp, {product});
+    const int64_t classes = givenClasses.expect_int();
+    const Slabs slabs = SlabsOf(classes);
+    const std::vector<int64_t> shape{slabs.count, CountRows(hidden), slabs.pitch};
+    TORCH_CHECK_VALUE(dlogits.sizes() == at::IntArrayRef(shape), op, ": dlogits must have shape ",
+                      at::IntArrayRef(shape), ", got ", dlogits.sizes());
+    // With the factor in hidden, the cube writes the result itself. In float16 that could overflow or underflow, so
+    // there the vector cores scale the sums.
+    const bool scalesSums = hidden.scalar_type() == at::kHalf;
+    const Tensor rows = Rows(scalesSums ? hidden : Scale(hidden, upstream, divisor, hidden.scalar_type()));
+    for (const SlabBatch& batch : BatchesOf(Dense(dlogits), classes)) {
+        gemm::Gemm product = batch.WeightProduct(rows, dweight);
+        if (scalesSums) {
+            product.multiplier = Flat(upstream);
+            product.divisor = Flat(divisor.clone().mul_(Headroom(hidden, logitScale)));
+        }
+        gemm::Run(kOp, {product});
+    }
     return dweight;
 }
 
 std::tuple<Tensor, Tensor> Recompute(const Tensor& hidden, const Tensor& weight, const Tensor& labels,
                                      const OptionalTensor& dlosses, const OptionalTensor& upstream,
                                      const OptionalTensor& divisor, int64_t ignoreIndex, c10::SymInt chunkSize,
-                                     bool forHidden, bool forWeight, GroupName group, int64_t rank, int64_t ranks) {
-    CheckChunkSize(chunkSize);
-    // The ranks' parts are added up before they are rounded.
-    const Tensor dhidden = Output(hidden, hidden.sym_sizes(), ranks > 1 ? at::kFloat : hidden.scalar_type(), forHidden);
-    const Tensor dweight = Output(hidden, weight.sym_sizes(), at::kFloat, forWeight);
-    if (!hidden.is_meta()) {
-        const Vocabulary vocabulary(kOp, weight.size(0), rank, ranks, group);
-        CrossEntropyOfHead({hidden, weight, labels, ignoreIndex, chunkSize.expect_int(), vocabulary},
-                           Losses(kOp, hidden, labels, "none"), {{dhidden, dweight}, 0, dlosses, upstream, divisor});
-    }
-    return {dhidden.to(hidden.scalar_type()), dweight.to(weight.scalar_type())};
+                                     bool forHidden, bool forWeight, double logitScale, double softcap, GroupName group,
+                                     int64_t rank, int64_t ranks) {
+    const auto fill = [&](const Vocabulary& vocabulary, const HeadGradients& gradients) {
+        const Head head(kOp, hidden, weight, {kOp, std::nullopt, logitScale, softcap}, chunkSize.expect_int());
+        CrossEntropyOfHead(head, {Flat(labels), 1, ignoreIndex, vocabulary}, Losses(kOp, hidden, labels, "none"),
+                           gradients, {0, Flat(dlosses), Flat(upstream), Flat(divisor)});
+    };
+    const auto gradients =
+        GradientsOf(kOp, {hidden, weight, {}, forHidden, forWeight, false}, chunkSize, {group, rank, ranks}, fill);
+    return {std::get<0>(gradients), std::get<1>(gradients)};
 }
 
 void Record(Recording& call) {
@@ -129,9 +125,13 @@ void Record(Recording& call) {
                          (call["for_weight"].toBool() || !call.RequiresGrad("weight"));
     if (!hasSums) return call.Keep({"hidden", "weight", "labels"});
     call.Keep({"dhidden_of_sum", "dweight_of_sum"});
-    // The backward needs only their types.
+    // The backward needs only their types, and for a deferred product hidden and the count of classes.
     for (const char* name : {"hidden", "weight"}) call.Keep(name, at::empty({0}, call[name].toTensor().options()));
-    if (call["defer"].toBool()) call.Keep({"hidden"});
+    if (call["defer"].toBool()) {
+        const Tensor& weight = call["weight"].toTensor();
+        call.Keep({"hidden"});
+        call.Keep("weight", at::empty_symint({weight.sym_size(0), 0}, weight.options()));
+    }
     call.KeepDependence();
 }
 
@@ -146,31 +146,34 @@ void Differentiate(Backward& call) {
     }
     for (const auto& [name, sum] : {std::pair("hidden", "dhidden_of_sum"), std::pair("weight", "dweight_of_sum")}) {
         if (!call.Needs(name)) continue;
-        const at::ScalarType type = call[name].toTensor().scalar_type();
+        const Tensor like = call[name].toTensor();
         const bool isDeferred = call["defer"].toBool() && name == std::string_view("weight");
-        call.Give({name},
-                  call.Run(isDeferred ? "linear_cross_entropy_weight_backward" : "loss_scale",
-                           {{isDeferred ? "dlogits" : "x", call[sum]}, {"upstream", upstream}, {"dtype", type}}));
+        call.Give({name}, call.Run(isDeferred ? "linear_cross_entropy_weight_backward" : "loss_scale",
+                                   {{isDeferred ? "dlogits" : "x", call[sum]},
+                                    {"upstream", upstream},
+                                    {"classes", like.sym_size(0)},
+                                    {"dtype", like.scalar_type()}}));
     }
 }
 
 TORCH_LIBRARY_FRAGMENT(mindspeed_ops, library) {
-    Define<Forward>(library, kOp,
-                    "linear_cross_entropy_forward(Tensor hidden, Tensor weight, Tensor labels, int ignore_index, "
-                    "str reduction, SymInt chunk_size, bool for_hidden, bool for_weight, "
-                    "str? group=None, int rank=0, int ranks=1, bool defer=False) "
-                    "-> (Tensor total, Tensor losses, Tensor divisor, Tensor dhidden_of_sum, Tensor dweight_of_sum)")
+    Define<Forward>(
+        library, kOp,
+        "linear_cross_entropy_forward(Tensor hidden, Tensor weight, Tensor labels, int ignore_index, "
+        "str reduction, SymInt chunk_size, bool for_hidden, bool for_weight, "
+        "float logit_scale=1.0, float softcap=0.0, str? group=None, int rank=0, int ranks=1, bool defer=False) "
+        "-> (Tensor total, Tensor losses, Tensor divisor, Tensor dhidden_of_sum, Tensor dweight_of_sum)")
         .Limits({{"V", 0, kMaxMatrixCols}, {"H", 0, kMaxMatrixCols}})
         .Differentiated({Record, Differentiate});
     DefineBackward<Recompute>(
         library,
         "linear_cross_entropy_backward(Tensor hidden, Tensor weight, Tensor labels, Tensor? dlosses, "
         "Tensor? upstream, Tensor? divisor, int ignore_index, SymInt chunk_size, bool for_hidden, bool for_weight, "
-        "str? group=None, int rank=0, int ranks=1) -> (Tensor, Tensor)");
+        "float logit_scale=1.0, float softcap=0.0, str? group=None, int rank=0, int ranks=1) -> (Tensor, Tensor)");
     DefineBackward<WeightGradient>(
         library,
         "linear_cross_entropy_weight_backward(Tensor hidden, Tensor dlogits, Tensor upstream, "
-        "Tensor divisor, ScalarType dtype) -> Tensor");
+        "Tensor divisor, SymInt classes, float logit_scale, ScalarType dtype) -> Tensor");
 }
 
-}  // namespace mindspeed_ops::lm_head
+}  // namespace mindspeed_ops::loss::lm_head

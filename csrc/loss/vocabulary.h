@@ -6,9 +6,15 @@
 
 #include "operator.h"
 
-namespace mindspeed_ops {
+namespace mindspeed_ops::loss {
 
 using GroupName = std::optional<std::string_view>;
+
+struct Share {
+    GroupName group;
+    int64_t rank;
+    int64_t ranks;
+};
 
 class Vocabulary {
 public:
@@ -20,16 +26,19 @@ public:
 
     bool IsSharded() const { return ranks_ > 1; }
 
-    // On CPU tensors only, since elsewhere it would wait for the device. The ranks raise together.
-    void Check(const Tensor& labels, int64_t ignoreIndex) const {
-        if (IsSharded() && labels.is_cpu()) {
-            const std::vector<int64_t> sizes = EntriesOf(Gather(at::tensor({classes_, labels.numel()}, at::kLong)));
-            for (size_t i = 0; i < sizes.size(); ++i) {
-                TORCH_CHECK_VALUE(sizes[i] == sizes[i % 2], op_, ": every rank of process_group must have as many ",
-                                  i % 2 == 0 ? "classes" : "labels", ", got ", sizes[i % 2], " on rank 0 and ",
-                                  sizes[i], " on rank ", i / 2);
-            }
+    // These two check CPU tensors only, since elsewhere they would wait for the device. The ranks raise together.
+    void CheckShares(const Tensor& like, int64_t count, const char* counted) const {
+        if (!IsSharded() || !like.is_cpu()) return;
+        const std::vector<int64_t> sizes = EntriesOf(Gather(at::tensor({classes_, count}, at::kLong)));
+        for (size_t i = 0; i < sizes.size(); ++i) {
+            TORCH_CHECK_VALUE(sizes[i] == sizes[i % 2], op_, ": every rank of process_group must have as many ",
+                              i % 2 == 0 ? "classes" : counted, ", got ", sizes[i % 2], " on rank 0 and ", sizes[i],
+                              " on rank ", i / 2);
         }
+    }
+
+    void Check(const Tensor& labels, int64_t ignoreIndex) const {
+        CheckShares(labels, labels.numel(), "labels");
         for (const int64_t label : EntriesOf(labels)) {
             TORCH_CHECK_VALUE(label == ignoreIndex || (label >= 0 && label < all), op_, ": labels must be from 0 to ",
                               all - 1, " or the ignore_index ", ignoreIndex, ", got ", label);
@@ -64,4 +73,4 @@ private:
     GroupName group_;
 };
 
-}  // namespace mindspeed_ops
+}  // namespace mindspeed_ops::loss

@@ -1,9 +1,18 @@
-// The forward's results for a batch of rows.
+// The cross entropy's results for a batch of rows.
 #pragma once
 
-#include "base.h"
+#include "logits.h"
 
 namespace mindspeed_ops {
+
+// Visits a core's rows a batch at a time, as columns of a matrix that has `values` rows.
+__aicore__ __inline__ TileWalk Batches(int64_t rows, uint32_t values) {
+    return TileWalk({values, kBatchRows, kBatchRows, 1}, {0, values}, CoreSlice(rows));
+}
+
+__aicore__ __inline__ Range RowsOf(const Tile& batch) {
+    return {batch.col, batch.col + batch.cols};
+}
 
 // losses = (m - picked) + ln(s), for a batch's stats. It overwrites `picked`.
 __aicore__ __inline__ void ToLosses(const Floats& picked, const Floats& stats, const Floats& scratch) {
@@ -32,7 +41,7 @@ public:
     const Labels labels;
 
 protected:
-    __aicore__ __inline__ LossBatch(AscendC::TPipe& pipe, const CrossEntropyTiling& plan, GM_ADDR labelData)
+    __aicore__ __inline__ LossBatch(AscendC::TPipe& pipe, const RowsTiling& plan, GM_ADDR labelData)
         : labels(labelData, plan),
           plan_(plan),
           stats_(AllocateFloats(pipe, 2 * kBatchRows)),
@@ -54,7 +63,7 @@ protected:
         counted_.SetValue(slot, 1.0f);
     }
 
-    const CrossEntropyTiling& plan_;
+    const RowsTiling& plan_;
 
 private:
     const Floats stats_, picked_, counted_, staging_;

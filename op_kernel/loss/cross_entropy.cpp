@@ -1,10 +1,11 @@
-// For each row x of the logits [tokens, classes] that counts, with m = max(x) and s = sum(exp(x - m)):
+// For each row z of the scaled and capped logits [tokens, classes] that counts, with m = max(z) and s = sum(exp(z -
+// m)):
 //
-//   loss = (m - x[label]) + ln(s),    counted = 1,    stats = (m, s)
-//   dx   = exp(x - m) * (g / s), less g at the label        if it is wanted, for a constant g
+//   loss = (m - z[label]) + ln(s),    counted = 1,    stats = (m, s)
+//   dz   = exp(z - m) * (g / s), less g at the label        if it is wanted, for a constant g
 //
-// A row that does not count is not read, and its loss, `counted` and dx are zero. Each vector core takes a slice of the
-// rows. For a share of the classes, `losses` gets x[label], or zero if another share has it: see MindspeedLossMerge.
+// A row that does not count is not read, and its loss, `counted` and dz are zero. Each vector core takes a slice of the
+// rows. For a share of the classes, `losses` gets z[label], or zero if another share has it: see MindspeedLossMerge.
 #include "batch.h"
 
 namespace mindspeed_ops {
@@ -17,27 +18,28 @@ namespace mindspeed_ops {
 class LongRows : public LossBatch {
 public:
     // Each 64 KiB has banks of its own. In this order, each step of a fold writes to another 64 KiB than it reads.
-    __aicore__ __inline__ LongRows(AscendC::TPipe& pipe, const CrossEntropyTiling& plan, GM_ADDR logits, GM_ADDR labels,
-                                   GM_ADDR dlogits)
+    __aicore__ __inline__ LongRows(AscendC::TPipe& pipe, const RowsTiling& plan, float gradientScale, GM_ADDR logits,
+                                   GM_ADDR labels, GM_ADDR dlogits)
         : LossBatch(pipe, plan, labels),
           maxima_(AllocateFloats(pipe, kRepeatFloats)),
           sums_(AllocateFloats(pipe, kRepeatFloats)),
           values_(AllocateFloats(pipe, plan.tile.pitch)),
           quarter_(AllocateFloats(pipe, plan.tile.pitch / 4)),
-          logitsIn_(pipe, {logits, plan.classes, plan.logitsType}, plan.tile),
-          logitsAgain_(pipe, {logits, plan.classes, plan.gradientType == kAbsent ? kAbsent : plan.logitsType},
-                       plan.tile),
+          logitsIn_(pipe, plan, plan.form, logits, nullptr, &cap_),
+          logitsAgain_(pipe, plan, plan.gradientType == kAbsent ? LogitsForm{} : plan.form, logits, nullptr, &cap_),
           half_(AllocateFloats(pipe, plan.tile.pitch / 2)),
-          dlogitsOut_(pipe, {dlogits, plan.classes, plan.gradientType}, plan.tile) {}
+          dlogitsOut_(pipe, plan, dlogits),
+          cap_(pipe, CapShape(plan, plan.form.softcap != 0)),
+          g_(gradientScale * plan.form.scale) {}
 
     __aicore__ __inline__ void Read(const Range& rows, int64_t firstOfBatch) {
-        logitsIn_.Start(rows, Classes());
-        logitsAgain_.Start(rows, Classes());
+        logitsIn_.Start(rows);
+        logitsAgain_.Start(rows);
         float maximum = 0, sum = 0;
         for (int64_t row = rows.begin; row < rows.end + dlogitsOut_.Present(); ++row) {
             const uint32_t slot = row - firstOfBatch;
             strips_ = 0;
-            for (TileWalk walk(plan_.tile, {row, row + 1}, Classes()); !walk.Done(); walk.Advance()) {
+            for (TileWalk walk = StripsOf(plan_, row); !walk.Done(); walk.Advance()) {
                 const Tile strip = walk.Current();
                 if (row < rows.end) Measure(NextStrip(strip), slot);
                 if (dlogitsOut_.Present() && row > rows.begin)
@@ -52,19 +54,14 @@ public:
     }
 
     __aicore__ __inline__ void Skip(const Range& rows) {
-        if (dlogitsOut_.Present()) PutZeros(dlogitsOut_, values_, TileWalk(plan_.tile, rows, Classes()));
+        if (dlogitsOut_.Present()) dlogitsOut_.PutZeros(values_, rows);
     }
 
 private:
-    __aicore__ __inline__ Range Classes() const { return {0, plan_.classes}; }
-
     // Fills values_ up to a whole fold with -inf.
     __aicore__ __inline__ Tile NextStrip(Tile strip) {
         const uint32_t padded = RoundUp(strip.cols, kFoldFloats);
-        if (padded > strip.cols) {
-            AscendC::Duplicate(values_[padded - kFoldFloats].ReinterpretCast<int32_t>(), int32_t{kMinusInfinityBits},
-                               kFoldFloats);
-        }
+        if (padded > strip.cols) AscendC::Duplicate(values_[padded - kFoldFloats], float{kMinusInfinity}, kFoldFloats);
         strip.pitch = strip.cols;
         logitsIn_.Next(values_, strip);
         strip.pitch = padded;
@@ -108,9 +105,10 @@ private:
         strip.pitch = strip.cols;
         logitsAgain_.Next(values_, strip);
         ExpBelow(values_, maximum, strip.Count());
-        AscendC::Muls(values_, values_, plan_.gradientScale / sum, strip.Count());
+        AscendC::Muls(values_, values_, g_ / sum, strip.Count());
         const int32_t place = labels.PlaceIn(strip, 0);
-        if (place >= 0) values_.SetValue(place, values_.GetValue(place) - plan_.gradientScale);
+        if (place >= 0) values_.SetValue(place, values_.GetValue(place) - g_);
+        logitsAgain_.TimesSlope(values_, strip);
         dlogitsOut_.Put(values_, strip);
     }
 
@@ -120,34 +118,34 @@ private:
         AscendC::Exp(data, data, count);
     }
 
-    static constexpr int32_t kMinusInfinityBits = -0x800000;
-
     // These have a value for each strip of the row.
     const Floats maxima_, sums_;
     const Floats values_;
     const Floats quarter_;
-    TileReader logitsIn_;
-    TileReader logitsAgain_;
+    LogitsReader logitsIn_;
+    LogitsReader logitsAgain_;
     const Floats half_;
-    TileWriter dlogitsOut_;
+    GradientWriter dlogitsOut_;
+    const SoftCap cap_;
+    const float g_;
     uint32_t strips_ = 0;
 };
 
 // The statistics of rows that fit a tile whole, many at a time.
 class ShortRows : public LossBatch {
 public:
-    __aicore__ __inline__ ShortRows(AscendC::TPipe& pipe, const CrossEntropyTiling& plan, GM_ADDR logits,
-                                    GM_ADDR labels)
+    __aicore__ __inline__ ShortRows(AscendC::TPipe& pipe, const RowsTiling& plan, GM_ADDR logits, GM_ADDR labels)
         : LossBatch(pipe, plan, labels),
           values_(AllocateTile(pipe, plan.tile)),
-          logitsIn_(pipe, {logits, plan.classes, plan.logitsType}, plan.tile),
+          logitsIn_(pipe, plan, plan.form, logits, nullptr, &cap_),
           scratch_(AllocateFloats(pipe, plan.tile.rows * kRepeatFloats + kHalfRowFloats)),
           blocks_(AllocateFloats(pipe, kBatchRows * kBlockFloats)),
           maxima_(AllocateFloats(pipe, kBatchRows)),
-          sums_(AllocateFloats(pipe, kBatchRows)) {}
+          sums_(AllocateFloats(pipe, kBatchRows)),
+          cap_(pipe, CapShape(plan, plan.form.softcap != 0)) {}
 
     __aicore__ __inline__ void Read(const Range& rows, int64_t firstOfBatch) {
-        logitsIn_.Start(rows, {0, plan_.classes});
+        logitsIn_.Start(rows);
         for (TileWalk walk(plan_.tile, rows, {0, plan_.classes}); !walk.Done(); walk.Advance()) {
             const Tile tile = walk.Current();
             const uint32_t slot = tile.row - firstOfBatch;
@@ -168,23 +166,21 @@ public:
 
 private:
     const Floats values_;
-    TileReader logitsIn_;
+    LogitsReader logitsIn_;
     const Floats scratch_;
     // These have a value for each row of the tile.
     const Floats blocks_, maxima_, sums_;
+    const SoftCap cap_;
 };
 
 template <typename Rows>
-__aicore__ __inline__ void MeasureRows(Rows& rows, const CrossEntropyTiling& plan, GM_ADDR losses, GM_ADDR counted,
+__aicore__ __inline__ void MeasureRows(Rows& rows, const RowsTiling& plan, GM_ADDR losses, GM_ADDR counted,
                                        GM_ADDR stats) {
     for (TileWalk walk = Batches(plan.rows, 2); !walk.Done(); walk.Advance()) {
         const Tile batch = walk.Current();
         rows.Begin();
-        for (Range left = RowsOf(batch); !left.Empty();) {
-            const Range run = rows.labels.Run(left);
-            rows.labels.Counts(run.begin) ? rows.Read(run, batch.col) : rows.Skip(run);
-            left.begin = run.end;
-        }
+        for (RunWalk run(rows.labels, RowsOf(batch)); run.Next();)
+            run.Counts() ? rows.Read(run.Rows(), batch.col) : rows.Skip(run.Rows());
         rows.End(batch, losses, counted, stats);
     }
 }
@@ -199,11 +195,11 @@ extern "C" __global__ __aicore__ void mindspeed_cross_entropy(GM_ADDR logits, GM
     REGISTER_TILING_DEFAULT(mindspeed_ops::CrossEntropyTiling);
     GET_TILING_DATA(plan, tiling);
     AscendC::TPipe pipe;
-    if (plan.classes > kMaxShortRow) {
-        LongRows rows(pipe, plan, logits, labels, dlogits);
-        MeasureRows(rows, plan, losses, counted, stats);
+    if (plan.isLong) {
+        LongRows rows(pipe, plan.logits, plan.gradientScale, logits, labels, dlogits);
+        MeasureRows(rows, plan.logits, losses, counted, stats);
     } else {
-        ShortRows rows(pipe, plan, logits, labels);
-        MeasureRows(rows, plan, losses, counted, stats);
+        ShortRows rows(pipe, plan.logits, logits, labels);
+        MeasureRows(rows, plan.logits, losses, counted, stats);
     }
 }

@@ -1,36 +1,35 @@
-// For each row x of the logits that counts, with (m, s) from the forward and g = weights[row] * upstream / divisor:
+// For each row z of the scaled and capped logits that counts, with (m, s) from the forward and
+// g = weights[row] * upstream / divisor:
 //
-//   dx = exp(x - m) * (g / s), less g at the label
+//   dz = exp(z - m) * (g / s), less g at the label
 //
 // An absent factor of g is 1. A row that does not count is not read, and gets zeros. Each vector core takes a slice of
 // the rows.
-#include "base.h"
+#include "batch.h"
 
 namespace mindspeed_ops {
 
 class CrossEntropyGrad {
 public:
-    __aicore__ __inline__ CrossEntropyGrad(AscendC::TPipe& pipe, const CrossEntropyTiling& plan, GM_ADDR logits,
-                                           GM_ADDR labels, GM_ADDR dlogits)
+    __aicore__ __inline__ CrossEntropyGrad(AscendC::TPipe& pipe, const RowsTiling& plan, GM_ADDR logits, GM_ADDR labels,
+                                           GM_ADDR dlogits)
         : plan_(plan),
           labels_(labels, plan),
-          logitsIn_(pipe, {logits, plan.classes, plan.logitsType}, plan.tile),
-          dlogitsOut_(pipe, {dlogits, plan.classes, plan.gradientType}, plan.tile),
+          logitsIn_(pipe, plan, plan.form, logits, nullptr, &cap_),
+          dlogitsOut_(pipe, plan, dlogits),
           values_(AllocateTile(pipe, plan.tile)),
           maximumBlocks_(AllocateFloats(pipe, kBatchRows * kBlockFloats)),
           factorBlocks_(AllocateFloats(pipe, kBatchRows * kBlockFloats)),
           stats_(AllocateFloats(pipe, 2 * kBatchRows)),
-          g_(AllocateFloats(pipe, kBatchRows)) {}
+          g_(AllocateFloats(pipe, kBatchRows)),
+          cap_(pipe, CapShape(plan, plan.form.softcap != 0)) {}
 
     __aicore__ __inline__ void Process(const Matrix& stats, const Matrix& weights, float scale) {
         for (TileWalk walk = Batches(plan_.rows, 2); !walk.Done(); walk.Advance()) {
             const Tile batch = walk.Current();
             Prepare(stats, weights, scale, batch);
-            for (Range left = RowsOf(batch); !left.Empty();) {
-                const Range run = labels_.Run(left);
-                labels_.Counts(run.begin) ? Differentiate(run, batch.col) : Zero(run);
-                left.begin = run.end;
-            }
+            for (RunWalk run(labels_, RowsOf(batch)); run.Next();)
+                run.Counts() ? Differentiate(run.Rows(), batch.col) : dlogitsOut_.PutZeros(values_, run.Rows());
         }
     }
 
@@ -51,7 +50,7 @@ private:
     }
 
     __aicore__ __inline__ void Differentiate(const Range& rows, int64_t firstOfBatch) {
-        logitsIn_.Start(rows, {0, plan_.classes});
+        logitsIn_.Start(rows);
         for (TileWalk walk(plan_.tile, rows, {0, plan_.classes}); !walk.Done(); walk.Advance()) {
             const Tile tile = walk.Current();
             const uint32_t slot = tile.row - firstOfBatch;
@@ -62,21 +61,19 @@ private:
                 const int32_t place = labels_.PlaceIn(tile, row);
                 if (place >= 0) values_.SetValue(place, values_.GetValue(place) - g_.GetValue(slot + row));
             }
+            logitsIn_.TimesSlope(values_, tile);
             dlogitsOut_.Put(values_, tile);
         }
     }
 
-    __aicore__ __inline__ void Zero(const Range& rows) {
-        PutZeros(dlogitsOut_, values_, TileWalk(plan_.tile, rows, {0, plan_.classes}));
-    }
-
-    const CrossEntropyTiling& plan_;
+    const RowsTiling& plan_;
     Labels labels_;
-    TileReader logitsIn_;
-    TileWriter dlogitsOut_;
+    LogitsReader logitsIn_;
+    GradientWriter dlogitsOut_;
     Floats values_;
     // These have a value for each row of the batch.
     Floats maximumBlocks_, factorBlocks_, stats_, g_;
+    const SoftCap cap_;
 };
 
 }  // namespace mindspeed_ops
@@ -91,6 +88,7 @@ extern "C" __global__ __aicore__ void mindspeed_cross_entropy_grad(GM_ADDR logit
     AscendC::TPipe pipe;
     float scale = plan.upstreamType == kAbsent ? 1.0f : ReadScalar(upstream);
     if (plan.divisorType != kAbsent) scale /= ReadScalar(divisor);
-    CrossEntropyGrad kernel(pipe, plan, logits, labels, dlogits);
-    kernel.Process({stats, plan.rows, kFloat32}, {weights, plan.rows, plan.weightsType}, scale);
+    CrossEntropyGrad kernel(pipe, plan.logits, logits, labels, dlogits);
+    const int64_t rows = plan.logits.rows;
+    kernel.Process({stats, rows, kFloat32}, {weights, rows, plan.weightsType}, scale * plan.logits.form.scale);
 }

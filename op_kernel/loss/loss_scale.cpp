@@ -1,5 +1,5 @@
-// y = x * (upstream / divisor), from float to the type of y. It finishes a gradient that was summed before the loss's
-// own gradient was known. Each vector core takes a slice of the tiles.
+// y = x * (upstream / divisor), in the type of y. It finishes a gradient that was summed before the loss's own
+// gradient was known. Each vector core takes a slice of the tiles.
 #include "base.h"
 
 extern "C" __global__ __aicore__ void mindspeed_loss_scale(GM_ADDR x, GM_ADDR upstream, GM_ADDR divisor, GM_ADDR y,
@@ -9,8 +9,8 @@ extern "C" __global__ __aicore__ void mindspeed_loss_scale(GM_ADDR x, GM_ADDR up
     REGISTER_TILING_DEFAULT(mindspeed_ops::ScaleTiling);
     GET_TILING_DATA(plan, tiling);
     AscendC::TPipe pipe;
-    TileReader xIn(pipe, {x, plan.elements, kFloat32}, plan.tile);
-    TileWriter yOut(pipe, {y, plan.elements, plan.type}, plan.tile);
+    TileReader xIn(pipe, {x, plan.elements, plan.xType}, plan.tile);
+    TileWriter yOut(pipe, {y, plan.elements, plan.yType}, plan.tile);
     const Floats values = AllocateTile(pipe, plan.tile);
     const float scale = ReadScalar(upstream) / ReadScalar(divisor);
 

@@ -40,6 +40,11 @@ def sample_labels(s: Samples) -> Tensor:
     return s.indices([0, 1000, -100, -100, 7], [513, 64, 999, -100, 2])
 
 
+def sample_head(s: Samples) -> dict[str, Any]:
+    weight = s.floats(1001, 40, through=lambda values: values / 4)
+    return {"hidden": s.floats(2, 5, 40), "weight": weight, "labels": sample_labels(s), "chunk_size": 6}
+
+
 def _sample(s: Samples) -> dict[str, Any]:
     return {"logits": s.floats(2, 5, 1001), "labels": sample_labels(s)}
 

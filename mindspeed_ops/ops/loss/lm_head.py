@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,10 +11,10 @@ from ..._core import checks as check
 from ..._core.dispatch import Call
 from ..._core.operators import operator
 from ..._core.precision import as_autocast_would
-from ..._core.samples import Samples
 from ..._core.tensors import CUBE_TYPES, Tensors, factors, floats, indices
 from ..gemm.gemm import GEMM
-from .cross_entropy import REDUCTIONS, SCALARS, SCALING, sample_labels
+from . import head
+from .cross_entropy import REDUCTIONS, SCALARS, SCALING, sample_head
 from .reference import linear_cross_entropy_forward
 from .vocabulary import share_of
 
@@ -28,7 +28,7 @@ TENSORS = Tensors(
         "labels": indices("..."),
         "dlosses": floats("..."),
         **SCALARS,
-        "dlogits": floats("tokens,V", like="hidden"),
+        "dlogits": floats("slabs,tokens,pitch", like="hidden"),
     },
     kernels=("linear_cross_entropy_forward", "linear_cross_entropy_backward", "linear_cross_entropy_weight_backward"),
     rows=[],
@@ -44,12 +44,7 @@ def _is_better_deferred(tokens: int, classes: int, width: int) -> bool:
     return not torch.compiler.is_compiling() and bool(classes * width >= 2**20 and tokens <= 2 * width)
 
 
-def _sample(s: Samples) -> dict[str, Any]:
-    weight = s.floats(1001, 40, through=lambda values: values / 4)
-    return {"hidden": s.floats(2, 5, 40), "weight": weight, "labels": sample_labels(s), "chunk_size": 6}
-
-
-@operator(TENSORS.kernels + GEMM + SCALING.kernels, _sample, CUBE_TYPES)
+@operator(TENSORS.kernels + GEMM + SCALING.kernels, sample_head, CUBE_TYPES)
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -58,12 +53,16 @@ def linear_cross_entropy(
     reduction: str = "mean",
     chunk_size: int = 1024,
     process_group: str | None | ProcessGroup = None,  # noqa: RUF036
+    *,
+    logit_scale: float = 1.0,
+    softcap: float = 0.0,
 ) -> Tensor:
     """`fused_cross_entropy(hidden @ weight.T, labels)`, holding the logits of `chunk_size` tokens at a time.
 
     hidden is `[..., H]` and weight `[V, H]`. A weight in float32 is first rounded to the type of hidden, as autocast
-    would round it. With a `process_group`, or its name, each rank holds an equal, consecutive share of the weight's
-    rows, and gets the whole loss and the whole gradient of hidden.
+    would round it. The logits are multiplied by `logit_scale`, and a `softcap` above zero then makes them
+    `softcap * tanh(logits / softcap)`. With a `process_group`, or its name, each rank holds an equal, consecutive share
+    of the weight's rows, and gets the whole loss and the whole gradient of hidden.
     """
     op = "linear_cross_entropy"
     hidden, weight = as_autocast_would(hidden, weight)
@@ -84,6 +83,8 @@ def linear_cross_entropy(
         chunk_size,
         early and hidden.requires_grad,
         early and weight.requires_grad,
+        head.factor(op, "logit_scale", logit_scale),
+        head.cap(op, "softcap", softcap),
         *share,
         defer=early and weight.requires_grad and _is_better_deferred(labels.numel(), *weight.shape),
     )

@@ -9,11 +9,12 @@ from torch.nn import functional
 from ..._core.indices import readable
 from ..._core.opaque import opaque
 from ..._core.precision import wide
+from .head import logits_of
 from .vocabulary import Share, check_equal_shares, gather, replicated
 
 
-def _counts(op: str, labels: Tensor, classes: int, ignore_index: int) -> Tensor:
-    """Which tokens have a loss. A label that is no class raises where that needs no wait for a device."""
+def counted(op: str, labels: Tensor, classes: int, ignore_index: int) -> Tensor:
+    """Which labels count. A label that is no class raises where that needs no wait for a device."""
     kept, is_class = labels.long() != ignore_index, (labels >= 0) & (labels < classes)
     if readable(labels) and len(bad := labels[kept & ~is_class]):
         raise ValueError(
@@ -65,7 +66,7 @@ def cross_entropy_forward(
     op = "fused_cross_entropy" if weights is None else "fused_cross_entropy_loss"
     share, classes = Share(group, rank, ranks), logits.shape[-1]
     check_equal_shares(op, classes, labels, share)
-    counts = _counts(op, labels, classes * ranks, ignore_index)
+    counts = counted(op, labels, classes * ranks, ignore_index)
     if ranks == 1 or classes == 0:
         losses = _losses(logits, labels, counts)
     else:
@@ -75,13 +76,17 @@ def cross_entropy_forward(
 
 # Each chunk's logits are dropped until the backward needs them.
 @opaque(lambda weight, labels, **_: weight.new_empty(labels.shape), always=True)
-def _head_losses(hidden: Tensor, weight: Tensor, labels: Tensor, counts: Tensor) -> Tensor:
-    return _losses(wide(hidden) @ weight.t(), labels, counts)
+def _head_losses(
+    hidden: Tensor, weight: Tensor, labels: Tensor, counts: Tensor, scale: float, softcap: float
+) -> Tensor:
+    return _losses(logits_of(hidden, weight, None, scale, softcap), labels, counts)
 
 
 @opaque(lambda weight, labels, **_: weight.new_empty(3, *labels.shape), always=True)
-def _head_statistics(hidden: Tensor, weight: Tensor, labels: Tensor, counts: Tensor) -> Tensor:
-    return _share_statistics(hidden @ weight.t(), labels, counts)
+def _head_statistics(
+    hidden: Tensor, weight: Tensor, labels: Tensor, counts: Tensor, scale: float, softcap: float
+) -> Tensor:
+    return _share_statistics(logits_of(hidden, weight, None, scale, softcap), labels, counts)
 
 
 def linear_cross_entropy_forward(
@@ -93,6 +98,8 @@ def linear_cross_entropy_forward(
     chunk_size: int,
     for_hidden: bool,
     for_weight: bool,
+    logit_scale: float,
+    softcap: float,
     group: str | None,
     rank: int,
     ranks: int,
@@ -101,14 +108,13 @@ def linear_cross_entropy_forward(
     op, classes = "linear_cross_entropy", weight.shape[0]
     share = Share(group, rank, ranks)
     check_equal_shares(op, classes, labels, share)
-    counts = _counts(op, labels, classes * share.ranks, ignore_index)
+    counts = counted(op, labels, classes * share.ranks, ignore_index)
     rows, matrix = hidden.reshape(labels.numel(), hidden.shape[-1]), wide(weight.to(hidden.dtype))
     is_sharded = share.ranks > 1 and classes > 0
     if is_sharded:
         rows, labels = replicated(wide(rows), share), labels.long() - share.rank * classes
     chunks = zip(*(tensor.split(chunk_size) for tensor in (rows, labels.flatten(), counts.flatten())), strict=True)
-    results = torch.cat(
-        [(_head_statistics if is_sharded else _head_losses)(x, matrix, *rest) for x, *rest in chunks], -1
-    )
+    of_chunk = _head_statistics if is_sharded else _head_losses
+    results = torch.cat([of_chunk(x, matrix, picks, own, logit_scale, softcap) for x, picks, own in chunks], -1)
     losses = (_merged_losses(results, counts.flatten(), share) if is_sharded else results).view(labels.shape)
     return _total(losses, counts, reduction), losses

@@ -89,11 +89,11 @@ def replicated(whole: Tensor, share: Share) -> Tensor:
     return _Replicate.apply(whole, share.group)  # type: ignore[no-any-return]
 
 
-def check_equal_shares(op: str, classes: int, labels: Tensor, share: Share) -> None:
+def check_equal_shares(op: str, classes: int, labels: Tensor, share: Share, noun: str = "labels") -> None:
     if share.ranks == 1 or not readable(labels):
         return
     sizes = gather(torch.tensor([classes, labels.numel()], device="cpu"), share)
-    for name, column in zip(("classes", "labels"), sizes.t(), strict=True):
+    for name, column in zip(("classes", noun), sizes.t(), strict=True):
         if len(others := (column != column[0]).nonzero()):
             raise ValueError(
                 f"{op}: every rank of process_group must have as many {name}, got {int(column[0])} on rank 0 "

@@ -2,21 +2,21 @@ import signal
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, KernelCalls, assert_accurate, assert_same, lay_out, layouts, randn, rms
+from harness import DEVICE, DTYPES, KernelCalls, assert_accurate, assert_same, lay_out, layouts, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from measure import peak_bytes
+from softmax_oracle import assert_gradient, logits_of
 
-import mindspeed_ops
-from mindspeed_ops import linear_cross_entropy, reference
+from mindspeed_ops import linear_cross_entropy, reference, sim
 
 BF16, FP16, FP32 = DTYPES
 REFERENCE = pytest.param(reference.linear_cross_entropy, id="reference", marks=pytest.mark.builtins)
 both = pytest.mark.parametrize("function", [pytest.param(linear_cross_entropy, id="kernel"), REFERENCE])
 
 
-def oracle(hidden, weight, labels, reduction="mean"):
-    logits, kept = torch.einsum("...h,vh->...v", hidden, weight), labels >= 0
+def oracle(hidden, weight, labels, reduction="mean", chunk_size=None, **form):
+    logits, kept = logits_of(hidden, weight, **form), labels >= 0
     losses = (logits.logsumexp(-1) - logits.gather(-1, (labels.long() * kept)[..., None])[..., 0]) * kept
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / max(int(kept.sum()), 1)}[reduction]
 
@@ -26,19 +26,12 @@ def inputs(leading, width, classes, dtype=BF16):
     return randn(*leading, width, dtype=dtype), (randn(classes, width) / max(width, 1) ** 0.5).to(dtype), labels
 
 
-def assert_gradient(got, exact, dtype):
-    """The logits' gradient is rounded to `dtype` for the cube, so an element errs by a part of its terms' size."""
-    error = (got.cpu().double() - exact).abs()
-    assert rms(error) <= 2 * rms(exact.to(dtype).double() - exact)
-    assert (error <= 2 * torch.finfo(dtype).eps * exact.abs().amax(-1, keepdim=True) + 1e-4 * rms(exact)).all()
-
-
 def check(hidden, weight, labels, reduction="mean", layout="contiguous", function=linear_cross_entropy, **options):
     ours = [lay_out(value, layout).requires_grad_() for value in (hidden, weight)]
     exact = [value.to(hidden.dtype).double().requires_grad_() for value in (hidden, weight)]
     loss, exact_loss = (
         function(*ours, lay_out(labels, layout), reduction=reduction, **options),
-        oracle(*exact, labels, reduction),
+        oracle(*exact, labels, reduction, **options),
     )
     assert loss.dtype == FP32
     assert_accurate(loss, exact_loss.detach())
@@ -72,6 +65,37 @@ def test_against_the_oracle(function, leading, width, classes, chunk_size, reduc
 
 def test_the_largest_vocabulary():
     check(*inputs((12,), 16, 248320), chunk_size=8)
+
+
+@both
+@pytest.mark.parametrize(
+    ("classes", "width", "reduction", "dtype", "form"),
+    [
+        (300, 16, "mean", BF16, {"logit_scale": 0.25}),
+        (300, 16, "none", BF16, {"logit_scale": 2.0, "softcap": 3.0}),
+        (4096, 16, "mean", FP16, {"softcap": 3.0}),
+        (5000, 16, "sum", FP16, {"logit_scale": 3.0, "softcap": 30.0}),
+        (33001, 32, "mean", FP16, {"logit_scale": 3.0}),
+        (33001, 32, "mean", BF16, {"logit_scale": 2.0, "softcap": 3.0}),
+        (33001, 16, "none", BF16, {"softcap": 3.0}),
+    ],
+)
+def test_a_scale_and_a_cap(function, classes, width, reduction, dtype, form):
+    """In float16, the scale of 3 would take a wrong label's gradient past the largest number."""
+    check(*inputs((9,), width, classes, dtype), reduction, function=function, chunk_size=5, **form)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="needs sim/'s counters")
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_cube_loads_no_wide_gradient_row_by_row(reduction):
+    def copies(classes):
+        hidden, weight, labels = inputs((32,), 16, classes)
+        with sim.checked(False), sim.profile() as profile:
+            loss = linear_cross_entropy(hidden.requires_grad_(), weight.requires_grad_(), labels, reduction=reduction)
+            loss.sum().backward()
+        return sum(kernel.instructions.get("cube MTE2", 0) for kernel in profile.kernels)
+
+    assert 0 < copies(66000) < 1.1 * copies(65000)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
@@ -135,7 +159,7 @@ def test_a_deferred_product_needs_no_float32_sum():
         loss = linear_cross_entropy(hidden.requires_grad_(), weight.requires_grad_(), labels, chunk_size=chunk)
         return torch.autograd.grad(loss, [hidden, weight])
 
-    with mindspeed_ops.sim.chip("ascend910b1", vector_cores=2):
+    with sim.chip("ascend910b1", vector_cores=2):
         assert peak_bytes(step, "cpu") < 4 * weight.numel()
 
 
@@ -188,7 +212,7 @@ def test_a_direct_caller_who_asked_for_no_sums_still_gets_gradients():
 )
 def test_no_product_is_wasted(reduction, trains, products):
     hidden, weight, labels = inputs((16,), 16, 16)
-    with mindspeed_ops.sim.profile() as profile, torch.set_grad_enabled(trains):
+    with sim.profile() as profile, torch.set_grad_enabled(trains):
         loss = linear_cross_entropy(hidden.requires_grad_(), weight.requires_grad_(), labels, reduction=reduction)
         if trains:
             loss.sum().backward()
@@ -198,7 +222,7 @@ def test_no_product_is_wasted(reduction, trains, products):
 @pytest.mark.skipif(DEVICE != "cpu", reason="reads the CPU allocator's events")
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_one_chunk_of_logits_is_held_at_a_time(reduction):
-    tokens, classes, chunk = 256, 6000, 64
+    tokens, classes, chunk = 256, 6144, 64
     hidden, weight, labels = inputs((tokens,), 16, classes)
 
     def step():
@@ -275,7 +299,7 @@ def test_a_signal_handler_runs_between_chunks_and_may_stop_the_call():
     hidden, weight, labels = inputs((40000,), 8, 2000)
     earlier = signal.signal(signal.SIGVTALRM, interrupt)
     try:
-        with mindspeed_ops.sim.profile() as profile, pytest.raises(KeyboardInterrupt):
+        with sim.profile() as profile, pytest.raises(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_VIRTUAL, 0.2)
             linear_cross_entropy(hidden, weight, labels, chunk_size=4)
     finally:
