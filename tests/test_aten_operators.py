@@ -18,8 +18,8 @@ VIEWS = """
 """
 # op-plugin has an aclnn operator for each of these, or for what it is made of. Look up any that you add.
 KERNELS = """
-    __and__ add arange argmax clamp clone constant_pad_nd contiguous copy_ cumsum ge index_add index_put_ index_select
-    logical_and lt mul ne new_zeros ones_like pad scatter sum to where
+    __and__ add arange argmax clamp clone constant_pad_nd contiguous copy_ cumsum fill_ ge index_add index_put_
+    index_select logical_and lt mul ne new_zeros ones_like pad scatter sum to where
 """
 # Integer shifts, sorts and searches are not among them: like this one, they would run on the slow AI CPU.
 ON_THE_AI_CPU = ("cumsum", "long int")

@@ -1,1 +1,1 @@
-"""Cross entropies, of given logits and of an LM head. The latter builds on `gemm`."""
+"""Cross entropies, log-probabilities and divergences, of given logits and of an LM head, which builds on `gemm`."""
