@@ -3,14 +3,17 @@
 import contextlib
 import itertools
 import math
+import sys
 
 import pytest
+import softmax_oracle
 import torch
 from harness import assert_accurate, assert_same, randn, rms
 from torch import distributed
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+import mindspeed_ops
 from mindspeed_ops import fused_cross_entropy, linear_cross_entropy, reference, sim
 
 distributed.init_process_group("gloo")
@@ -89,6 +92,89 @@ for function, reduction in itertools.product([linear_cross_entropy, reference.li
         check_head(function, *sizes, reduction)
 print("two ranks match one")
 
+
+def check_softmax(ours, exactly, leaves, dims, upstream):
+    """`dims` are those along which each leaf is sharded."""
+
+    def own(tensor, dim):
+        return tensor if dim is None else tensor.chunk(2, dim)[RANK]
+
+    results, gradients = softmax_oracle.step(ours, list(map(own, leaves, dims)), upstream)
+    expected, exact = softmax_oracle.step(exactly, [leaf.double() for leaf in leaves], upstream)
+    for got, wanted in zip(results, expected, strict=True):
+        torch.testing.assert_close(got.to(wanted.dtype), wanted, rtol=1e-5, atol=1e-6)
+        assert_same_on_both_ranks(got)
+    for got, wanted, dim in zip(gradients, exact, dims, strict=True):
+        softmax_oracle.assert_within(got, own(wanted, dim), max(torch.finfo(leaves[0].dtype).eps, 1e-5))
+
+
+def check_post_training(ops, classes):
+    picks, options = labels_for([9, 3], classes), {"process_group": GROUP, "temperature": 0.7}
+    picks[5] = -100
+    upstream, logits = [randn(9, 3), randn(9)], 2 * randn(9, classes)
+    # One share of -inf, a tie between the shares, and a confident token.
+    logits[6, : classes // 2], picks[6] = -math.inf, classes - 1
+    logits[7, [3, classes - 3]], logits[8, classes - 1], picks[8, 0] = 12, 30, classes - 1
+    check_softmax(
+        lambda x: ops.fused_log_probs(x, picks, return_statistics=True, **options),
+        lambda x: softmax_oracle.log_probs(x, picks, 0.7),
+        *([logits], [1], upstream),
+    )
+    head, teacher = (
+        [*softmax_oracle.head_of((9,), 24, classes), randn(classes)],
+        softmax_oracle.head_of((9,), 8, classes),
+    )
+    options |= {"chunk_size": 5, "softcap": 6.0}
+    check_softmax(
+        lambda x, w, bias: ops.linear_log_probs(x, w, picks, bias=bias, return_statistics=True, **options),
+        lambda *given: softmax_oracle.log_probs(softmax_oracle.logits_of(*given, softcap=6.0), picks, 0.7),
+        *(head, [None, 0, 0], upstream),
+    )
+    share, whole = (teacher[0], teacher[1].chunk(2)[RANK]), teacher[0].double() @ teacher[1].double().t()
+    for beta in (0.0, 0.3, 1.0):
+        check_softmax(
+            lambda x, w, bias, b=beta: ops.linear_divergence(x, w, *share, beta=b, bias=bias, **options),
+            lambda *x, b=beta: softmax_oracle.divergence(softmax_oracle.logits_of(*x, softcap=6.0), whole, b, 0.7),
+            *(head, [None, 0, 0], upstream[1:]),
+        )
+
+
+check_post_training(reference, 514)
+check_post_training(mindspeed_ops, 66002)
+with sim.checked():
+    check_post_training(mindspeed_ops, 514)
+print("so do the log-probabilities and divergences")
+
+
+def check_verl():
+    """As its Megatron workers call them, with the sum of hidden's gradient that sequence parallelism makes."""
+    from verl.models.mcore.model_forward_fused import linear_cross_entropy
+    from verl.utils.megatron import tensor_parallel
+
+    def fused(hidden, weight):
+        hidden.register_hook(lambda part: distributed.all_reduce(whole := part.clone()) or whole)
+        return linear_cross_entropy(hidden, weight, labels, 0.7, "none", GROUP)
+
+    def unfused(x):
+        return tensor_parallel.vocab_parallel_log_probs_from_logits(x, labels), tensor_parallel.vocab_parallel_entropy(
+            x
+        )
+
+    labels, upstream = torch.randint(514, (1, 9)), [randn(9), randn(9)]
+    check_softmax(
+        fused,
+        lambda x, w: softmax_oracle.log_probs(x[:, 0] @ w.t(), labels[0], 0.7)[:2],
+        *(softmax_oracle.head_of((9, 1), 24, 514), [None, 0], upstream),
+    )
+    upstream = [each[None] for each in upstream]
+    check_softmax(unfused, lambda x: softmax_oracle.log_probs(x, labels)[:2], [randn(1, 9, 514)], [2], upstream)
+
+
+sys.path.insert(0, sys.argv[1])
+with mindspeed_ops.provide("verl"):
+    check_verl()
+print("verl's calls work")
+
 logits, labels = randn(9, 40), labels_for([9], 40)
 check_logits(torch.ops.mindspeed_ops.fused_cross_entropy, logits, labels, "mean", GROUP.group_name)
 check_logits(lambda *given: checkpoint(fused_cross_entropy, *given, use_reentrant=False), logits, labels, "mean")
@@ -119,6 +205,9 @@ for function in (fused_cross_entropy, reference.fused_cross_entropy):
         function(randn(1, 20), torch.tensor([40]), process_group=GROUP)
     with pytest.raises(TypeError, match=r"process_group must be a ProcessGroup that this rank is in, .* got int"):
         function(logits, labels, process_group=distributed.GroupMember.NON_GROUP_MEMBER)
+for function in (mindspeed_ops.linear_divergence, reference.linear_divergence):
+    with pytest.raises(ValueError, match="must have as many tokens, got 8 on rank 0 and 9 on rank 1"):
+        function(*softmax_oracle.head_of((8 + RANK,), 8, 20) * 2, process_group=GROUP)
 alone = [distributed.new_group([rank]) for rank in range(2)][RANK]
 assert_same([fused_cross_entropy(logits, labels, process_group=alone)], [fused_cross_entropy(logits, labels)])
 print("bad shares are refused")
