@@ -71,7 +71,9 @@ from .ops.linear_attention.delta_rule import chunk_gated_delta_rule, chunk_scale
 from .ops.linear_attention.gates import fused_kda_gate, gdn_beta_decay
 from .ops.linear_attention.kda import chunk_kda
 from .ops.loss.cross_entropy import FusedCrossEntropyLossFunction, fused_cross_entropy, fused_cross_entropy_loss
+from .ops.loss.divergence import linear_divergence
 from .ops.loss.lm_head import linear_cross_entropy
+from .ops.loss.log_probs import fused_log_probs, linear_log_probs
 from .ops.mhc.attn_res import attn_res
 from .ops.mhc.mhc import hc_split_sinkhorn, mhc_head, mhc_post, mhc_pre_sinkhorn
 from .ops.moe.experts import moe_exact_reduce, moe_w2_reduce, moe_w13, moe_weight_gather
@@ -159,6 +161,7 @@ __all__ = [
     "fused_cross_entropy",
     "fused_cross_entropy_loss",
     "fused_kda_gate",
+    "fused_log_probs",
     "fused_paged_prefill",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
@@ -188,6 +191,8 @@ __all__ = [
     "l2norm_fwd",
     "lightning_indexer",
     "linear_cross_entropy",
+    "linear_divergence",
+    "linear_log_probs",
     "m_grouped_bf16_gemm_nt_contiguous",
     "m_grouped_bf16_gemm_nt_masked",
     "m_grouped_fp8_gemm_nn_contiguous",

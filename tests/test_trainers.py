@@ -25,7 +25,7 @@ ARGUMENTS = {
     "swift": "sft --model model --model_type llama --template chatml --tuner_type lora --dataset data/train.jsonl "
     "--torch_dtype bfloat16 --check_model false",
 }
-LOSS_KERNELS = {"trl": None, "llamafactory-cli": "linear_cross_entropy", "swift": "cross_entropy"}
+LOSS_KERNELS = {"trl": "linear_log_probs", "llamafactory-cli": "linear_cross_entropy", "swift": "cross_entropy"}
 QUIET = {"HF_HUB_OFFLINE": 1, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
 
 
@@ -47,7 +47,7 @@ def check(result, ours, plain, loss_kernel, steps=3):
     assert summary.count("\nModel ") == 1 and "Model llama\n" in summary and "Fallbacks: 0" in summary
     assert calls["rotary_backward"] == 4 * steps and calls["norm_backward"] >= 4 * steps
     assert sum(count for name, count in calls.items() if re.fullmatch("flash_attn.*backward", name)) == 2 * steps
-    assert loss_kernel is None or calls[f"{loss_kernel}_forward"] == steps
+    assert calls[f"{loss_kernel}_forward"] == steps
 
 
 @pytest.mark.parametrize("name", ["trl", slowly("llamafactory-cli"), slowly("swift")])

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from ..._bootstrap import process
 from ..._core import checks as check
 from ..._core.undo import Undoable
-from ...compat.stand_ins import GROUPS, provide
+from ...compat.stand_ins import provide
 from ...compat.stand_ins._group import Group
 from ...compat.stand_ins._imports import Finder
 from ..transformers._automatic import Patcher
@@ -45,6 +45,6 @@ def auto_patch(leave: Iterable[str] = ()) -> AutoPatch:
         hooks = {"transformers.modeling_utils": patcher.watch_models, "transformers.trainer": patcher.watch_trainer}
         Finder(Group(hook_for=hooks.get), undo.enter_context(ExitStack())).install()
         if "loss" not in parts:
-            undo.enter_context(provide(*(name for name in ("trl", "verl") if name in GROUPS)))
+            undo.enter_context(provide("trl", "verl"))
         process["auto_patch"] = handle = AutoPatch(recorder, undo.pop_all())
     return handle
