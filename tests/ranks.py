@@ -7,6 +7,7 @@ import sys
 import tempfile
 
 import torch
+import torch._dynamo  # Dispatch modes and checkpointing import it, which each rank would otherwise do for itself.
 from processes import run
 from torch import distributed
 

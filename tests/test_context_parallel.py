@@ -7,6 +7,7 @@ from ranks import on_ranks
 pytestmark = pytest.mark.skipif(TARGET != "host", reason="gloo works on CPU tensors")
 
 OPERATORS = ROOT / "tests/context_operators_worker.py"
+MODELS = ROOT / "tests/context_models_worker.py"
 QUICK = [
     "the_context_has_its_fields",
     "the_kernels_match_the_whole_row",
@@ -37,3 +38,22 @@ def test_the_operators(ranks):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_the_operators_in_more_settings(ranks):
     assert on_ranks(ranks, OPERATORS, *THOROUGH) == [ranks] * len(THOROUGH)
+
+
+def test_whole_models():
+    checks = ["a_batch_is_shifted_padded_and_cut", "each_kind_matches_one_rank", "what_cannot_be_cut_is_refused"]
+    assert on_ranks(3, MODELS, *checks) == [3] * len(checks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_whole_models_in_more_settings(ranks):
+    checks = [
+        "every_family_matches_one_rank",
+        "every_form_of_batch_serves",
+        "the_logits_are_local",
+        "the_auxiliary_loss_is_the_whole_batchs",
+        "a_backward_may_follow_another_forward",
+        "a_compiled_model_matches",
+    ]
+    assert on_ranks(ranks, MODELS, *checks) == [ranks] * len(checks)

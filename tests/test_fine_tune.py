@@ -37,10 +37,12 @@ def example(monkeypatch):
     return call
 
 
+def row_of(output, name):
+    return list(map(float, re.search(rf"^{name} +(.*)$", output, re.M)[1].split()))
+
+
 def check(output, folder):
-    plain, ours = (
-        list(map(float, re.search(rf"^{row} +(.*)$", output, re.M)[1].split())) for row in ("unpatched", "patched")
-    )
+    plain, ours = row_of(output, "unpatched"), row_of(output, "patched")
     assert ours[:2] == pytest.approx(plain[:2], abs=0.05)
     assert ours[1] < ours[0] - 1
     assert ours[2] > 0
@@ -67,6 +69,18 @@ def test_two_ranks_with_fsdp2(arguments, tmp_path):
     check(output, tmp_path / "tuned")
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(TARGET != "host", reason="gloo trains on CPU tensors")
+def test_two_ranks_that_cut_each_batch_have_the_losses_of_one(example, arguments, tmp_path, capsys):
+    options = [*arguments, "--steps", 6, "--batch-size", 3, "--length", 23, "--fp32"]
+    example(*options)
+    alone = row_of(capsys.readouterr().out, "patched")
+    output = torchrun(2, EXAMPLE, *options, "--context-parallel", 2, "--output", tmp_path / "tuned").stdout
+    assert output.count("1 x 3 x 23 tokens a step") == 1 and "flash_attn_varlen_backward" in output
+    assert row_of(output, "patched")[:2] == pytest.approx(alone[:2], abs=0.01)
+    check(output, tmp_path / "tuned")
+
+
 @pytest.mark.parametrize("saved", ["a b\r\nc\r\n", "\ufeffa b\nc\n", "a b\rc\r"])
 def test_a_file_reads_alike_however_it_was_saved(example, tmp_path, saved):
     (tmp_path / "notes.txt").write_bytes(saved.encode())
@@ -88,6 +102,7 @@ def test_what_it_cannot_use(example, arguments, tmp_path, capsys):
         "the 240 tokens of the text, got 241": [*arguments, "--length", 241],
         "must be a new or an empty folder": [*arguments, "--output", tmp_path / "model"],
         "--steps must be at least 2": [*arguments, "--steps", 1],
+        "--context-parallel must divide the 1 ranks": [*arguments, "--context-parallel", 2],
         "must be of a family that it knows": arguments,
     }
     for message, case in cases.items():

@@ -35,6 +35,8 @@ def never_compiled(function: Function) -> Function:
         # Calling `disabled` imports all of Dynamo, which a process that compiles nothing can do without.
         return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
+    # Dynamo limits how often it compiles one code object, which all these functions would share.
+    run.__code__ = run.__code__.replace()
     return cast(Function, run)
 
 

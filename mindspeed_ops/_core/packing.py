@@ -14,6 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .context import CPContext
+
+# What tells a layer where its sequences begin: cu_seqlens, or the context of a row that is cut over ranks.
+Offsets = Tensor | CPContext
+
 KEYWORDS = ("cu_seq_lens_q", "cu_seqlens", "seq_idx")
 FLASH_KEYWORDS = ("cu_seq_lens_k", "max_length_q", "max_length_k")
 CACHES = ("cache", "past_key_values", "cache_params")
@@ -70,13 +75,15 @@ def _keyword(name: str, call: dict[str, Any], tokens: Tensor) -> Tensor:
     return given
 
 
-def offsets_in(call: dict[str, Any], tokens: Tensor) -> Tensor | None:
+def offsets_in(call: dict[str, Any], tokens: Tensor) -> Offsets | None:
     """For a layer, which never waits for the device: cu_seqlens, if a keyword says that tokens `[B, T]` are packed."""
     names = [name for name in KEYWORDS if call.get(name) is not None]
     if not names:
         return None
     if cache_in(call) is not None or call.get("use_cache"):
         raise ValueError(NO_CACHE.format(names[0]))
+    if isinstance(context := call[names[0]], CPContext):
+        return context
     given = _keyword(names[0], call, tokens).to(tokens.device)
     return padded_offsets(F.pad(given.diff() != 0, (1, 0), value=True).flatten()) if names[0] == "seq_idx" else given
 

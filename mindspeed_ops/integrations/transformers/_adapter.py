@@ -41,6 +41,8 @@ class Request:
     is_automatic: bool = False
     # Why an automatic patch goes without our attention.
     attention_obstacle: str | None = None
+    # The name of the group over which batches are cut. A group itself could not be copied with the model.
+    context_parallel: str | None = None
 
 
 @dataclass

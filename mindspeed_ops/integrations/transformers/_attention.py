@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._core import checks as check
+from ..._core.context import CPContext
 from ..._core.dispatch import choose_kernel
 from ..._core.packing import can_look, refuse
+from ...distributed import context_parallel_attention
 from ...ops.attention.attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ._choice import type_on_cube
 from ._masks import NAME, KeyPattern
@@ -78,7 +80,12 @@ def _with_bias(mask: KeyPattern | Tensor | None, bias: Tensor) -> Tensor:
     return torch.where(mask, bias, torch.finfo(bias.dtype).min) if mask.dtype == torch.bool else mask + bias
 
 
-def _attend_packed(q: Tensor, k: Tensor, v: Tensor, offsets: tuple[Tensor, Tensor], options: dict[str, Any]) -> Any:
+def _attend_packed(q: Tensor, k: Tensor, v: Tensor, offsets: tuple[Any, Any], options: dict[str, Any]) -> Any:
+    if isinstance(offsets[0], CPContext):
+        check.unsupported(
+            "context parallelism", {"attention_dropout": options.pop("dropout_p")}, {"attention_dropout": 0}
+        )
+        return context_parallel_attention(q[0], k[0], v[0], offsets[0], **options)
     packed = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), offsets[0].to(q.device), offsets[1].to(q.device))
     return flash_attn_varlen_func(*packed, q.shape[1], k.shape[1], **options)
 

@@ -8,14 +8,20 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from ..._core.context import CPContext
+from ..._core.packing import Offsets
 from ...ops.linear_attention.convolution import causal_conv1d
 from ...ops.linear_attention.decode import causal_conv1d_update, fused_recurrent_gated_delta_rule
 from ...ops.linear_attention.delta_rule import chunk_gated_delta_rule
 from ._choice import needs_gradient, type_for
 
 
-def _in_one_row(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+def _in_one_row(x: Tensor, cu_seqlens: Offsets | None) -> Tensor:
     return x if cu_seqlens is None else x.flatten(0, 1)[None]
+
+
+def _keyword(offsets: Offsets | None) -> dict[str, Any]:
+    return {"cp_context" if isinstance(offsets, CPContext) else "cu_seqlens": offsets}
 
 
 def convolve(
@@ -23,12 +29,12 @@ def convolve(
     weight: Tensor,
     bias: Tensor | None = None,
     activation: str | None = None,
-    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_q: Offsets | None = None,
     **_: Any,
 ) -> Tensor:
     """hidden_states is `[B, D, T]`, and weight `[D, W]`."""
     x, offsets = hidden_states.transpose(1, 2), cu_seq_lens_q
-    y = causal_conv1d(_in_one_row(x, offsets), weight.t(), bias, activation=activation, cu_seqlens=offsets)[0]
+    y = causal_conv1d(_in_one_row(x, offsets), weight.t(), bias, activation=activation, **_keyword(offsets))[0]
     return y.view(x.shape).transpose(1, 2)
 
 
@@ -50,7 +56,7 @@ def convolve_with_cache(
     layer_idx: int,
     activation: str | None = None,
     state_idx: int = 0,
-    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_q: Offsets | None = None,
     **_: Any,
 ) -> Tensor:
     """hidden_states is `[B, D, T]`."""
@@ -95,8 +101,8 @@ class GatedDeltaRule:
         initial_state: Tensor | None = None,
         output_final_state: bool = False,
         use_qk_l2norm_in_kernel: bool = False,
-        cu_seqlens: Tensor | None = None,
-        cu_seq_lens_q: Tensor | None = None,
+        cu_seqlens: Offsets | None = None,
+        cu_seq_lens_q: Offsets | None = None,
         **_: Any,
     ) -> tuple[Tensor, Tensor | None]:
         if initial_state is not None and needs_gradient(query, key, value, g, beta, initial_state):
@@ -109,7 +115,7 @@ class GatedDeltaRule:
             initial_state=initial_state,
             output_final_state=output_final_state,
             use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-            cu_seqlens=offsets,
+            **_keyword(offsets),
             chunk_size=chunk_size,
             skip_recompute=self.skip_recompute,
         )

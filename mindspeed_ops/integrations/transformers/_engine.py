@@ -11,8 +11,9 @@ from torch import nn
 from ..._core.undo import Undoable
 from ._account import Group, account_of, format_groups
 from ._adapter import Adapter, Request
+from ._context_parallel import cannot_cut
 from ._loss import CausalLM
-from ._stack import Stack
+from ._stack import Stack, VisionAndText
 from ._swap import CHANGES, restore
 from ._table import FAMILIES
 from ._watch import Watch, is_model, known
@@ -74,12 +75,24 @@ def chose_kernels(model: nn.Module) -> bool:
     return any(getattr(module, "kernel_config", None) is not None for module in model.modules())
 
 
+def _check_cut(model: nn.Module) -> None:
+    """Another head, such as a classifier's, would take a rank's last token for the sequence's."""
+    holders = [each for each in model.modules() if is_model(each) and is_of_a_known_family(each)]
+    if not holders:
+        raise cannot_cut(model, "it is not a whole model")
+    for holder in holders:
+        if not ((row := known(holder)) and isinstance(row[1], (CausalLM, Stack, VisionAndText))):
+            raise cannot_cut(holder, "only a causal LM head works on a part of the tokens")
+
+
 def _check(model: nn.Module, request: Request) -> None:
     if not is_of_a_known_family(model):
         raise ValueError(
             f"patch_transformers: model must be of a family that it knows ({', '.join(FAMILIES)}), "
             f"got {type(model).__name__}"
         )
+    if request.context_parallel is not None:
+        _check_cut(model)
     if any(module in _held for module in model.modules()):
         raise ValueError("patch_transformers: model is patched already; call undo() on the earlier patch first")
     if request.linear_cross_entropy and not any(isinstance(adapter, CausalLM) for adapter in _adapters_in(model)):

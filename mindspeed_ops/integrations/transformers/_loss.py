@@ -22,6 +22,7 @@ from ...ops.loss.cross_entropy import fused_cross_entropy
 from ...ops.loss.lm_head import linear_cross_entropy
 from ._adapter import Adapter, LeftAlone, Part
 from ._choice import type_for, type_on_cube
+from ._context_parallel import cannot_cut, reduce_losses
 from ._foreign import watches_calls
 from ._rebinding import by_name
 from ._self_attention import keep_padding_mask
@@ -202,6 +203,18 @@ def _fuse_unasked(part: Part, is_known: bool) -> str:
     return "fused_cross_entropy, or linear_cross_entropy where Trainer reads no logits"
 
 
+def _over_ranks(part: Part, group_name: str) -> str:
+    fuses = part.request.linear_cross_entropy
+    for head in _projections(part.module.lm_head) if fuses else ():
+        clear(head)
+    if obstacle := _foreign_loss(part) or (fuses and _foreign_head(part)):
+        raise cannot_cut(part.module, f"its loss needs {obstacle}")
+    if fuses:
+        _fuse(part, is_known=True)
+    reduce_losses(part, group_name, _loss_from_head)
+    return "reduce_loss" + ", linear_cross_entropy" * bool(fuses) + " in training" * (fuses == "train")
+
+
 @dataclass(frozen=True)
 class CausalLM(Adapter):
     # As for its stack of layers.
@@ -211,6 +224,8 @@ class CausalLM(Adapter):
         model, request = part.module, part.request
         if request.attention and self.is_dense:
             part.replace("create_masks_for_generate", keep_padding_mask)
+        if request.context_parallel is not None:
+            return _over_ranks(part, request.context_parallel)
         if not request.linear_cross_entropy:
             asked = "its LM head and loss are fused with linear_cross_entropy=True"
             raise LeftAlone("its loss was to be left" if request.is_automatic else asked)

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..._core.packing import can_look, offsets_of, refuse
+from ..._core.context import CPContext
+from ..._core.packing import Offsets, can_look, offsets_of, refuse
 
 # With "flash" in it, transformers would import flash-attention.
 NAME = "mindspeed_ops"
@@ -29,7 +30,7 @@ PLAIN_MASKS = {
 _running = threading.local()
 
 
-def packed_as(offsets: Tensor, model: Any, forward: Any, call: dict[str, Any], needs_our_masks: bool = True) -> Any:
+def packed_as(offsets: Offsets, model: Any, forward: Any, call: dict[str, Any], needs_our_masks: bool = True) -> Any:
     """Runs a stack's forward. Its masks carry the offsets to the layers, also when those are computed again."""
     _running.offsets, _running.is_read = offsets, False
     try:
@@ -59,13 +60,15 @@ class KeyPattern:
         self.real: tuple[Tensor, Tensor] | None = None
         # If padding may lie between real keys, where it takes up places of the window, the rows in which it does.
         self.holes: Tensor | None = None
-        self.offsets: Tensor | None = None
+        self.offsets: Offsets | None = None
 
     def dense(self) -> Tensor:
         """`[B, 1, Q, K]`, to be added to the scores."""
         from transformers.masking_utils import eager_mask
 
         assert self._call is not None
+        if isinstance(self.offsets, CPContext):
+            raise ValueError("context parallelism takes causal masks and sliding windows, and this model needs another")
         mask: Tensor = eager_mask(**self._call | {"allow_is_bidirectional_skip": False})
         if self.offsets is None:
             return mask

@@ -24,6 +24,7 @@ from ..._core.packing import (
     without,
 )
 from ._adapter import Adapter, Part
+from ._context_parallel import cannot_cut, cut_calls, own_part, require_fixed_rotary
 from ._foreign import foreign_attention
 from ._masks import NAME, packed_as
 from ._rebinding import by_name, plain_forward
@@ -91,6 +92,8 @@ class Packing:
     # Whether transformers' masks keep sequences apart by their positions, as they do without a cache and a mask.
     masks_go_by_position: bool
     is_automatic: bool
+    # The name of the group over which its batches are cut.
+    context_parallel: str | None
 
     def _obstacle(self, model: Any, sequences: Sequences, reads_offsets: bool) -> str | None:
         rows, name = sequences.real.shape[0], type(model).__name__
@@ -172,6 +175,9 @@ class Packing:
             if self.is_ours:
                 raise ValueError(f"patch_transformers: attention=True would go round another patch: {foreign}")
             return forward(**(call if tokens is None else self._beside_foreign_attention(call, tokens)))
+        if self.context_parallel is not None:
+            call = own_part(call, self.context_parallel)
+            return packed_as(call["cu_seq_lens_q"], model, forward, call)
         call, offsets = self._packed(model, call, is_ours)
         return packed_as(offsets, model, forward, call) if is_ours and offsets is not None else forward(**call)
 
@@ -190,10 +196,18 @@ class Stack(Adapter):
 
     def apply(self, part: Part) -> str | None:
         is_ours, by_position = part.request.attention and self.is_dense, self.masks_go_by_position(part)
+        if (group_name := part.request.context_parallel) is not None:
+            if not self.is_dense:
+                raise cannot_cut(part.module, "its attention is sparse")
+            require_fixed_rotary(part.module)
         if is_ours:
             make_our_masks(part)
         names, file = part.argument_names, part.known.__module__
-        wrap_forward(part.module, Packing(self, names, file, is_ours, by_position, part.request.is_automatic))
+        wrap_forward(
+            part.module, Packing(self, names, file, is_ours, by_position, part.request.is_automatic, group_name)
+        )
+        if group_name is not None:
+            return "packed batches, cut over the ranks"
         return "packed batches" if is_ours or by_position or self.reads_offsets else None
 
 
@@ -224,5 +238,8 @@ class VisionAndText(Adapter):
     """It gives its keywords to both parts, and the tower would take the text's boundaries for those of its images."""
 
     def apply(self, part: Part) -> str | None:
-        wrap_forward(part.module, functools.partial(_hide_from_the_tower, part.argument_names))
+        if part.request.context_parallel is None:
+            wrap_forward(part.module, functools.partial(_hide_from_the_tower, part.argument_names))
+        else:
+            cut_calls(part, part.request.context_parallel)
         return None
