@@ -1,6 +1,7 @@
 """Fine-tunes a pretrained model on a text file with transformers' Trainer: once as it is, and once patched.
 
-Under torchrun, the ranks share the model with FSDP2.
+Under torchrun, the ranks share the model with FSDP2. With --context-parallel N, each N of them take the same batch, and
+the patched run cuts it among them.
 """
 
 from __future__ import annotations
@@ -19,11 +20,12 @@ from typing import Any
 
 import torch
 import transformers
-from options import add_training_options, text_of
+from options import add_training_options, positive, text_of
 from torch import distributed
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.data import RandomSampler
 
 import mindspeed_ops
 
@@ -94,6 +96,15 @@ def save(model: Any, tokenizer: Any, folder: Path) -> None:
         tokenizer.save_pretrained(folder)
 
 
+def schedule(rows: torch.Tensor, options: argparse.Namespace) -> list[dict[str, torch.Tensor]]:
+    """The samples of all steps, shuffled. Trainer deals batches to the ranks in turn, so a group's come in a run."""
+    count = options.steps * options.batch_size * RANKS // options.context_parallel
+    shuffled = RandomSampler(rows, num_samples=count, generator=torch.Generator().manual_seed(0))
+    batches = torch.tensor(list(shuffled)).view(-1, options.batch_size)
+    order = batches.repeat_interleave(options.context_parallel, 0).flatten()
+    return [{"input_ids": row, "labels": row} for row in rows[order]]
+
+
 def train(model: Any, rows: torch.Tensor, options: argparse.Namespace) -> Meter:
     meter = Meter()
     with tempfile.TemporaryDirectory() as unused:
@@ -104,14 +115,14 @@ def train(model: Any, rows: torch.Tensor, options: argparse.Namespace) -> Meter:
             learning_rate=options.learning_rate,
             bf16=not options.fp32 and RANKS == 1,
             use_cpu=DEVICE == "cpu",
+            train_sampling_strategy="sequential",
             logging_steps=1,
             save_strategy="no",
             report_to="none",
         )
         if RANKS > 1:
             shard(model, not options.fp32)
-        data = [{"input_ids": row, "labels": row} for row in rows]
-        transformers.Trainer(model, arguments, train_dataset=data, callbacks=[meter]).train()
+        transformers.Trainer(model, arguments, train_dataset=schedule(rows, options), callbacks=[meter]).train()
     return meter
 
 
@@ -119,9 +130,16 @@ def load(name: str) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
-def patch(model: Any, options: argparse.Namespace) -> Any:
+def context_group(size: int) -> Any:
+    """This rank's group of consecutive ranks."""
+    return init_device_mesh(DEVICE, (RANKS // size, size)).get_group(1) if size > 1 else None
+
+
+def patch(model: Any, group: Any, options: argparse.Namespace) -> Any:
     cube_dtype = torch.bfloat16 if options.fp32 else None
-    return mindspeed_ops.patch_transformers(model, linear_cross_entropy="train", cube_dtype=cube_dtype)
+    return mindspeed_ops.patch_transformers(
+        model, linear_cross_entropy="train", cube_dtype=cube_dtype, context_parallel=group
+    )
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -130,6 +148,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     parser.add_argument("--output", type=Path, help="a new folder for the model that the patched run has trained")
     parser.add_argument("--fp32", action="store_true", help="no bf16 autocast, for a CPU without bf16 instructions")
+    parser.add_argument("--context-parallel", type=positive, default=1, metavar="N", help="ranks that share each batch")
     return parser
 
 
@@ -140,12 +159,15 @@ def main() -> None:
         parser.error(f"--steps must be at least {PROFILED_STEP}, got {options.steps}")
     if options.output and options.output.exists() and (options.output.is_file() or any(options.output.iterdir())):
         parser.error(f"--output must be a new or an empty folder, and {options.output} is neither")
+    if RANKS % options.context_parallel:
+        parser.error(f"--context-parallel must divide the {RANKS} ranks of torchrun, got {options.context_parallel}")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    group = context_group(options.context_parallel)
     try:
         text = text_of(parser, options).decode()
         tokenizer, model = transformers.AutoTokenizer.from_pretrained(options.model), load(options.model)
         # A model that cannot be patched is refused before any training.
-        with patch(model, options) as patched:
+        with patch(model, group, options) as patched:
             say(patched)
         if options.output:
             options.output.mkdir(parents=True, exist_ok=True)
@@ -160,10 +182,12 @@ def main() -> None:
 
     plain = train(model, rows, options)
     model = load(options.model)
-    with patch(model, options):
+    with patch(model, group, options):
         ours = train(model, rows, options)
+    batches = RANKS // options.context_parallel
+    cut = "" if group is None else f"; patched, each batch is cut over {options.context_parallel} ranks"
     say(
-        f"{options.model}, {RANKS} x {options.batch_size} x {options.length} tokens a step, on {DEVICE}",
+        f"{options.model}, {batches} x {options.batch_size} x {options.length} tokens a step, on {DEVICE}{cut}",
         f"{'':9}  first loss  last loss  ms a step  a step's peak MiB",
         plain.row("unpatched"),
         ours.row("patched"),
