@@ -50,6 +50,9 @@ class RowScatter {
     static constexpr uint32_t kGroupRows = 32;
     static constexpr uint32_t kWideFloats = 8 * kMaxLatentDim;
 
+    // The sort takes floats. A key added to these bits is one, in the keys' order, and is quick to get back.
+    static constexpr int32_t kBitsOfOne = 0x3F800000;
+
     struct Group {
         uint32_t rows;
         // The rows' keys, with the one before them and the one after.
@@ -137,7 +140,8 @@ private:
 
     // An append starts on a block. The gaps hold -1, which the sort puts last.
     __aicore__ __inline__ void Append(int64_t firstSlot, uint32_t count) {
-        CopyFloats(sorter_.scores[filled_], work_, count);
+        AscendC::Adds(sorter_.scores[filled_].ReinterpretCast<int32_t>(), ToIntegers(work_, work_, count), kBitsOfOne,
+                      count);
         Pack(work_, counting_, owned_, kScanSlots);
         AscendC::Adds(sorter_.labels[filled_].ReinterpretCast<int32_t>(), work_.ReinterpretCast<int32_t>(),
                       static_cast<int32_t>(firstSlot), count);
@@ -157,7 +161,7 @@ private:
         Order<AscendC::HardEvent::MTE3_MTE2>();
         Group groups[2];
         next_ = 0;
-        Fetch(groups[0], -1, KeyAt(0));
+        Fetch(groups[0], -1, ReadNext());
         for (uint32_t i = 0; groups[i].rows > 0; i ^= 1) {
             Fetch(groups[i ^ 1], groups[i].keys[groups[i].rows], groups[i].keys[groups[i].rows + 1]);
             Add(groups[i]);
@@ -165,8 +169,12 @@ private:
         EmptyBatch();
     }
 
-    __aicore__ __inline__ int32_t KeyAt(uint32_t entry) const {
-        return entry < count_ ? static_cast<int32_t>(entries_.GetValue(2 * entry)) : -1;
+    // The scalar unit waits for the vector unit at each read, so one read takes both the key and its slot.
+    __aicore__ __inline__ int32_t ReadNext() {
+        if (next_ == count_) return -1;
+        const uint64_t entry = entries_.ReinterpretCast<uint64_t>().GetValue(next_);
+        nextSlot_ = entry >> 32;
+        return static_cast<int32_t>(entry) - kBitsOfOne;
     }
 
     __aicore__ __inline__ Matrix SumOf(int32_t key) const {
@@ -184,10 +192,10 @@ private:
         while (next_ < count_ && group.rows < kGroupRows && front + 3 * rowBytes <= back) {
             const int32_t key = group.keys[group.rows + 1];
             if (key != group.keys[group.rows]) SumOf(key).CopyIn(raw[back -= 2 * rowBytes], row_);
-            const int32_t slot = entries_.ReinterpretCast<int32_t>().GetValue(2 * next_ + 1);
-            Matrix{At(plan_.slotGradients), row_.pitch, plan_.type}.From(slot, 0).CopyIn(raw[front], row_);
+            Matrix{At(plan_.slotGradients), row_.pitch, plan_.type}.From(nextSlot_, 0).CopyIn(raw[front], row_);
             front += rowBytes;
-            group.keys[++group.rows + 1] = KeyAt(++next_);
+            ++next_;
+            group.keys[++group.rows + 1] = ReadNext();
         }
         groupsIn_.EnQue(raw);
     }
@@ -196,16 +204,22 @@ private:
         Bytes raw = groupsIn_.DeQue<uint8_t>();
         const uint32_t widened = kWideFloats / row_.pitch;
         uint32_t back = kGroupBytes / sizeof(float);
-        for (uint32_t i = 0; i < group.rows; ++i) {
-            if (i % widened == 0) {
-                Matrix{nullptr, 0, plan_.type}.ToFloats(wide_, raw[2 * i * row_.pitch],
-                                                        row_.WithRows({0, Least(widened, group.rows - i)}));
-            }
+        for (uint32_t i = 0, run; i < group.rows; i += run) {
+            const uint32_t place = i % widened, most = Least(widened - place, group.rows - i);
+            if (place == 0)
+                Matrix{nullptr, 0, plan_.type}.ToFloats(wide_, raw[2 * i * row_.pitch], row_.WithRows({0, most}));
             const int32_t key = group.keys[i + 1];
+            // Narrow rows are too short for an instruction each. The last row of a key goes alone, to its way out.
             const bool begins = key != group.keys[i], ends = key != group.keys[i + 2];
+            for (run = 1; !begins && !ends && run < most && key == group.keys[i + run + 2];) ++run;
+            if (run > 1 && run * kRepeatFloats > row_.cols) {
+                AccumulateRows(running_, wide_[place * row_.pitch], row_.WithRows({0, run}));
+                continue;
+            }
+            run = 1;
             const Floats before = begins ? raw.ReinterpretCast<float>()[back -= row_.pitch] : running_;
             Floats after = ends ? sumsOut_.AllocTensor<float>() : running_;
-            AscendC::Add(after, before, wide_[i % widened * row_.pitch], static_cast<int32_t>(row_.cols));
+            AscendC::Add(after, before, wide_[place * row_.pitch], static_cast<int32_t>(row_.cols));
             if (!ends) continue;
             sumsOut_.EnQue(after);
             after = sumsOut_.DeQue<float>();
@@ -231,6 +245,7 @@ private:
     uint32_t filled_ = 0;
     uint32_t count_ = 0;
     uint32_t next_ = 0;
+    uint32_t nextSlot_ = 0;
 };
 
 }  // namespace
