@@ -76,10 +76,20 @@ def _indexer_sample(s: Samples, grad: bool) -> dict[str, Any]:
 def lightning_indexer(
     q: Tensor, k: Tensor, weights: Tensor, topk: int, starts: Tensor, ends: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Each query's best keys by `sum(weights[t, h] * relu(q[t, h] @ k[j]))`, among `starts[t] <= j < ends[t]`.
+    """Lists each query's best keys by the score `sum(weights[t, h] * relu(q[t, h] @ k[j]))` over the heads.
 
-    q is `[T, H, D]`, and k `[Tk, D]`. Returns int32 indices and float32 scores, both `[T, topk]`: the best first, then
-    -1 and -inf. A tie goes to the lower key, and a key whose score is NaN is left out.
+    A tie goes to the lower key, and a key whose score is NaN is left out. There is no gradient.
+
+    Args:
+        q: The queries, `[T, H, D]`.
+        k: The keys, `[Tk, D]`, in the type of `q`.
+        weights: Each head's weight, `[T, H]`. The weights carry any scale, and may be negative.
+        topk: The length of each list.
+        starts: Each query's first key, as integers `[T]`.
+        ends: One past each query's last key, `[T]`. The ranges are clipped to the keys that exist.
+
+    Returns:
+        The int32 indices and the float32 scores, both `[T, topk]`: the best first, then -1 and -inf.
     """
     op = "lightning_indexer"
     call = Call(op, CHOICE, q=q, k=k, weights=weights, starts=starts, ends=ends)
@@ -103,11 +113,21 @@ def sparse_mla(
     sinks: Tensor | None = None,
     return_probs: bool = False,
 ) -> tuple[Tensor, ...]:
-    """Attention of q `[T, H, D]` to the rows of kv `[Tk, D]` in `indices [T, K]`. Any other index is padding.
+    """Attends from each query to the rows of `kv` that it lists, each of which is both a key and a value.
 
-    A row's first `v_dim` channels are also its value. `sinks [H]` are logits that add to the softmax's denominator.
-    Returns out `[T, H, v_dim]` and `lse [T, H]`, and with `return_probs` the probabilities summed over the heads,
-    `[T, K]`. Those two are float32 and have no gradient.
+    Args:
+        q: The queries, `[T, H, D]`.
+        kv: The rows that all heads share, `[Tk, D]`, in the type of `q`.
+        indices: Each query's rows, as integers `[T, K]` in any order. An index outside `[0, Tk)` is padding, and a
+            repeat counts each time.
+        scale: The factor of the logits `q @ row`.
+        v_dim: How many of a row's first channels are also its value.
+        sinks: A logit for each head, `[H]`, that adds to the softmax's denominator.
+        return_probs: Whether to return the probabilities too.
+
+    Returns:
+        The output `[T, H, v_dim]`, and the log-sum-exp `[T, H]`, which includes the sink. With `return_probs`, also the
+        probabilities summed over the heads, `[T, K]`. The last two are float32 and have no gradient.
     """
     op = "sparse_mla"
     call = Call(op, ATTENTION, q=q, kv=kv, indices=indices, sinks=sinks)
@@ -130,10 +150,20 @@ def sparse_mla(
     TOLERANCE,
 )
 def indexer_kl_loss(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, target: Tensor) -> Tensor:
-    """The mean over the T queries of `KL(y || softmax(scores))` on each one's listed keys, in float32.
+    """Returns the indexer's loss, `KL(y || softmax(scores))` on each query's listed keys.
 
-    The scores are those of `lightning_indexer`. y is `target [T, K]` scaled to sum to 1 over the listed keys, and a
-    constant. A query with no keys or no mass adds zero.
+    The scores are those of `lightning_indexer`. A query with no keys, or whose target sums to zero, adds zero.
+
+    Args:
+        q: The indexer's queries, `[T, H, D]`.
+        k: The indexer's keys, `[Tk, D]`, in the type of `q`.
+        weights: Each head's weight, `[T, H]`.
+        indices: Each query's keys, as integers `[T, K]`. An index outside `[0, Tk)` is padding.
+        target: A constant `[T, K]`, such as the probabilities of `sparse_mla`. Scaled to sum to 1 over the listed keys,
+            it is `y`.
+
+    Returns:
+        The mean over all `T` queries, as a float32 scalar.
     """
     call = Call("indexer_kl_loss", LOSS, q=q, k=k, weights=weights, indices=indices, target=target)
     return call.choose(reference.indexer_kl_loss_forward)(q, k, weights, indices, target)[0]
@@ -148,11 +178,20 @@ def _compression_sample(s: Samples) -> dict[str, Any]:
 def compress_kv(
     kv: Tensor, gate: Tensor, position_bias: Tensor, cu_seqlens: Tensor, overlap: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """`sum(softmax(gate + position_bias) * kv)` over each whole group of r tokens of a sequence, channel by channel.
+    """Pools each whole group of `r` tokens of a sequence as `sum(softmax(gate + position_bias) * kv)`.
 
-    kv and gate are `[T, C]`, and the bias `[r, C]`. With `overlap` the result is C / 2 wide: one softmax spans the last
-    half of this group's channels and the first half of the previous group's. Returns `T // r` rows, with zeros past the
-    last group, and the sequences' offsets among those.
+    Each channel has its own softmax.
+
+    Args:
+        kv: The values, `[T, C]`.
+        gate: Their logits, `[T, C]`.
+        position_bias: A logit for each place in a group, `[r, C]`.
+        cu_seqlens: The offsets of the `N` sequences, `[N + 1]`. They start at 0, and may end before the last token.
+        overlap: Whether one softmax spans the last half of this group's channels and the first half of the previous
+            group's in its sequence. The result is then `C / 2` wide.
+
+    Returns:
+        The groups in `T // r` rows, with zeros after the last, and the sequences' offsets among those rows.
     """
     op = "compress_kv"
     call = Call(op, COMPRESSION, kv=kv, gate=gate, position_bias=position_bias, cu_seqlens=cu_seqlens)

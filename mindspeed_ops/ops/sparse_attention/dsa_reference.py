@@ -10,7 +10,7 @@ from ..._core.indices import blocks_at, refuse, within
 from ..._core.opaque import opaque
 from ..._core.precision import no_autocast, wide
 
-# The listed rows of a chunk of queries have about this many elements. The backward gathers them again.
+# The listed rows of a chunk of queries have about this many elements.
 CHUNK_ELEMENTS = 2**25
 
 
@@ -26,7 +26,6 @@ def _empty_results(q: Tensor, indices: Tensor, v_dim: int, **_: object) -> tuple
     return q.new_empty(*q.shape[:2], v_dim), lse, probs
 
 
-@opaque(_empty_results, always=True)
 def _listed_attention(
     q: Tensor, indices: Tensor, kv: Tensor, sinks: Tensor | None, scale: float, v_dim: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -39,9 +38,17 @@ def _listed_attention(
     return (probs @ rows[..., :v_dim]).to(q.dtype), logits.detach().logsumexp(2).float(), probs.detach().sum(1).float()
 
 
-@opaque(lambda k, indices, **_: k.new_empty(indices.shape), always=True)
 def _listed_scores(q: Tensor, indices: Tensor, weights: Tensor, k: Tensor) -> Tensor:
     return (weights.to(k.dtype)[..., None] * (wide(q) @ blocks_at(k, indices.long()).mT).relu()).sum(1)
+
+
+def _empty_scores(k: Tensor, indices: Tensor, **_: object) -> Tensor:
+    return k.new_empty(indices.shape)
+
+
+# One chunk keeps its rows for the backward, and several gather them again.
+_attend, _attend_again = (opaque(_empty_results, always)(_listed_attention) for always in (False, True))
+_score, _score_again = (opaque(_empty_scores, always)(_listed_scores) for always in (False, True))
 
 
 def sparse_mla_forward(
@@ -54,8 +61,9 @@ def sparse_mla_forward(
     return_probs: bool,
     keeps_residual: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    keys = wide(kv)
-    parts = [_listed_attention(chunk[0], chunk[1], keys, sinks, scale, v_dim) for chunk in _chunks(q, indices)]
+    keys, chunks = wide(kv), _chunks(q, indices)
+    attend = _attend if len(chunks) == 1 else _attend_again
+    parts = [attend(chunk[0], chunk[1], keys, sinks, scale, v_dim) for chunk in chunks]
     out, lse, probs = (torch.cat([part[index] for part in parts]) for index in range(3))
     return out, lse.detach(), probs.detach(), q.new_empty(0)
 
@@ -77,8 +85,9 @@ def lightning_indexer_kernel(
 def indexer_kl_loss_forward(
     q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, target: Tensor
 ) -> tuple[Tensor, Tensor]:
-    padded, keys = ~within(indices, len(k)), wide(k)
-    scores = torch.cat([_listed_scores(chunk[0], chunk[1], chunk[2], keys) for chunk in _chunks(q, indices, weights)])
+    padded, keys, chunks = ~within(indices, len(k)), wide(k), _chunks(q, indices, weights)
+    score = _score if len(chunks) == 1 else _score_again
+    scores = torch.cat([score(chunk[0], chunk[1], chunk[2], keys) for chunk in chunks])
     wanted = target.detach().to(scores.dtype).masked_fill(padded, 0)
     mass = wanted.sum(1, keepdim=True)
     wanted = wanted / mass.masked_fill(mass == 0, 1)
