@@ -10,7 +10,7 @@ from ..._bootstrap import process
 from ..._bootstrap.problem import Problem
 from ..._core import checks as check
 from ..._core.undo import Undoable
-from . import cann_ops_transformer, causal_conv1d, fla, mindspeed, npu, trl, verl
+from . import cann_ops_transformer, causal_conv1d, dsa, fla, mindspeed, npu, trl, verl
 from ._group import Group
 from ._imports import Finder
 
@@ -22,6 +22,7 @@ GROUPS: dict[str, Group] = {
     "mindspeed": mindspeed.GROUP,
     "cann_ops_transformer": cann_ops_transformer.GROUP,
     "torch_npu": npu.GROUP,
+    "dsa": dsa.GROUP,
     "trl": trl.GROUP,
     "verl": verl.GROUP,
 }
