@@ -45,10 +45,21 @@ def _sample(s: Samples) -> dict[str, Any]:
 def attn_res(
     prefix_sum: Tensor, block_residual: Tensor, proj_weight: Tensor, norm_weight: Tensor, variance_epsilon: float
 ) -> Tensor:
-    """Returns each token's sources, weighted by a softmax of `rmsnorm(source) @ (norm_weight * proj_weight)`.
+    """Mixes each token's residuals by attention, as Kimi-K3 does.
 
-    The sources are the n rows of block_residual `[T, n, H]`, and prefix_sum `[T, H]`. The weights are `[H]`, and
-    proj_weight may also be `[1, H]`, as a linear layer holds it.
+    A token's sources are its `n` rows of `block_residual`, followed by its row of `prefix_sum`. The score of a source
+    is `rms_norm(source) @ (norm_weight * proj_weight)`.
+
+    Args:
+        prefix_sum: The running residual, `[..., H]`.
+        block_residual: The residuals of earlier blocks, `[..., n, H]`. With `n = 0` the result is `prefix_sum`.
+        proj_weight: `[H]`, or `[1, H]` as a linear layer stores it.
+        norm_weight: The weight of the norm, `[H]`.
+        variance_epsilon: The epsilon of the norm.
+
+    Returns:
+        The sum of the sources, not normalised, weighted by the softmax of their scores. It is `[..., H]`, in the type
+        of the sources, or in float32 if they have two types.
     """
     op = "attn_res"
     is_matrix = check.rank(op, "proj_weight", proj_weight, ("H", "1,H")) == 2

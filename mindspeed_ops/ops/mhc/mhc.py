@@ -114,10 +114,23 @@ def mhc_head_forward(
 def hc_split_sinkhorn(
     mixes: Tensor, hc_scale: Tensor, hc_base: Tensor, hc_mult: int = 4, sinkhorn_iters: int = 20, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A hyper-connection's `(pre, post, comb)`, in the type of mixes `[..., 2 * N + N * N]`, where N is `hc_mult`.
+    """Turns a hyper-connection's projected values into its three sets of weights.
 
-    Each of the three groups of mixes is scaled by its entry of hc_scale and shifted by its part of hc_base. pre and
-    post `[..., N]` are then sigmoids, and comb `[..., N, N]` is a softmax that Sinkhorn's iteration balances.
+    The values form groups of `N`, `N` and `N * N`. Each group is scaled and shifted to give `z`. Then
+    `pre = sigmoid(z) + eps`, `post = 2 * sigmoid(z)`, and `comb` is `softmax(z) + eps` along each row, balanced by
+    Sinkhorn's iteration.
+
+    Args:
+        mixes: The projected values, `[..., 2 * N + N * N]`.
+        hc_scale: The scale of each group, `[3]`.
+        hc_base: The shift of each value, `[2 * N + N * N]`.
+        hc_mult: The number of streams, `N`.
+        sinkhorn_iters: `comb` is divided by its column sums, and then `sinkhorn_iters - 1` times by its row sums and
+            its column sums.
+        eps: Also added to each of those sums.
+
+    Returns:
+        `(pre, post, comb)`, of shapes `[..., N]`, `[..., N]` and `[..., N, N]`, in the type of `mixes`.
     """
     op = "hc_split_sinkhorn"
     call = Call(op, SINKHORN, mixes=mixes, hc_scale=hc_scale, hc_base=hc_base)
@@ -153,11 +166,24 @@ def mhc_pre_sinkhorn(
     hc_eps: float = 1e-6,
     norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Weighs the streams x `[..., N, D]` and collapses them. Returns `(h_in, h_post, h_res)`.
+    """Collapses the residual streams into a block's input, and computes the weights for `mhc_post`.
 
-    The mixes are `rms_norm(x as one row) @ phi.T`, and `hc_split_sinkhorn` turns them into weights. h_in `[..., D]` is
-    the sum of `pre[i] * x[i]`, in the type of x. h_post `[..., N]` and h_res `[..., N * N]` are post and comb, in
-    float32.
+    Each token's streams are flattened, normalised by an RMS norm without a weight, and multiplied by `phi.T`. The
+    result becomes the weights `pre`, `post` and `comb` as in `hc_split_sinkhorn`.
+
+    Args:
+        x: The streams, `[..., N, D]`.
+        phi: The projection, `[2 * N + N * N, N * D]`.
+        alpha: The scale of each of the three groups, `[3]`.
+        bias: The shift of each projected value, `[2 * N + N * N]`.
+        hc_mult: The number of streams, `N`.
+        num_iters: The number of Sinkhorn iterations.
+        hc_eps: The `eps` of `hc_split_sinkhorn`.
+        norm_eps: The epsilon of the norm.
+
+    Returns:
+        `(h_in, h_post, h_res)`. `h_in` is the sum of `pre[i] * x[i]`, as `[..., D]` in the type of `x`. `h_post` is
+        `post`, `[..., N]`, and `h_res` is `comb` flattened to `[..., N * N]`. Those two are float32.
     """
     op = "mhc_pre_sinkhorn"
     streams, iterations = check.count(op, "hc_mult", hc_mult), check.count(op, "num_iters", num_iters)
@@ -172,7 +198,19 @@ def mhc_pre_sinkhorn(
 def mhc_head(
     x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, hc_eps: float = 1e-6, norm_eps: float = 1e-6
 ) -> Tensor:
-    """The model's last collapse: `mhc_pre_sinkhorn`'s h_in alone, from phi `[N, N * D]`, alpha `[1]`, bias `[N]`."""
+    """Collapses the residual streams at the end of the model. It computes only the `h_in` of `mhc_pre_sinkhorn`.
+
+    Args:
+        x: The streams, `[..., N, D]`.
+        phi: The projection, `[N, N * D]`.
+        alpha: The scale, `[1]`.
+        bias: The shift, `[N]`.
+        hc_eps: Added to each weight.
+        norm_eps: The epsilon of the norm.
+
+    Returns:
+        `[..., D]`, in the type of `x`.
+    """
     op = "mhc_head"
     call = Call(op, HEAD, x=x, phi=phi, alpha=alpha, bias=bias)
     hc_eps, norm_eps = check.not_negative(op, "hc_eps", hc_eps), check.not_negative(op, "norm_eps", norm_eps)
@@ -190,9 +228,18 @@ def _post_sample(s: Samples) -> dict[str, Any]:
 
 @operator(POST.kernels, _post_sample)
 def mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor) -> Tensor:
-    """The streams after a block: `y[j] = h_post[j] * h_out + sum(h_res[i, j] * x[i] for i)`, like x `[..., N, D]`.
+    """Mixes the residual streams, and adds a block's output to each.
 
-    h_res is `[..., N, N]`, or flat as `mhc_pre_sinkhorn` returns it, or None for the identity.
+    Stream `j` becomes `h_post[j] * h_out + sum(h_res[i, j] * x[i] for i)`.
+
+    Args:
+        x: The streams, `[..., N, D]`.
+        h_res: The mixing matrix, `[..., N, N]` or flattened to `[..., N * N]`. `None` means the identity.
+        h_out: The block's output, `[..., D]`.
+        h_post: The weight of that output in each stream, `[..., N]`.
+
+    Returns:
+        The new streams, with the shape and type of `x`.
     """
     if isinstance(x, Tensor) and isinstance(h_res, Tensor) and x.dim() == h_res.dim() + 1 >= 2:
         streams = x.shape[-2]

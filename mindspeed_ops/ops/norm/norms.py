@@ -97,9 +97,19 @@ def _norm(
 def npu_add_rms_norm_bias(
     x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None = None, epsilon: float = 1e-6
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns `(y, rstd, x)`, where `x = x1 + x2` and `y = x * rstd * gamma + beta`.
+    """Adds a residual and applies an RMS norm: `x = x1 + x2`, and `y = x * rstd * gamma + beta`.
 
-    x is rounded to its type before the norm. rstd is float32, has a last dimension of 1, and takes no gradient.
+    The sum is rounded to its type before the norm, as it is in unfused code.
+
+    Args:
+        x1: The input, `[..., D]`.
+        x2: The residual, with the same shape.
+        gamma: The weight, `[D]`.
+        beta: An optional bias, `[D]`.
+        epsilon: Added to the mean of the squares.
+
+    Returns:
+        `(y, rstd, x)`. `rstd` is the reciprocal of the RMS, as float32 `[..., 1]`, and has no gradient.
     """
     op = "npu_add_rms_norm_bias"
     call = Call(op, TENSORS, x1=x1, x2=x2, gamma=gamma, beta=beta)
@@ -114,7 +124,16 @@ def npu_add_rms_norm_bias(
 # The sample's rows are wider than a tile, so that the calls that cover every operator also use a workspace.
 @operator(KERNELS, lambda s: {"x": s.floats(3, 20000), "weight": s.floats(20000)})
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
-    """`x / sqrt(mean(x²) + eps) * weight`."""
+    """Applies an RMS norm over the last dimension: `x / sqrt(mean(x²) + eps) * weight`.
+
+    Args:
+        x: The input, `[..., D]`.
+        weight: An optional weight, `[D]`.
+        eps: Added to the mean of the squares.
+
+    Returns:
+        A tensor with the shape and type of `x`.
+    """
     op = "rms_norm"
     call = Call(op, TENSORS, x=x, weight=weight)
     eps = check.not_negative(op, "eps", eps)
@@ -139,9 +158,21 @@ def rms_norm_gated(
     residual_in_fp32: bool = False,
     eps: float = 1e-6,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`(rms_norm(x + residual) * weight + bias) * activation(g)`, in the type of x.
+    """Applies an RMS norm and a gate: `y = (rms_norm(x + residual) * weight + bias) * activation(g)`.
 
-    With `prenorm`, returns `(y, x + residual)`; `residual_in_fp32` keeps that sum in float32.
+    Args:
+        x: The input, `[..., D]`.
+        g: The gate before its activation, with the same shape.
+        weight: The weight, `[D]`, or `None`.
+        bias: An optional bias, `[D]`.
+        activation: `"swish"`, `"silu"` (which is the same) or `"sigmoid"`.
+        residual: Added to `x` before the norm, without rounding. It may be float32 at no extra cost.
+        prenorm: Whether to return `x + residual` too.
+        residual_in_fp32: Whether to return that sum in float32, instead of the promoted type of its two terms.
+        eps: Added to the mean of the squares.
+
+    Returns:
+        `y` in the type of `x`, or `(y, x + residual)` with `prenorm`.
     """
     op = "rms_norm_gated"
     call = Call(op, TENSORS, x=x, g=g, weight=weight, bias=bias, residual=residual)
@@ -174,13 +205,23 @@ def _l2norm(op: str, x: Tensor, eps: float, output_dtype: torch.dtype | None) ->
 
 @operator(KERNELS, lambda s: {"x": s.floats(2, 35, 128)})
 def l2norm(x: Tensor, eps: float = 1e-6, output_dtype: torch.dtype | None = None) -> Tensor:
-    """`x / sqrt(sum(x²) + eps)`."""
+    """Scales each row to unit length: `x / sqrt(sum(x²) + eps)`.
+
+    Args:
+        x: The input, `[..., D]`.
+        eps: Added to the sum of the squares.
+        output_dtype: The type of the result. The default is the type of `x`.
+    """
     return _l2norm("l2norm", x, eps, output_dtype)[0]
 
 
 @operator(KERNELS, lambda s: {"x": s.floats(2, 35, 100)})
 def l2norm_fwd(x: Tensor, eps: float = 1e-6, output_dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
-    """Returns `l2norm(x)` and the float32 factor `rstd`, of shape `x.shape[:-1]`, for `l2norm_bwd`."""
+    """Computes `l2norm`, and also returns what `l2norm_bwd` needs. It takes the same arguments.
+
+    Returns:
+        `(y, rstd)`. `rstd` is the reciprocal of each row's length, in float32, with shape `x.shape[:-1]`.
+    """
     return _l2norm("l2norm_fwd", x, eps, output_dtype)
 
 
@@ -193,6 +234,16 @@ def l2norm_fwd(x: Tensor, eps: float = 1e-6, output_dtype: torch.dtype | None = 
     },
 )
 def l2norm_bwd(y: Tensor, rstd: Tensor, dy: Tensor, eps: float = 1e-6) -> Tensor:
-    """The gradient of x, in the type of y, from the results of `l2norm_fwd`. rstd already includes `eps`."""
+    """Computes the gradient of `l2norm` from the results of `l2norm_fwd`.
+
+    Args:
+        y: The normalised rows, `[..., D]`.
+        rstd: The reciprocal of each row's length, `[...]`.
+        dy: The gradient of `y`.
+        eps: Not used, because `rstd` already includes it.
+
+    Returns:
+        The gradient of `x`, in the type of `y`.
+    """
     call = Call("l2norm_bwd", TENSORS, y=y, rstd=rstd, dy=dy)
     return call.choose(norm_backward)(dy, y, rstd, mean=False, x_is_normalised=True)[0]

@@ -55,10 +55,19 @@ def _apply_sample(s: Samples) -> dict[str, Any]:
 
 @operator(APPLY_TENSORS.kernels, _apply_sample)
 def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    """Returns x `[B, S, H, D]` with its first R channels rotated, for cos and sin of `[B or 1, S, R]`.
+    """Applies a rotary embedding to the first `R` channels of each head.
 
-    A pair is a channel from each half of those, or with `interleaved` two adjacent ones. Channel c meets entry c of
-    the tables.
+    A pair of channels `(a, b)` becomes `y[a] = x[a] * cos[a] - x[b] * sin[a]` and
+    `y[b] = x[b] * cos[b] + x[a] * sin[b]`.
+
+    Args:
+        x: The queries or keys, `[B, S, H, D]`.
+        cos: The cosines, `[B, S, R]` or `[1, S, R]`, with one entry for each rotated channel. `R` is even.
+        sin: The sines, with the same shape.
+        interleaved: Whether a pair is two adjacent channels, `(2c, 2c + 1)`. Otherwise it is `(c, c + R / 2)`.
+
+    Returns:
+        A contiguous tensor with the shape and type of `x`.
     """
     op = "apply_rotary"
     cos, sin = _for_each_batch(x, cos), _for_each_batch(x, sin)
@@ -92,9 +101,18 @@ def _sample(s: Samples) -> dict[str, Any]:
 
 @operator(TENSORS.kernels, _sample, changes=("x",), results="Tensor(a!)")
 def inplace_rope(x: Tensor, cos_half: Tensor, sin_half: Tensor) -> Tensor:
-    """Rotates adjacent pairs of the last `2 * half` channels of x `[B, S, H, D]` in place, and returns x.
+    """Applies a rotary embedding in place, to the last `2 * half` channels of each head.
 
-    cos_half and sin_half are `[B, S, half]`. If either requires a gradient, a copy of those channels is saved.
+    A pair of adjacent channels `(x0, x1)` becomes `(x0 * cos - x1 * sin, x1 * cos + x0 * sin)`.
+
+    Args:
+        x: The queries or keys, `[B, S, H, D]`.
+        cos_half: The cosines, `[B, S, half]`, with one entry for each pair. Use `expand` on a table that the batch
+            shares.
+        sin_half: The sines, with the same shape.
+
+    Returns:
+        `x` itself.
     """
     op = "inplace_rope"
     call = Call(op, TENSORS, x=x, cos_half=cos_half, sin_half=sin_half)
