@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import torch
-from case import Case, Estimate, Work, floats, ones
+from case import Case, Estimate, Work, floats, ones, streaming
 from torch import Tensor
 
 import mindspeed_ops.ops.activation.swiglu as ops
@@ -18,6 +18,14 @@ def swiglu(gate_up: Tensor) -> tuple[Tensor, ...]:
     return (ops.clipped_swiglu(gate_up),)
 
 
+def eager_apart(gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+    return (torch.nn.functional.silu(gate) * up,)
+
+
+def apart(gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+    return (ops.swiglu(gate, up),)
+
+
 def estimate(rows: int, half: int) -> Estimate:
     size = 2 * rows * half
     shape = (rows, 2 * half)
@@ -26,5 +34,12 @@ def estimate(rows: int, half: int) -> Estimate:
     )
 
 
-CASES = [Case("swiglu", swiglu, eager_swiglu, lambda rows: floats((rows, 4096)), rows=2048)]
-ESTIMATES = [estimate(16384, 2048), estimate(65536, 512)]
+CASES = [
+    Case("swiglu", swiglu, eager_swiglu, lambda rows: floats((rows, 4096)), rows=2048),
+    Case("swiglu, gate and up apart", apart, eager_apart, lambda rows: floats(*[(rows, 2048)] * 2), rows=2048),
+]
+ESTIMATES = [
+    estimate(16384, 2048),
+    estimate(65536, 512),
+    streaming("swiglu, gate and up apart", apart, [(1024, 12288)] * 2, (3, 5), (0.85, 0.85)),
+]

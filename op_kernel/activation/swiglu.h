@@ -1,24 +1,18 @@
-// What the clipped SwiGLU's forward and backward share.
+// What the clipped SwiGLU's forward and backward share: where gate and up lie, and so their gradients.
 #pragma once
 
-#include "../common/vector/activation.h"
 #include "../common/vector/stream.h"
+#include "../common/vector/swiglu.h"
 #include "swiglu_tiling.h"
 
 namespace mindspeed_ops {
 
-enum class Half { kGate, kUp };
-
-__aicore__ __inline__ Matrix HalfOf(GM_ADDR gateUp, Half half, const SwigluTiling& plan) {
-    Matrix matrix{gateUp, 2 * plan.cols, plan.type};
-    if (half == Half::kUp) matrix.data += plan.cols * matrix.ElementBytes();
-    return matrix;
+__aicore__ __inline__ Matrix GateOf(GM_ADDR gate, const SwigluTiling& plan) {
+    return {gate, plan.isUpApart ? plan.cols : 2 * plan.cols, plan.type};
 }
 
-__aicore__ __inline__ void ClampAndShift(const Floats& up, const SwigluTiling& plan, int32_t count) {
-    AscendC::Mins(up, up, plan.limit, count);
-    AscendC::Maxs(up, up, -plan.limit, count);
-    AscendC::Adds(up, up, plan.upBias, count);
+__aicore__ __inline__ Matrix UpOf(GM_ADDR gate, GM_ADDR up, const SwigluTiling& plan) {
+    return plan.isUpApart ? GateOf(up, plan) : GateOf(gate, plan).From(0, plan.cols);
 }
 
 }  // namespace mindspeed_ops

@@ -1,4 +1,4 @@
-"""The clipped SwiGLU of gpt-oss and DeepSeek-V4."""
+"""The SwiGLU, plain or clipped as in gpt-oss and DeepSeek-V4, with gate and up apart or in one tensor."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._core import checks as check
 from ..._core.dispatch import Call
 from ..._core.operators import operator
-from ..._core.precision import clip, wide
+from ..._core.precision import clip, of_one_type, wide
 from ..._core.tensors import Tensors, floats
 
 TENSORS = Tensors(
@@ -16,12 +16,37 @@ TENSORS = Tensors(
     kernels=("clipped_swiglu_forward", "clipped_swiglu_backward"),
     rows=["..."],
 )
+APART = Tensors({"gate up dy": floats("...,I")}, kernels=("swiglu_forward", "swiglu_backward"), rows=["...", "I"])
+
+
+def swiglu_constants(op: str, alpha: float, limit: float | None, up_bias: float) -> tuple[float, float, float]:
+    """As the kernels take them."""
+    return (
+        check.number(op, "swiglu_alpha", alpha),
+        torch.inf if limit is None else check.not_negative(op, "swiglu_limit", limit),
+        check.number(op, "up_bias", up_bias),
+    )
+
+
+def swiglu_forward(gate: Tensor, up: Tensor, alpha: float, limit: float, up_bias: float) -> Tensor:
+    g, u = clip(wide(gate), -torch.inf, limit), clip(wide(up), -limit, limit)
+    return ((u + up_bias) * g * torch.sigmoid(alpha * g)).to(gate.dtype)
 
 
 def clipped_swiglu_forward(gate_up: Tensor, alpha: float, limit: float, up_bias: float) -> Tensor:
-    gate, up = wide(gate_up).tensor_split(2, dim=-1)
-    gate, up = clip(gate, -torch.inf, limit), clip(up, -limit, limit)
-    return ((up + up_bias) * gate * torch.sigmoid(alpha * gate)).to(gate_up.dtype)
+    gate, up = gate_up.tensor_split(2, dim=-1)
+    return swiglu_forward(gate, up, alpha, limit, up_bias)
+
+
+@operator(APART.kernels, lambda s: {"gate": s.floats(3, 21, 301), "up": s.floats(3, 21, 301)})
+def swiglu(
+    gate: Tensor, up: Tensor, swiglu_alpha: float = 1.0, swiglu_limit: float | None = None, up_bias: float = 0.0
+) -> Tensor:
+    """Returns `silu(gate) * up`, for two tensors of one shape. The other arguments are those of `clipped_swiglu`."""
+    call = Call("swiglu", APART, gate=gate, up=up)
+    constants = swiglu_constants("swiglu", swiglu_alpha, swiglu_limit, up_bias)
+    gate, up = of_one_type(gate, up)
+    return call.choose(swiglu_forward)(gate, up, *constants)
 
 
 @operator(TENSORS.kernels, lambda s: {"gate_up": s.floats(3, 21, 602), "swiglu_limit": 1.5})
@@ -32,8 +57,6 @@ def clipped_swiglu(
 
     gate is the first half, capped at `swiglu_limit`. up is the second, clamped to that limit both ways.
     """
-    op = "clipped_swiglu"
-    call = Call(op, TENSORS, gate_up=gate_up)
-    alpha, bias = check.number(op, "swiglu_alpha", swiglu_alpha), check.number(op, "up_bias", up_bias)
-    limit = check.not_negative(op, "swiglu_limit", swiglu_limit)
-    return call.choose(clipped_swiglu_forward)(gate_up, alpha, limit, bias)
+    call = Call("clipped_swiglu", TENSORS, gate_up=gate_up)
+    constants = swiglu_constants("clipped_swiglu", swiglu_alpha, swiglu_limit, up_bias)
+    return call.choose(clipped_swiglu_forward)(gate_up, *constants)

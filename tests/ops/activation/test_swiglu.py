@@ -6,7 +6,7 @@ from harness import DTYPES, assert_same, check, dtypes, lay_out, layouts, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_ops import clipped_swiglu, reference
+from mindspeed_ops import clipped_swiglu, reference, swiglu
 
 
 def oracle(gate_up, swiglu_alpha=1.702, swiglu_limit=7.0, up_bias=1.0):
@@ -41,6 +41,32 @@ def test_against_the_oracle(function, leading, half, constants, dtype, layout):
 @pytest.mark.parametrize("shape", [(3, 2 * 20001), (13000, 2), (200, 2 * 1500), (0, 8), (4, 0)])
 def test_long_rows_many_rows_and_none(shape, dtype):
     check(clipped_swiglu, oracle, {"gate_up": (5 * randn(*shape)).to(dtype)})
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "layout", "options"),
+    [
+        ((2, 5, 67), "transposed", {}),
+        ((2, 20001), "contiguous", {}),
+        ((70, 130), "padded", {"swiglu_alpha": 0.5, "swiglu_limit": 3.0, "up_bias": 1.0}),
+        ((0, 8), "contiguous", {}),
+    ],
+)
+def test_gate_and_up_apart(shape, layout, options, dtype):
+    def apart(gate, up, swiglu_alpha=1, swiglu_limit=math.inf, up_bias=0):
+        return oracle(torch.cat([gate, up], -1), swiglu_alpha, swiglu_limit, up_bias)
+
+    check(swiglu, apart, {name: (5 * randn(*shape)).to(dtype) for name in ("gate", "up")} | options, layout)
+
+
+def test_gate_and_up_have_one_shape_and_a_wider_type_wins():
+    gate, up = lay_out(randn(3, 8, dtype=torch.bfloat16)), lay_out(randn(3, 8))
+    assert_same([swiglu(gate, up)], [swiglu(gate.float(), up)])
+    with pytest.raises(ValueError, match=r"swiglu: up must have shape \[3, 8\], got \[1, 8\]"):
+        swiglu(gate, up[:1])
+    with pytest.raises(TypeError, match="no kernel takes these types together"):
+        torch.ops.mindspeed_ops.swiglu_forward(gate, up, 1, 1, 1)
 
 
 def test_the_gradient_passes_at_the_limit_and_stops_past_it():
