@@ -79,7 +79,8 @@ void RunFused(const char* op, const Gemm& gemm, const Scaled& a, const Scaled& b
     Fp8GemmPlan plan{gemm::Plan(call, op, gemm), Describe(call, a), Describe(call, b), {}, {}};
     // No factor stays in L1, since the ring's slots change. But a strip's tiles are equally wide, where a last wave's
     // would be too narrow for the ring to hide its flags.
-    plan.gemm.shallow = !gemm.groups && plan.gemm.m <= kGemmNarrowSide && plan.gemm.k > 2 * kGemmDepth;
+    const bool inStrips = !gemm.groups && plan.gemm.m <= kGemmNarrowSide && plan.gemm.k > 2 * kGemmDepth;
+    plan.gemm.sweep = inStrips ? Sweep::kStrips : Sweep::kWaves;
     const int64_t blocks = call.Blocks(gemm::CountTasks(plan.gemm));
     Workspace workspace(blocks);
     workspace.Add(plan.steps, kFp8Steps, 2 * kFp8StepSide * kFp8StepSide * sizeof(at::BFloat16));

@@ -28,22 +28,34 @@ GemmOperand Describe(DirectCall& call, const char* name, const Tensor& given) {
     return {call.Reads(name, tensor), pitch, tensor.dim() == 3 ? tensor.stride(0) : 0, transposed};
 }
 
+// Nd2Nz's pitch has 16 bits, and rows that lie further apart reach L1 one at a time, four times slower. A factor that
+// is read again for each of many tiles, since the result has `uses` rows or columns for it, is worth a copy.
+Tensor WithShortPitch(const Tensor& given, int64_t uses) {
+    const Tensor factor = Readable(given);
+    const Tensor stored = IsTransposed(factor) ? factor.mT() : factor;
+    if (stored.size(-2) == 1 || stored.stride(-2) <= UINT16_MAX || uses <= 2 * kGemmWideSide) return factor;
+    if (factor.size(-1) <= UINT16_MAX) return factor.contiguous();
+    return factor.size(-2) <= UINT16_MAX ? factor.mT().contiguous().mT() : factor;
+}
+
 // Blocks that walk strips may each be at a group of their own, so the L2 cache must hold that many streamed factors.
 bool IsShallow(const GemmPlan& plan) {
     constexpr int64_t kCachedElements = 32 << 20;
     if (plan.grouping == Grouping::kRowIndices || plan.grouping == Grouping::kDepthCounts) return false;
-    if (plan.terms > 1 || plan.k > kGemmStages * kGemmDepth) return false;
+    // Beyond two steps only the narrow factor stays in L1, which gains less than waves do from sharing a prefetch.
+    if (plan.terms > 1 || plan.k > (plan.prefetches ? 2 : kGemmStages) * kGemmDepth) return false;
     const int64_t groups = plan.grouping == Grouping::kSplitHeads ? 1 : std::max<int64_t>(plan.groupCount, 1);
     const int64_t m = plan.grouping == Grouping::kRowCounts ? plan.m / groups : plan.m;
     const bool readOnce = std::min(m, plan.n) <= kGemmWideSide;
     return readOnce || std::max(m, plan.n) * plan.k * std::min(groups, kMaxCubeCores) <= kCachedElements;
 }
 
-// Groups with fewer rows than a tile wait for HBM whatever is done, and a vector core that finishes tiles is not ahead.
+// Groups of only a few rows wait for HBM whatever is done, and a vector core that finishes tiles is not ahead.
 bool Prefetches(const GemmPlan& plan) {
     if (plan.grouping != Grouping::kRowCounts && plan.grouping != Grouping::kDepthCounts) return false;
     const int64_t rows = plan.grouping == Grouping::kRowCounts ? plan.m : plan.k;
-    return rows > plan.groupCount * kGemmNarrowSide && !HandsOver(plan) &&
+    constexpr int64_t kFewRows = 32;
+    return rows > plan.groupCount * kFewRows && !HandsOver(plan) &&
            std::max(plan.a.pitch, plan.b.pitch) <= kMaxMatrixCols;
 }
 
@@ -56,11 +68,13 @@ bool AddsToD(const GemmPlan& plan) {
 }
 
 GemmPlan Plan(DirectCall& call, const char* op, const Gemm& gemm) {
-    const auto& [a, b, d, c, grouping, groups, runningTotals, heads, multiplier, divisor] = gemm;
+    const auto& [a, b, d, c, grouping, groups, runningTotals, heads, multiplier, divisor, aRows, bRows, skipsRest] =
+        gemm;
+    const bool byDepth = grouping == Grouping::kDepthCounts;
     GemmPlan plan{};
-    plan.m = a.size(-2);
+    plan.m = aRows && !byDepth ? aRows->size(0) : a.size(-2);
     plan.n = b.size(-1);
-    plan.k = a.size(-1);
+    plan.k = aRows && byDepth ? aRows->size(0) : a.size(-1);
     const int64_t pitch = plan.m > 1 ? d.stride(-2) : d.size(-1);
     TORCH_CHECK_VALUE(pitch <= kMaxMatrixCols, op, ": the result must have fewer than 2**30 columns, got ", pitch);
     plan.a = Describe(call, "a", a);
@@ -83,8 +97,16 @@ GemmPlan Plan(DirectCall& call, const char* op, const Gemm& gemm) {
     plan.dType = call.TypeOf("d", d);
     plan.cType = call.TypeOf("c", c);
     plan.addsToD = AddsToD(plan);
-    plan.shallow = IsShallow(plan);
+    plan.skipsRest = skipsRest;
     plan.prefetches = Prefetches(plan);
+    plan.sweep = aRows ? Sweep::kAcross : bRows ? Sweep::kDown : IsShallow(plan) ? Sweep::kStrips : Sweep::kWaves;
+    if (aRows || bRows) {
+        // A single token would pass for either layout.
+        const Tensor tokens = bRows ? b : byDepth ? a.t() : a;
+        GemmOperand& gathered = aRows ? plan.a : plan.b;
+        gathered = {gathered.address, tokens.size(1), 0, aRows && byDepth};
+        plan.gather = {call.Reads("the rows", aRows ? aRows : bRows), tokens.size(0), {}};
+    }
     return plan;
 }
 
@@ -101,25 +123,55 @@ bool HandsOver(const GemmPlan& plan) {
            (plan.n | plan.heads.left | plan.heads.right) % kPitchMultiple != 0;
 }
 
-void Run(const char* op, std::initializer_list<Gemm> gemms) {
-    const Tensor& first = gemms.begin()->a;
-    DirectCall call(op, first);
-    GemmLaunch launch{};
-    int64_t tasks = 0;
-    bool handsOver = false;
-    for (const Gemm& gemm : gemms) {
-        if (gemm.d.numel() == 0) continue;
-        GemmPlan& plan = launch.plans[launch.count++] = Plan(call, op, gemm);
-        plan.operandType = call.TypeOf("a", gemm.a);
-        tasks = std::max(tasks, CountTasks(plan));
-        handsOver |= HandsOver(plan);
+// A group of a weight's gradient has a token once at most, as a rule. One that overflows its slot is only slower.
+void AddGatherRing(Workspace& workspace, GemmPlan& plan) {
+    if (plan.grouping == Grouping::kRowCounts) {
+        workspace.Add(plan.gather.ring, 1, 2 * std::min(plan.m, kGemmStripRows) * plan.k);
+        return;
     }
-    if (launch.count == 0) return;
-    // The cube holds back a tile's end, and would wait for a fetch from vector cores that still wait for that tile.
-    if (handsOver) launch.plans[1].prefetches = false;
+    constexpr int64_t kMostTimesMean = 16, kMostRows = 1 << 16;
+    const int64_t likely = std::min({plan.gather.sourceRows, kMostTimesMean * plan.k / plan.groupCount, kMostRows});
+    workspace.Add(plan.gather.ring, kGatherSlots,
+                  2 * std::min(plan.k, std::max(likely, kGemmPieceDepth)) * kGemmWideSide);
+}
+
+int64_t PlanLaunch(DirectCall& call, const char* op, std::initializer_list<Gemm> gemms, GemmLaunch& launch) {
+    launch = {};
+    int64_t tasks = 0;
+    bool handsOver = false, gathers = false;
+    GemmPlan* plan = launch.plans;
+    for (Gemm gemm : gemms) {
+        if (gemm.d.numel() == 0) continue;
+        const int64_t groups = gemm.b.dim() > gemm.a.dim() ? std::max<int64_t>(gemm.b.size(0), 1) : 1;
+        if (!gemm.aRows) gemm.a = WithShortPitch(gemm.a, gemm.b.size(-1));
+        if (!gemm.bRows) gemm.b = WithShortPitch(gemm.b, gemm.a.size(-2) / groups);
+        *plan = Plan(call, op, gemm);
+        plan->operandType = call.TypeOf("a", gemm.a);
+        plan->hasSquarerTiles =
+            plan->grouping == Grouping::kRowCounts && plan->sweep != Sweep::kStrips && !plan->a.transposed;
+        tasks = std::max(tasks, CountTasks(*plan));
+        handsOver |= HandsOver(*plan);
+        gathers |= plan->gather.rows != 0;
+        ++plan;
+    }
+    if (plan == launch.plans) return 0;
     const int64_t blocks = call.Blocks(tasks);
-    if (handsOver) Workspace(blocks).Add(launch.products, kGemmHandOvers, kHandOverBytes).Allocate(call, first);
-    call.Launch(Launcher(), launch, blocks);
+    Workspace workspace(blocks);
+    if (handsOver) workspace.Add(launch.products, kGemmHandOvers, kHandOverBytes);
+    for (GemmPlan& each : launch.plans) {
+        // The cube holds back a tile's end, and would wait for a fetch from vector cores that still wait for that tile.
+        if (handsOver) each.prefetches = false;
+        if (each.gather.rows != 0) AddGatherRing(workspace, each);
+    }
+    TORCH_INTERNAL_ASSERT(!(handsOver && gathers));
+    if (handsOver || gathers) workspace.Allocate(call, gemms.begin()->a);
+    return blocks;
+}
+
+void Run(const char* op, std::initializer_list<Gemm> gemms) {
+    DirectCall call(op, gemms.begin()->a);
+    GemmLaunch launch;
+    if (const int64_t blocks = PlanLaunch(call, op, gemms, launch)) call.Launch(Launcher(), launch, blocks);
 }
 
 void RunInPlace(const char* op, Gemm gemm, const std::function<void(const Gemm&)>& run) {

@@ -23,6 +23,12 @@ struct Gemm {
     // Two float scalars, or neither. Their quotient scales d before it is rounded.
     OptionalTensor multiplier = {};
     OptionalTensor divisor = {};
+    // With one of these int32 lists, the factor is a dense matrix of tokens, or its transpose, and the list picks the
+    // rows that are grouped. N is then a multiple of 16, and there is no c.
+    OptionalTensor aRows = {};
+    OptionalTensor bRows = {};
+    // This tells whether the rows past the last group stay unwritten.
+    bool skipsRest = false;
 };
 
 // A matrix, or a stack of them, whose rows or whose columns are contiguous is read without a copy. Others are copied.
@@ -41,6 +47,9 @@ constexpr int64_t kHandOverBytes = kGemmNarrowSide * kGemmWideSide * sizeof(floa
 inline auto Launcher() {
     return MINDSPEED_CATLASS(gemm);
 }
+
+// Fills in a launch with its workspace, for one or two GEMMs of 16-bit factors. Returns its blocks, or 0 without work.
+int64_t PlanLaunch(DirectCall& call, const char* op, std::initializer_list<Gemm> gemms, GemmLaunch& launch);
 
 // One launch, for one or two GEMMs of 16-bit factors.
 void Run(const char* op, std::initializer_list<Gemm> gemms);

@@ -9,8 +9,17 @@ namespace mindspeed_ops {
 // The sides of a tile, which may lie either way.
 constexpr uint32_t kGemmNarrowSide = 128;
 constexpr uint32_t kGemmWideSide = 256;
+// A third shape, for rows that just overflow the other two. L1 then holds only three steps of the narrow factor.
+constexpr uint32_t kGemmSquarerRows = 160;
+constexpr uint32_t kGemmSquarerCols = 192;
 // A step in k. It copies whole 512-byte lines.
 constexpr uint32_t kGemmDepth = 256;
+// The vector cores fetch a tile's factors in pieces of this depth.
+constexpr int64_t kGemmPieceDepth = 2 * kGemmDepth;
+// A strip of a group's rows has at most this many.
+constexpr int64_t kGemmStripRows = 512;
+// A block gathers into at most this many slots for each GEMM.
+constexpr uint32_t kGatherSlots = 2;
 // L1 holds this many steps of a tile's narrow factor, and two of its wide one.
 constexpr uint32_t kGemmStages = 4;
 // A tile of the last wave is cut into at most this many parts.
@@ -32,6 +41,28 @@ enum class Grouping : uint32_t {
     kRowLimits,
     // Each row names its own b. A row with none is zero.
     kRowIndices,
+};
+
+// A sweep says how the blocks share the tiles. In all but waves, a block walks along a strip of tiles that have one
+// factor in common.
+enum class Sweep : uint32_t {
+    kWaves,
+    // Each product's strips run the way that suits its shape.
+    kStrips,
+    // A strip is some rows of d, and shares a.
+    kAcross,
+    // A strip is some columns of d, and shares b.
+    kDown,
+};
+
+// The factor that a strip shares may be gathered: its stored row r is then row `rows[r]` of the operand. That serves
+// kRowCounts with kAcross, and kDepthCounts with kAcross or kDown.
+struct GemmGather {
+    // This list of int32 may hold anything. It is absent if nothing is gathered.
+    uint64_t rows;
+    int64_t sourceRows;
+    // A slot holds one strip's factor.
+    Region ring;
 };
 
 struct GemmOperand {
@@ -76,15 +107,17 @@ struct GemmPlan {
     bool runningTotals;
     // This tells whether the vector cores bring the factors into the L2 cache ahead of the cube.
     bool prefetches;
-    // This tells whether all of k fits L1, as a rule. A block then walks along a strip of tiles, whose shared factor
-    // stays there.
-    bool shallow;
+    // This tells whether tiles may have the third shape.
+    bool hasSquarerTiles;
+    // This tells whether the rows that kRowCounts leaves over stay unwritten.
+    bool skipsRest;
+    Sweep sweep;
+    GemmGather gather;
 };
 
-// GEMMs of one operand type, of which neither reads what the other writes. A block goes on to the second at once.
+// GEMMs of one operand type, of which neither reads what the other writes. A plan that is all zeros has no work.
 struct GemmLaunch {
     GemmPlan plans[2];
-    uint32_t count;
     // The ring of float tiles for the vector cores, if any tile needs it.
     Region products;
 };

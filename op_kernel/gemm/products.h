@@ -31,7 +31,7 @@ public:
     __aicore__ __inline__ bool Next(const GemmPlan& plan, GemmTile& product) {
         const Grouping grouping = plan.grouping;
         // These two end with the rows that are left over, and with the last head's right part.
-        const bool oneMore = grouping == Grouping::kRowCounts || grouping == Grouping::kSplitHeads;
+        const bool oneMore = (grouping == Grouping::kRowCounts && !plan.skipsRest) || grouping == Grouping::kSplitHeads;
         if (group_ == plan.groupCount + oneMore) return false;
         const int64_t group = group_++;
         product = {{0, plan.m}, {0, plan.n}, {0, plan.k}, 0, 0, 0};
@@ -63,6 +63,9 @@ public:
         }
         return true;
     }
+
+    // This is the group of the last product.
+    __aicore__ __inline__ int64_t Group() const { return group_ - 1; }
 
 private:
     int64_t group_ = 0;

@@ -2,7 +2,7 @@
 //
 // A product goes through the core in steps of k. A step is copied to L1 while those before it are multiplied, even if
 // they belong to another product. A part of a factor that is still in L1 is not copied again, so between two calls of
-// Flush no factor may change.
+// Forget or Flush no factor may change.
 #pragma once
 
 #include "cross_core.h"
@@ -52,9 +52,15 @@ class BlockMultiplier {
     static_assert(kL1Elements <= L1::kElements, "the steps must fit L1");
 
 public:
-    __aicore__ inline BlockMultiplier(AscendC::TPipe& pipe, FloatType type)
-        : l1_(pipe, kL1Elements), stages_(pipe), tiles_(pipe, l1_, type) {
-        for (uint32_t i = 0; i < kSlots; ++i) slots_[i].buffer = l1_.Allocate(i < kStages ? kRows : kCols, kDepth);
+    // With a larger `narrowSide`, a tile of no more elements may be squarer, and L1 holds fewer steps of that factor.
+    __aicore__ inline BlockMultiplier(AscendC::TPipe& pipe, FloatType type, uint32_t narrowSide = kRows)
+        : l1_(pipe, kL1Elements),
+          stages_(pipe),
+          tiles_(pipe, l1_, type),
+          narrowSide_(narrowSide),
+          narrowSlots_(kStages * kRows / narrowSide) {
+        for (uint32_t i = 0; i < narrowSlots_; ++i) slots_[i].buffer = l1_.Allocate(narrowSide, kDepth);
+        for (uint32_t i = kStages; i < kSlots; ++i) slots_[i].buffer = l1_.Allocate(kCols, kDepth);
     }
 
     // result [m, n] = the sum of the terms, each with k above zero. Its end is held back until later calls or Flush.
@@ -85,7 +91,7 @@ public:
             Step& step = steps_[pushed_ % kStages];
             step.result = result;
             step.place = {place.first && done == 0, place.last && done + k == term.k};
-            const bool tall = m > kRows;
+            const bool tall = m > narrowSide_;
             step.a = Fetch(term.a.From(0, done), m, k, tall);
             step.b = Fetch(term.b.From(done, 0), k, n, !tall);
             AwaitDrained(pushed_ - kStages);
@@ -94,9 +100,14 @@ public:
         }
     }
 
+    // Later terms copy their factors anew.
+    __aicore__ inline void Forget() {
+        for (Slot& slot : slots_) slot.source = nullptr;
+    }
+
     __aicore__ inline void Flush() {
         ComputeThrough(pushed_ - 1);
-        for (Slot& slot : slots_) slot.source = nullptr;
+        Forget();
     }
 
     __aicore__ inline void Close() {
@@ -130,7 +141,7 @@ private:
     __aicore__ inline L1Matrix Fetch(const Factor& factor, uint32_t height, uint32_t width, bool wide) {
         const uint32_t rows = factor.transposed ? width : height, cols = factor.transposed ? height : width;
         Slot* const pool = wide ? slots_ + kStages : slots_;
-        const uint32_t count = wide ? 2 : kStages;
+        const uint32_t count = wide ? 2 : narrowSlots_;
         Slot* slot = pool;
         while (slot < pool + count && !(slot->source == factor.data && slot->pitch == factor.pitch &&
                                         slot->rows == rows && slot->cols == cols))
@@ -169,6 +180,8 @@ private:
     L1 l1_;
     L1Ring<kStages> stages_;
     TileMultiplier<kRows * kCols> tiles_;
+    uint32_t narrowSide_;
+    uint32_t narrowSlots_;
     Slot slots_[kSlots];
     // These count the loads into the narrow slots and into the wide ones.
     uint32_t loads_[2] = {};

@@ -21,8 +21,9 @@ public:
     // Swaps the buffers, and returns the filled one. The caller copies it out before the next turn.
     // The two pipes meet here, so one buffer fills while the other drains.
     __aicore__ __inline__ const Bytes& Swap() {
-        Order<AscendC::HardEvent::MTE2_MTE3>();
+        // In this order, the next copy in waits only for the last copy out, and its latency passes early.
         Order<AscendC::HardEvent::MTE3_MTE2>();
+        Order<AscendC::HardEvent::MTE2_MTE3>();
         const Bytes filled = filling_;
         filling_ = draining_;
         draining_ = filled;

@@ -308,3 +308,15 @@ def test_a_long_sum_of_one_sign_stays_within_the_documented_bound():
     npu_matmul_add_fp32(lay_out(x), lay_out(x), total)
     exact = x.double().T @ x.double()
     assert (total.cpu() - exact).norm() < 1e-8 * len(x) * exact.norm()
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="it counts the simulator's instructions")
+def test_rows_that_lie_far_apart_do_not_reach_the_cube_one_at_a_time():
+    a, b = randn(40, 65600, dtype=torch.bfloat16)[:, :64], randn(528, 64, dtype=torch.bfloat16)
+    results, copies = [torch.empty(40, 528) for _ in range(2)], []
+    for factor, d in zip((a, a.contiguous()), results, strict=True):
+        with ops.sim.profile() as profile:
+            ops.bf16_gemm_nt(factor, b, d)
+        copies.append(profile.kernels[0].instructions["cube MTE2"])
+    assert copies[0] == copies[1]
+    assert_accurate(results[0], a.double() @ b.double().T)
