@@ -8,7 +8,7 @@ from processes import ROOT, python
 
 FAMILIES = {path.parent.name for path in (ROOT / "mindspeed_ops/ops").glob("*/__init__.py")}
 # A family takes another's parts only through common/, or in these directions.
-BUILDS_ON = {"sparse_attention": {"attention"}, "loss": {"gemm"}}
+BUILDS_ON = {"sparse_attention": {"attention"}, "loss": {"gemm"}, "moe": {"gemm"}}
 
 
 def sources(*folders):

@@ -1,5 +1,5 @@
-// MindspeedSlotSort, MindspeedTokenPermute, and MindspeedTokenUnpermute with its gradient: definitions, shape inference
-// and tiling.
+// MindspeedSlotSort, MindspeedTokenPermute, and MindspeedRouteRows and MindspeedTokenUnpermute with their gradients:
+// definitions, shape inference and tiling.
 #include "../common/id_list.h"
 #include "../common/op_def.h"
 #include "../common/slices.h"
@@ -109,6 +109,54 @@ struct Def : TypedOpDef<PermuteTypes> {
 
 }  // namespace permute
 
+namespace route {
+
+ge::graphStatus InferShape(gert::InferShapeContext* context) {
+    const gert::Shape& slots = *context->GetRequiredInputShape(0);
+    *context->GetOutputShape(0) = slots;
+    *context->GetOutputShape(1) = *context->GetOutputShape(2) = gert::Shape({slots.GetShapeSize()});
+    *context->GetOutputShape(3) = gert::Shape({IntAttribute(context, 0)});
+    return ge::GRAPH_SUCCESS;
+}
+
+ge::graphStatus Tiling(gert::TilingContext* context) {
+    const gert::Shape& slots = InputShape(context, 0);
+    const ChunkLayout layout =
+        LayOutChunks(slots.GetShapeSize(), InputShape(context, 1).GetDim(0), IntAttribute(context, 0));
+    if (!Fits(layout)) return ge::GRAPH_FAILED;
+    *context->GetTilingData<RouteTiling>() = {layout, slots.GetDim(1), InputType(context, 0)};
+    return SetLaunch(context, std::min(layout.chunks, Platform(context).vectorCores));
+}
+
+struct Def : TypedOpDef<PermuteTypes> {
+    explicit Def(const char* name) : TypedOpDef(name, {{ge::DT_BF16}, {ge::DT_FLOAT16}, {ge::DT_FLOAT}}) {
+        Required("weights", &PermuteTypes::probs);
+        Required("chunks", &PermuteTypes::keys);
+        Attr("experts").Int();
+        for (const char* output : {"sources", "row_tokens"}) Result(output, &PermuteTypes::id);
+        Result("row_weights", &PermuteTypes::keys);
+        Result("counts", &PermuteTypes::id);
+        Implement(InferShape, Tiling);
+    }
+};
+
+ge::graphStatus GradTiling(gert::TilingContext* context) {
+    const int64_t slots = InputShape(context, 0).GetShapeSize();
+    *context->GetTilingData<RouteGradTiling>() = {slots, InputShape(context, 1).GetDim(1), OutputType(context, 0)};
+    return SetLaunch(context, NormSlices(slots, kRepeatFloats, Platform(context).vectorCores));
+}
+
+struct GradDef : TypedOpDef<PermuteTypes> {
+    explicit GradDef(const char* name) : TypedOpDef(name, {{ge::DT_BF16}, {ge::DT_FLOAT16}, {ge::DT_FLOAT}}) {
+        Required("sources", &PermuteTypes::id);
+        Required("partials", &PermuteTypes::keys);
+        Result("dweights", &PermuteTypes::probs);
+        Implement(InferLikeFirstInput, GradTiling);
+    }
+};
+
+}  // namespace route
+
 namespace unpermute {
 
 // The first is the permuted matrix in the forward, and dy in the backward.
@@ -180,6 +228,8 @@ struct Def : TypedOpDef<PermuteTypes> {
 
 using MindspeedSlotSort = sort::Def;
 using MindspeedTokenPermute = permute::Def;
+using MindspeedRouteRows = route::Def;
+using MindspeedRouteRowsGrad = route::GradDef;
 using MindspeedTokenUnpermute = unpermute::Def<false>;
 using MindspeedTokenUnpermuteGrad = unpermute::Def<true>;
 
@@ -187,6 +237,8 @@ using MindspeedTokenUnpermuteGrad = unpermute::Def<true>;
 
 OP_ADD(MindspeedSlotSort);
 OP_ADD(MindspeedTokenPermute);
+OP_ADD(MindspeedRouteRows);
+OP_ADD(MindspeedRouteRowsGrad);
 OP_ADD(MindspeedTokenUnpermute);
 OP_ADD(MindspeedTokenUnpermuteGrad);
 

@@ -63,6 +63,21 @@ struct PermuteTiling {
     bool hasDigitRows;
 };
 
+struct RouteTiling {
+    ChunkLayout layout;
+    int64_t k;
+    FloatType weightType;
+};
+
+// A row's weight has a partial gradient for each so many channels of its expert.
+constexpr int64_t kPartialChannels = kRepeatFloats;
+
+struct RouteGradTiling {
+    int64_t slots;
+    int64_t partials;
+    FloatType weightType;
+};
+
 struct UnpermuteTiling {
     int64_t tokens;
     int64_t k;
