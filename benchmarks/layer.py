@@ -128,7 +128,7 @@ def estimate(settings: dict[str, Any], path: str, tokens: int, sequences: int, s
     inputs: list[Tensor] = []
     outputs: list[Tensor] = []
     module = model.get_submodule(path)
-    hidden = torch.randn(1, tokens, model.get_submodule("embed_tokens").weight.shape[1]).bfloat16().requires_grad_()
+    hidden = torch.randn(1, tokens, model.get_parameter("embed_tokens.weight").shape[1]).bfloat16().requires_grad_()
     positions = torch.cat([torch.arange(len(part)) for part in torch.arange(tokens).tensor_split(sequences)])
 
     def enter(_: Any, *arguments: Any) -> Any:
@@ -145,7 +145,8 @@ def estimate(settings: dict[str, Any], path: str, tokens: int, sequences: int, s
     with mindspeed_ops.patch_transformers(model, attention=True), mindspeed_ops.sim.profile(soc) as profile:
         module.register_forward_pre_hook(enter, with_kwargs=True)
         module.register_forward_hook(leave)
-        with Costs(profile) as costs:
+        costs = Costs(profile)
+        with costs:
             model(inputs_embeds=hidden, position_ids=positions[None])
             upstream = torch.ones(outputs[0].shape, dtype=outputs[0].dtype)
             costs.is_counting = costs.is_backward = True
