@@ -65,15 +65,16 @@ VISION = {
 IMAGE_TOKEN, IMAGE_START = 62, 63
 
 # For each model_type: its settings, and how often a forward launches each kernel that has a backward.
-LLAMA = {"norm": 5, "rotary": 4, "clipped_swiglu": 2}
-DELTA_NET = {"norm": 8, "rotary": 2, "clipped_swiglu": 2, "causal_conv1d": 1, "delta_rule_chunks": 1}
+NO_MLP = {"norm": 5, "rotary": 4}
+LLAMA = NO_MLP | {"swiglu": 2}
+DELTA_NET = {"norm": 8, "rotary": 2, "swiglu": 2, "causal_conv1d": 1, "delta_rule_chunks": 1}
 
 
-def routed(layers, router="moe_topk_softmax", product="grouped_matmul"):
-    return {router: layers, "moe_permute": layers, product: 2 * layers, "moe_unpermute": layers}
+def routed(layers, router="moe_topk_softmax"):
+    return {router: layers, "moe_experts": layers}
 
 
-GROUPED = routed(1, "moe_biased_topk") | {"clipped_swiglu": 3}
+GROUPED = routed(1, "moe_biased_topk") | {"swiglu": 2}
 KIMI = GROUPED | {"causal_conv1d": 1, "kda_gate": 1, "kda_chunks": 1}
 HYPER = {"mhc_pre": 4, "mhc_post": 4}
 
@@ -81,18 +82,18 @@ HYPER = {"mhc_pre": 4, "mhc_post": 4}
 FAMILIES = {
     "llama": (DENSE | {"mlp_bias": True}, LLAMA),
     "mistral": (DENSE | {"sliding_window": 8}, LLAMA),
-    "mixtral": (DENSE | LOCAL_EXPERTS, LLAMA | routed(2)),
+    "mixtral": (DENSE | LOCAL_EXPERTS, NO_MLP | routed(2)),
     "qwen2": (DENSE | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, LLAMA),
-    "qwen2_moe": (DENSE | EXPERTS, LLAMA | routed(2) | {"clipped_swiglu": 4}),
+    "qwen2_moe": (DENSE | EXPERTS, LLAMA | routed(2)),
     "qwen3": (DENSE, LLAMA | {"norm": 9}),
-    "qwen3_moe": (DENSE | EXPERTS | {"mlp_only_layers": [0]}, LLAMA | routed(1) | {"norm": 9}),
-    "qwen3_next": (HYBRID | EXPERTS, DELTA_NET | routed(2) | {"clipped_swiglu": 4}),
+    "qwen3_moe": (DENSE | EXPERTS | {"mlp_only_layers": [0]}, LLAMA | routed(1) | {"norm": 9, "swiglu": 1}),
+    "qwen3_next": (HYBRID | EXPERTS, DELTA_NET | routed(2)),
     "qwen3_5": (HYBRID, DELTA_NET),
-    "qwen3_5_moe": (HYBRID | EXPERTS, DELTA_NET | routed(2) | {"clipped_swiglu": 4}),
+    "qwen3_5_moe": (HYBRID | EXPERTS, DELTA_NET | routed(2)),
     "olmo_hybrid": (HYBRID | {"linear_num_key_heads": 4, "linear_dt_min": 0.5, "linear_dt_max": 1.0}, DELTA_NET),
     "gpt_oss": (
         DENSE | LOCAL_EXPERTS | {"sliding_window": 8},
-        LLAMA | routed(2, product="npu_gmm"),
+        NO_MLP | routed(2),
     ),
     "glm4_moe": (DENSE | SHARED_EXPERTS | {"use_qk_norm": True}, LLAMA | GROUPED | {"norm": 9}),
     "deepseek_v3": (LATENT | SHARED_EXPERTS | {"first_k_dense_replace": 1}, LLAMA | GROUPED | {"norm": 9}),
@@ -102,7 +103,7 @@ FAMILIES = {
         HYPER
         | routed(2, "moe_biased_topk")
         | {"moe_biased_topk": 1, "mhc_head": 1}
-        | {"norm": 13, "rotary": 6, "clipped_swiglu": 4},
+        | {"norm": 13, "rotary": 6, "swiglu": 2},
     ),
     "glm5_next": (
         LATENT | SHARED_EXPERTS | KDA | INDEXER | {"qk_rope_head_dim": 0},
@@ -142,9 +143,10 @@ def build(model_type, **changes):
 
 
 def with_scales_joined(results):
-    """A hyper-connection has three scales, and alone their gradients can cancel to little more than rounding."""
-    scales = [result for result in results if result.shape == (3,)]
-    return [result for result in results if result.shape != (3,)] + ([torch.cat(scales)] if scales else [])
+    """A hyper-connection has three scales and their head one. Alone, their gradients can cancel to mere rounding."""
+    shapes = (3,), (1,)
+    scales = [result for result in results if result.shape in shapes]
+    return [result for result in results if result.shape not in shapes] + ([torch.cat(scales)] if scales else [])
 
 
 def mixes_sequences(model_type, our_attention=False):

@@ -10,7 +10,7 @@ EXAMPLE = ROOT / "examples/train_qwen3_next.py"
 CUBE = {
     "delta_rule_chunks_backward",
     "flash_attn_backward",
-    "grouped_matmul_backward",
+    "moe_experts_backward",
     "linear_cross_entropy_forward",
 }
 DECODING = {

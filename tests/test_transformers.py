@@ -48,7 +48,7 @@ def test_float32_is_not_rounded_unasked(family, monkeypatch):
     assert_near(got, expected, 1e-4)
     assert kernels["causal_conv1d_forward"] == (3 if family == "Qwen3Next" else 1)
     warned = [str(warning.message).split()[0] for warning in caught if warning.category is RuntimeWarning]
-    assert warned == ["chunk_gated_delta_rule", *["grouped_matmul"] * (family in MOE_FAMILIES), "linear_cross_entropy"]
+    assert warned == ["chunk_gated_delta_rule", *["moe_experts"] * (family in MOE_FAMILIES), "linear_cross_entropy"]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_the_type_on_the_cube(weights, autocast, cube_dtype, wanted):
             loss = model(input_ids=ids, labels=ids).loss
         got = [loss, *gradients(model, loss)]
     types = {(kernel.__name__.partition(".")[0], args[0].dtype) for kernel, args, _ in recorder.calls}
-    names = ("delta_rule_chunks_forward", "grouped_matmul_forward", "linear_cross_entropy_forward")
+    names = ("delta_rule_chunks_forward", "moe_experts_forward", "linear_cross_entropy_forward")
     assert {pair for pair in types if pair[0] in names} == {(name, wanted) for name in names}
     assert_near([result.float() for result in got], expected, 0.1)
 
@@ -88,7 +88,7 @@ def test_other_models_are_left_alone_though_they_share_the_config():
         assert "mindspeed_ops" in ALL_EXPERTS_FUNCTIONS.valid_keys()
         kernels = step(second, ids)[1]
     assert "mindspeed_ops" not in ALL_EXPERTS_FUNCTIONS.valid_keys()
-    assert (kernels["delta_rule_chunks_forward"], kernels["grouped_matmul_forward"]) == (1, 4)
+    assert (kernels["delta_rule_chunks_forward"], kernels["moe_experts_forward"]) == (1, 2)
 
 
 def test_a_copy_is_wholly_patched_after_the_undo_and_can_be_patched_anew():
@@ -153,7 +153,7 @@ def test_gradient_checkpointing(reentrant):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         with counting() as kernels:
             (256 * model(input_ids=ids, labels=ids, **packing).loss).backward()
-    assert (kernels["delta_rule_chunks_forward"], kernels["grouped_matmul_forward"]) == (2, 8)
+    assert (kernels["delta_rule_chunks_forward"], kernels["moe_experts_forward"]) == (2, 4)
     assert_near([parameter.grad for parameter in model.parameters()], expected[1:], 1e-5)
 
 
@@ -173,11 +173,11 @@ def test_a_packed_training_step_compiles_to_one_graph():
         assert_near(*([loss, *gradients(model, loss)] for loss in losses), 1e-3)
     assert "mindspeed_ops.delta_rule_chunks_forward" in targets
     for name in (
-        "moe_permute",
+        "swiglu",
         "flash_attn_varlen",
         "rotary",
         "moe_topk_softmax",
-        "grouped_matmul",
+        "moe_experts",
         "linear_cross_entropy",
     ):
         assert f"mindspeed_ops.{name}_forward" in targets

@@ -72,7 +72,7 @@ def test_a_layer_that_is_added_is_patched_and_undone():
     with patch_transformers(model) as patch:
         model.model.layers[1] = type(model.model.layers[1])(model.config, 1).to(DEVICE)
         assert step(model, ids)[1]["norm_forward"] == 5
-        assert patch.patched["model.layers.1.mlp"] == "clipped_swiglu"
+        assert patch.patched["model.layers.1.mlp"] == "swiglu"
     assert not step(model, ids)[1]
 
 

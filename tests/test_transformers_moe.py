@@ -32,7 +32,7 @@ def test_the_router_and_the_experts_in_training(family, changes):
         assert_near(block.gate(hidden), routing, 1e-5)
         with counting() as kernels:
             assert_near(results(), expected, 3e-3)
-    assert (kernels["moe_topk_softmax_backward"], kernels["grouped_matmul_backward"]) == (1, 2)
+    assert (kernels["moe_topk_softmax_backward"], kernels["moe_experts_backward"]) == (1, 1)
 
 
 GROUPS = {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
@@ -62,7 +62,7 @@ def test_each_kind_of_router_chooses_as_unpatched(family, changes, router):
     with patch_transformers(block, **HALF) as patch, counting() as kernels:
         assert_near(results(), expected)
     assert not patch.left
-    assert (kernels[f"{router}_backward"], kernels["moe_unpermute_backward"]) == (1, 1)
+    assert (kernels[f"{router}_backward"], kernels["moe_experts_backward"]) == (1, 1)
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v4", "glm5_next"])
@@ -108,13 +108,13 @@ def test_a_packed_step_sorts_and_searches_nothing_in_pytorch(family):
 
     with patch_transformers(model, attention=True, **HALF), Recorder():
         model(ids, labels=ids, seq_idx=(torch.arange(20)[None] // 7).to(DEVICE)).loss.backward()
-    assert "moe_permute_backward" in called
+    assert "moe_experts_backward" in called
     assert not called & {"sort", "argsort", "searchsorted", "topk", "bincount", "histc"}
 
 
 @pytest.mark.parametrize(
     ("count", "kernel", "tolerance"),
-    [(1, "moe_w13_kernel", 1e-5), (16, "moe_w13_kernel", 1e-5), (17, "grouped_matmul_forward", 3e-3)],
+    [(1, "moe_w13_kernel", 1e-5), (16, "moe_w13_kernel", 1e-5), (17, "moe_experts_forward", 3e-3)],
 )
 @torch.no_grad()
 def test_the_token_count_picks_the_kernel_without_gradients(count, kernel, tolerance):
@@ -122,21 +122,20 @@ def test_the_token_count_picks_the_kernel_without_gradients(count, kernel, toler
     expected = block(hidden)
     with patch_transformers(block, **HALF), counting() as kernels:
         assert_near([block(hidden)], [expected], tolerance)
-    assert set(kernels) & {"moe_w13_kernel", "grouped_matmul_forward"} == {kernel}
+    assert set(kernels) & {"moe_w13_kernel", "moe_experts_forward"} == {kernel}
 
 
 @pytest.mark.parametrize("absent", [6, -1])
 @pytest.mark.parametrize(
-    ("repeats", "training", "kernel"),
+    ("repeats", "training", "with_biases", "kernel"),
     [
-        (1, False, "moe_w2_reduce_kernel"),
-        (1, True, "grouped_matmul_forward"),
-        (4, False, "grouped_matmul_forward"),
-        (1, True, "npu_gmm_forward"),
+        (1, False, False, "moe_w2_reduce_kernel"),
+        (1, True, False, "moe_experts_forward"),
+        (4, False, False, "moe_experts_forward"),
+        (1, True, True, "moe_experts_forward"),
     ],
 )
-def test_experts_on_another_rank_add_nothing(absent, repeats, training, kernel):
-    with_biases = kernel == "npu_gmm_forward"
+def test_experts_on_another_rank_add_nothing(absent, repeats, training, with_biases, kernel):
     block = families.build("gpt_oss", num_local_experts=6).model.layers[0].mlp if with_biases else block_of()
     hidden = torch.randn(5 * repeats, 48).to(DEVICE).requires_grad_()
     # Nothing goes to experts 1 and 4.
@@ -163,7 +162,7 @@ def test_nothing_reads_a_tensor_on_the_host():
         torch.autograd.grad(block(hidden).sum(), hidden)
         with torch.no_grad():
             block(hidden)
-    assert (kernels["grouped_matmul_backward"], kernels["moe_w13_kernel"]) == (2, 1)
+    assert (kernels["moe_experts_backward"], kernels["moe_w13_kernel"]) == (1, 1)
 
 
 @pytest.mark.parametrize("family", MOE_FAMILIES)

@@ -15,10 +15,8 @@ from torch import Tensor
 
 from ..._core.dispatch import outside_the_graph, with_reference
 from ...ops.activation.swiglu import clipped_swiglu
-from ...ops.gemm.gemm import grouped_matmul
-from ...ops.gemm.gmm import npu_gmm_v2
 from ...ops.moe.experts import moe_w2_reduce, moe_w13
-from ...ops.moe.permute import moe_permute, npu_moe_token_unpermute
+from ...ops.moe.mixture import moe_experts
 from ._adapter import Adapter, LeftAlone, Part, agree, trial
 from ._choice import needs_gradient, type_for
 from ._mlp import around_the_limit
@@ -38,27 +36,28 @@ class Experts(Adapter):
 
     # transformers' `is_transposed` and `has_bias`.
     layout: ClassVar[tuple[bool, bool]] = (False, False)
-    product: ClassVar[str] = "grouped_matmul"
+    interleaved: ClassVar[bool] = False
 
-    def activate(self, operator: Any, experts: Any, gate_up: Tensor) -> Any:
-        return operator(gate_up, 1.0, math.inf if self.limit is None else getattr(experts, self.limit), 0.0)
+    def constants(self, experts: Any) -> tuple[float, float, float]:
+        """The SwiGLU's alpha, its limit, and the bias of up."""
+        return 1.0, math.inf if self.limit is None else getattr(experts, self.limit), 0.0
 
-    def project(self, experts: Any, name: str, rows: Tensor, sizes: Tensor) -> Tensor:
-        return grouped_matmul(rows, getattr(experts, name).to(rows.dtype), sizes)
+    def parameters(self, experts: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """The matrices and the biases, as `moe_experts` takes them."""
+        return experts.gate_up_proj, experts.down_proj, None, None
 
     def by_token(self, experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         ids = ids.masked_fill((ids < 0) | (ids >= experts.gate_up_proj.shape[0]), -1)
-        act = self.activate(clipped_swiglu, experts, moe_w13(hidden, experts.gate_up_proj, ids))
+        act = clipped_swiglu(moe_w13(hidden, experts.gate_up_proj, ids), *self.constants(experts))
         return moe_w2_reduce(act, experts.down_proj, ids, weights)
 
     def by_expert(
         self, experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor, cube_dtype: torch.dtype | None
     ) -> Tensor:
-        # Absent experts sort past the last group, where the products and their gradients are zero.
-        tokens = hidden.to(type_for(self.product, hidden, cube_dtype))
-        rows, places, sizes = moe_permute(tokens, ids, experts.gate_up_proj.shape[0])
-        act = self.activate(clipped_swiglu, experts, self.project(experts, "gate_up_proj", rows, sizes))
-        return npu_moe_token_unpermute(self.project(experts, "down_proj", act, sizes), places, weights).to(hidden.dtype)
+        dtype = type_for("moe_experts", hidden, cube_dtype)
+        w13, w2, w13_bias, w2_bias = self.parameters(experts)
+        tensors = hidden.to(dtype), w13.to(dtype), w2.to(dtype), ids, weights, w13_bias, w2_bias
+        return moe_experts(*tensors, *self.constants(experts), self.interleaved).to(hidden.dtype)
 
     def run(self, experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor, cube_dtype: torch.dtype | None) -> Tensor:
         """An id below zero or past the last expert stands for one on another rank, and adds nothing."""
@@ -75,7 +74,10 @@ class Experts(Adapter):
             raise LeftAlone("its weights are not laid out as this family's are")
         with trial():
             gate_up = around_the_limit(4, 8).repeat(1, 2).roll(1, 1)
-            if not agree(experts._apply_gate(gate_up), self.activate(with_reference(clipped_swiglu), experts, gate_up)):
+            halves = gate_up.unflatten(-1, (-1, 2)).mT.flatten(-2) if self.interleaved else gate_up
+            if not agree(
+                experts._apply_gate(gate_up), with_reference(clipped_swiglu)(halves, *self.constants(experts))
+            ):
                 raise LeftAlone("its activation differs from clipped_swiglu")
 
     def apply(self, part: Part) -> str | None:
@@ -83,7 +85,7 @@ class Experts(Adapter):
         part.bypass("act_fn")
         self.require_match(part.module)
         part.replace("config", _ExpertsConfig(part.module.config, self, part.request.cube_dtype))
-        return f"moe_permute, {self.product}, clipped_swiglu, npu_moe_token_unpermute"
+        return "moe_experts"
 
     def hold(self, undo: ExitStack) -> None:
         _register()
@@ -95,14 +97,13 @@ class GptOssExperts(Experts):
     """Its matrices are transposed and have biases, and the channels of gate and up alternate."""
 
     layout = (True, True)
-    product = "npu_gmm_v2"
+    interleaved = True
 
-    def activate(self, operator: Any, experts: Any, gate_up: Tensor) -> Any:
-        return operator(gate_up.unflatten(-1, (-1, 2)).mT.flatten(-2), experts.alpha, experts.limit, 1.0)
+    def constants(self, experts: Any) -> tuple[float, float, float]:
+        return experts.alpha, experts.limit, 1.0
 
-    def project(self, experts: Any, name: str, rows: Tensor, sizes: Tensor) -> Tensor:
-        weight, bias = getattr(experts, name), getattr(experts, f"{name}_bias")
-        return npu_gmm_v2(rows, weight.to(rows.dtype), bias=bias, group_list=sizes)
+    def parameters(self, experts: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        return experts.gate_up_proj.mT, experts.down_proj.mT, experts.gate_up_proj_bias, experts.down_proj_bias
 
     def run(self, experts: Any, hidden: Tensor, ids: Tensor, weights: Tensor, cube_dtype: torch.dtype | None) -> Tensor:
         """The kernels for a few tokens take neither its layout nor a bias."""

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...ops.activation.swiglu import clipped_swiglu
+from ...ops.activation.swiglu import swiglu
 from ._adapter import Formula, numbers
 
 
@@ -23,12 +22,12 @@ class MLP(Formula):
     # The attribute that holds the limit, if gate and up are clipped.
     limit: str | None = None
 
-    operator = staticmethod(clipped_swiglu)
+    operator = staticmethod(swiglu)
     bypassed = ("act_fn",)
 
     def run(self, operator: Any, mlp: Any, /, x: Tensor) -> Any:
-        limit = math.inf if self.limit is None else getattr(mlp, self.limit, math.inf)
-        return mlp.down_proj(operator(torch.cat([mlp.gate_proj(x), mlp.up_proj(x)], dim=-1), 1.0, limit, 0.0))
+        limit = None if self.limit is None else getattr(mlp, self.limit, None)
+        return mlp.down_proj(operator(mlp.gate_proj(x), mlp.up_proj(x), swiglu_limit=limit))
 
     def example(self, module: Any) -> tuple[dict[str, Any], tuple[Tensor, ...]]:
         projections = {"gate_proj": torch.clone, "up_proj": torch.flipud, "down_proj": torch.neg}
