@@ -12,7 +12,7 @@ from ._core.preload import preload_kernels
 from .compat.stand_ins import provide
 from .integrations.trainers import start_up as _start_up
 from .ops.activation.situ import situ_glu
-from .ops.activation.swiglu import clipped_swiglu
+from .ops.activation.swiglu import clipped_swiglu, swiglu
 from .ops.attention.attention import (
     flash_attn_func,
     flash_attn_varlen_func,
@@ -77,6 +77,7 @@ from .ops.loss.log_probs import fused_log_probs, linear_log_probs
 from .ops.mhc.attn_res import attn_res
 from .ops.mhc.mhc import hc_split_sinkhorn, mhc_head, mhc_post, mhc_pre_sinkhorn
 from .ops.moe.experts import moe_exact_reduce, moe_w2_reduce, moe_w13, moe_weight_gather
+from .ops.moe.mixture import moe_experts
 from .ops.moe.permute import moe_permute, npu_moe_token_permute, npu_moe_token_unpermute
 from .ops.moe.topk import moe_biased_topk, moe_topk_softmax, topk_softmax
 from .ops.norm.norms import l2norm, l2norm_bwd, l2norm_fwd, npu_add_rms_norm_bias, rms_norm, rms_norm_gated
@@ -205,6 +206,7 @@ __all__ = [
     "mhc_pre_sinkhorn",
     "moe_biased_topk",
     "moe_exact_reduce",
+    "moe_experts",
     "moe_permute",
     "moe_topk_softmax",
     "moe_w2_reduce",
@@ -237,6 +239,7 @@ __all__ = [
     "solve_tril",
     "sparse_mla",
     "status",
+    "swiglu",
     "topk_softmax",
     "topk_to_uint64",
     "uint64_to_bool",
