@@ -97,6 +97,14 @@ FAMILIES = {
     ),
     "glm4_moe": (DENSE | SHARED_EXPERTS | {"use_qk_norm": True}, LLAMA | GROUPED | {"norm": 9}),
     "deepseek_v3": (LATENT | SHARED_EXPERTS | {"first_k_dense_replace": 1}, LLAMA | GROUPED | {"norm": 9}),
+    "deepseek_v32": (LATENT | SHARED_EXPERTS | INDEXER | {"first_k_dense_replace": 1}, LLAMA | GROUPED | {"norm": 9}),
+    "glm_moe_dsa": (
+        LATENT
+        | SHARED_EXPERTS
+        | INDEXER
+        | {"mlp_layer_types": ["dense", "sparse"], "indexer_types": ["full", "shared"]},
+        LLAMA | GROUPED | {"norm": 9},
+    ),
     "kimi_linear": (LATENT | SHARED_EXPERTS | KDA, KIMI | {"norm": 8}),
     "deepseek_v4": (
         DENSE | SHARED_EXPERTS | INDEXER | COMPRESSED,
@@ -110,7 +118,15 @@ FAMILIES = {
         KIMI | HYPER | {"norm": 8},
     ),
 }
-SPARSE_ATTENTION = ("deepseek_v4", "glm5_next")
+# What a step launches for sparse attention, where transformers gives it counts as its mask. An indexer has no backward.
+COUNTS_ITS_TOKENS = hasattr(transformers.masking_utils, "create_compression_mask")
+_ATTENDING = {"sparse_mla_forward": 2, "sparse_mla_backward": 2, "lightning_indexer_kernel": 1}
+SPARSE_ATTENTION = {
+    "deepseek_v32": _ATTENDING | {"lightning_indexer_kernel": 2},
+    "glm_moe_dsa": _ATTENDING,
+    "deepseek_v4": _ATTENDING | {"compress_kv_forward": 2, "compress_kv_backward": 1},
+    "glm5_next": _ATTENDING | {"sparse_mla_forward": 1, "sparse_mla_backward": 1, "compress_kv_forward": 1},
+}
 WITH_VISION = ("qwen3_5", "qwen3_5_moe", "glm5_next")
 
 
@@ -128,6 +144,10 @@ def build(model_type, **changes):
     """In the form with a vision tower, if the family has one."""
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+    if model_type == "glm_moe_dsa" and not hasattr(
+        inspect.getmodule(transformers.GlmMoeDsaModel), "apply_rotary_pos_emb_interleave"
+    ):
+        pytest.skip("this version's GLM-5 has another rotary embedding, and its indexer keeps keys between calls")
     settings = FAMILIES[model_type][0] | changes
     if model_type not in WITH_VISION:
         config = transformers.AutoConfig.for_model(model_type, **settings)
@@ -151,8 +171,8 @@ def with_scales_joined(results):
 
 def mixes_sequences(model_type, our_attention=False):
     """Whether this version of transformers gives its attention no way to keep packed sequences apart."""
-    if model_type == "glm5_next":
-        return not hasattr(transformers.masking_utils, "create_compression_mask")
+    if model_type in SPARSE_ATTENTION:
+        return not COUNTS_ITS_TOKENS
     if model_type == "gpt_oss" and not our_attention:
         return '"position_ids": position_ids' not in inspect.getsource(transformers.GptOssModel)
-    return model_type == "deepseek_v4"
+    return False

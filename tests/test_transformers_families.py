@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 import transformers
-from families import FAMILIES, SPARSE_ATTENTION, build, mixes_sequences, with_scales_joined
+from families import COUNTS_ITS_TOKENS, FAMILIES, SPARSE_ATTENTION, build, mixes_sequences, with_scales_joined
 from harness import DEVICE
 from qwen import (
     HALF,
@@ -37,9 +37,10 @@ def assert_launches_what_it_names(patch, kernels):
     covered = {"loss_scale"}
     for operator in named:
         own = set(OPERATORS[operator].kernels) & set(kernels)
-        assert any(kernel.endswith("_forward") for kernel in own), operator
-        # The loss takes its gradients in the forward, and its backward only scales them.
-        assert any(kernel.endswith(("_backward", "_scale")) for kernel in own), operator
+        assert any(kernel.endswith(("_forward", "_kernel")) for kernel in own), operator
+        # The loss takes its gradients in the forward, and its backward only scales them. An indexer has none.
+        only_chooses = operator in ("lightning_indexer", "compress_kv")
+        assert only_chooses or any(kernel.endswith(("_backward", "_scale")) for kernel in own), operator
         covered |= own
     assert set(kernels) <= covered
 
@@ -67,6 +68,8 @@ def test_logits_gradients_and_generation_match_and_undo_restores(family, attenti
     if family == "qwen3_next" or any(name.endswith(".q_conv1d") for name in patch.patched):
         pairs = pairs | {"causal_conv1d": 3}
     wanted = {f"{name}_{way}": count for name, count in pairs.items() for way in ("forward", "backward")}
+    if COUNTS_ITS_TOKENS:
+        wanted |= SPARSE_ATTENTION.get(family, {})
     if family == "deepseek_v4":
         # Its indexer only chooses, so its norm gets no gradient.
         wanted["norm_backward"] -= 1
@@ -149,7 +152,7 @@ def test_the_handle_tells_what_was_patched_and_what_was_left():
             "4 LlamaRMSNorm rms_norm",
             "Left as it was:",
             "1 LlamaForCausalLM its LM head and loss are fused with linear_cross_entropy=True",
-            "2 LlamaMLP its maths differs from clipped_swiglu",
+            "2 LlamaMLP its maths differs from swiglu",
             "1 RMSNorm it is not in the table",
         ]
         assert patch.patched["model.norm"] == "rms_norm"
@@ -260,7 +263,7 @@ def test_a_copy_with_gradient_checkpointing_runs_each_layer_twice(family):
     twin.gradient_checkpointing_enable({"use_reentrant": False})
     with counting() as kernels:
         got = gradients(twin, twin(input_ids=ids, labels=ids).loss)
-    assert kernels["clipped_swiglu_forward"] == 2 * once["clipped_swiglu_forward"]
+    assert kernels["swiglu_forward"] == 2 * once["swiglu_forward"]
     assert_near(got, expected[1:], 1e-5)
 
 
@@ -288,7 +291,7 @@ def test_a_pickle_and_an_offloaded_model_run_the_same_kernels(family):
 @pytest.mark.slow
 @pytest.mark.compiler
 @with_traceable_models
-@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "kimi_linear", "deepseek_v4", "glm5_next"])
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "kimi_linear", *SPARSE_ATTENTION])
 def test_a_training_step_compiles_to_one_graph(family):
     model, ids = build(family).train(), tokens(2, 20)
     with patch_transformers(model, linear_cross_entropy=True, attention=True, **HALF):

@@ -11,9 +11,11 @@ from ._linear_attention import LinearAttention
 from ._loss import CausalLM
 from ._mlp import MLP
 from ._norms import GatedNorm, Norm, PromotingNorm, UnweightedNorm, ZeroCentredNorm
-from ._rotary import DeinterleavingRotary, HalfTableRotary, Rotary, TrailingRotary
+from ._rotary import DeinterleavingRotary, HalfTableRotary, Rotary
 from ._routers import BiasedRouter, GroupedRouter, RoutingBlock, SoftmaxRouter
 from ._self_attention import SelfAttention
+from ._sparse_compressed import CompressedAttention, CompressedIndexer, CompressedStack, Compressor
+from ._sparse_latent import Indexer, LatentAttention, LatentStack
 from ._stack import Glm5NextStack, GptOssStack, Stack, VisionAndText
 
 Parts = dict[str, Adapter]
@@ -54,6 +56,12 @@ OLMO_HYBRID: Parts = {
 DEEPSEEK_V3: Parts = {
     "Attention": SelfAttention(apply_rotary_pos_emb=Rotary(), apply_rotary_pos_emb_interleave=DeinterleavingRotary())
 }
+DEEPSEEK_V32: Parts = {
+    "Attention": LatentAttention(apply_rotary_pos_emb_interleave=DeinterleavingRotary()),
+    "Indexer": Indexer(),
+    "Model": LatentStack(),
+    "ForCausalLM": CausalLM(is_dense=False),
+}
 KIMI_LINEAR: Parts = KDA | {
     "Attention": SelfAttention(),
     "DeltaAttention": LinearAttention(KimiDeltaRule),
@@ -61,16 +69,16 @@ KIMI_LINEAR: Parts = KDA | {
 }
 DEEPSEEK_V4: Parts = HYPER_CONNECTIONS | {
     "RMSNorm": Norm(),
-    "Attention": SelfAttention(is_dense=False, apply_rotary_pos_emb=TrailingRotary()),
-    "Compressor": Theirs("we have no operator for its pooling of keys"),
-    "Indexer": Theirs("we have no operator for its choice of keys"),
+    "Attention": CompressedAttention(),
+    "Compressor": Compressor(),
+    "Indexer": CompressedIndexer(),
     "MLP": MLP("limit"),
     "TopKRouter": BiasedRouter(),
     "HashRouter": Theirs("it looks its experts up by token, and ranks none"),
     "Experts": Experts("limit"),
     "DecoderLayer": DeepseekV4Layer(),
     "HyperHead": HyperHead(),
-    "Model": Stack(is_dense=False),
+    "Model": CompressedStack(),
     "ForCausalLM": CausalLM(is_dense=False),
 }
 GLM5_TEXT: Parts = {
@@ -78,8 +86,8 @@ GLM5_TEXT: Parts = {
     **HYPER_CONNECTIONS,
     "RMSNorm": PromotingNorm(),
     "LinearAttention": LinearAttention(KimiDeltaRule),
-    "Attention": Theirs("we have no operator for its sparse attention"),
-    "Indexer": Theirs("we have no operator for its choice of keys"),
+    "Attention": LatentAttention(),
+    "Indexer": Indexer(pools=True),
     "MLP": MLP("swiglu_limit"),
     "TopkRouter": GroupedRouter(),
     "Experts": Experts("swiglu_limit"),
@@ -113,6 +121,8 @@ FAMILIES: dict[str, Parts] = {
     "gpt_oss": _named("GptOss", GPT_OSS),
     "glm4_moe": _named("Glm4Moe", LLAMA | GROUPED_EXPERTS),
     "deepseek_v3": _named("DeepseekV3", LLAMA | GROUPED_EXPERTS | DEEPSEEK_V3),
+    "deepseek_v32": _named("DeepseekV32", LLAMA | GROUPED_EXPERTS | DEEPSEEK_V32),
+    "glm_moe_dsa": _named("GlmMoeDsa", LLAMA | GROUPED_EXPERTS | DEEPSEEK_V32),
     "kimi_linear": _named("KimiLinear", LLAMA | GROUPED_EXPERTS | KIMI_LINEAR),
     "deepseek_v4": _named("DeepseekV4", DEEPSEEK_V4),
     "glm5_next": _named("Glm5NextText", GLM5_TEXT) | _named("Glm5Next", GLM5_VISION),
