@@ -82,7 +82,7 @@ plugins:
             # The sources are only read, so the site needs neither torch nor a built wheel.
             allow_inspection: false
             docstring_section_style: list
-            docstring_options: {returns_multiple_items: false, returns_named_value: false}
+            docstring_options: {returns_multiple_items: false}
             filters: ["!^_"]
             line_length: 88
             members_order: source

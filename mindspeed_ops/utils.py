@@ -29,7 +29,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def is_arch35() -> bool:
-    """Whether the current device is an Ascend 950."""
+    """Tells whether the current device is an Ascend 950."""
     return (
         get_available_device() == "npu"
         and compute_unit(torch.get_device_module("npu").get_device_name()) == "ascend950"
@@ -50,17 +50,25 @@ def input_guard(fn: Function) -> Function:
 
 
 def autocast_custom_fwd(fn: Function) -> Function:
-    """`torch.amp.custom_fwd` for the available device."""
+    """Applies `torch.amp.custom_fwd` for the available device."""
     return cast(Function, torch.amp.custom_fwd(fn, device_type=get_available_device()))
 
 
 def autocast_custom_bwd(fn: Function) -> Function:
-    """`torch.amp.custom_bwd` for the available device."""
+    """Applies `torch.amp.custom_bwd` for the available device."""
     return cast(Function, torch.amp.custom_bwd(fn, device_type=get_available_device()))
 
 
 def prepare_chunk_indices(cu_seqlens: Tensor, chunk_size: int) -> Tensor:
-    """A row of `(sequence, chunk within it)` for each chunk. Counting them waits for the device."""
+    """Lists the chunks of packed sequences. It reads the offsets, and so waits for the device.
+
+    Args:
+        cu_seqlens: The offsets of the sequences, `[N + 1]`.
+        chunk_size: The number of tokens in a chunk.
+
+    Returns:
+        `[chunks, 2]`. Each row has the number of a sequence, and the number of the chunk within it.
+    """
     op = "prepare_chunk_indices"
     Tensors({"cu_seqlens": indices("N+1")}).check(op, {"cu_seqlens": cu_seqlens}, ())
     chunk_size = check.count(op, "chunk_size", chunk_size)

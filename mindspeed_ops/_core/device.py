@@ -11,7 +11,7 @@ from . import checks as check
 
 
 def get_available_device() -> str:
-    """`"npu"` if torch_npu is loaded and finds one, else `"cpu"`."""
+    """Returns `"npu"` if torch_npu is loaded and finds a chip, and otherwise `"cpu"`."""
     return "npu" if hasattr(torch, "npu") and torch.npu.is_available() else "cpu"
 
 
@@ -26,17 +26,17 @@ def _core_counts() -> tuple[int, int]:
 
 
 def get_aicore_num() -> int:
-    """The cube cores of the current NPU, or of the simulated one. With neither, PyTorch's thread count."""
+    """Counts the cube cores of the current or the simulated NPU. With neither, returns PyTorch's thread count."""
     return _core_counts()[0]
 
 
 def get_vector_num() -> int:
-    """The vector cores of the current NPU, or of the simulated one. With neither, PyTorch's thread count."""
+    """Counts the vector cores of the current or the simulated NPU. With neither, returns PyTorch's thread count."""
     return _core_counts()[1]
 
 
 def set_num_cores(n: int | None) -> None:
-    """Caps the cube cores that kernels use, in the whole process, to leave some for communication. None lifts it."""
+    """Limits how many cube cores the process's kernels use, to leave some for communication. `None` lifts it."""
     if isinstance(n, bool):
         raise TypeError("set_num_cores: n must be an integer, got bool")
     n = None if n is None else check.count("set_num_cores", "n", n)
@@ -46,6 +46,6 @@ def set_num_cores(n: int | None) -> None:
 
 
 def get_num_cores() -> int:
-    """The cube cores that kernels use: those of the device, or fewer under a cap."""
+    """Counts the cube cores that kernels use, which is all of them unless `set_num_cores` has set a limit."""
     cap: int = process.get("cube_core_cap", 2**31)
     return min(cap, get_aicore_num())

@@ -42,7 +42,14 @@ def clipped_swiglu_forward(gate_up: Tensor, alpha: float, limit: float, up_bias:
 def swiglu(
     gate: Tensor, up: Tensor, swiglu_alpha: float = 1.0, swiglu_limit: float | None = None, up_bias: float = 0.0
 ) -> Tensor:
-    """Returns `silu(gate) * up`, for two tensors of one shape. The other arguments are those of `clipped_swiglu`."""
+    """Computes `silu(gate) * up` from two separate tensors, such as the outputs of two projections.
+
+    The other arguments are those of `clipped_swiglu`. Their defaults here give the plain SwiGLU.
+
+    Args:
+        gate: `[..., I]`.
+        up: `[..., I]`. If its type differs from that of `gate`, the result is float32.
+    """
     call = Call("swiglu", APART, gate=gate, up=up)
     constants = swiglu_constants("swiglu", swiglu_alpha, swiglu_limit, up_bias)
     gate, up = of_one_type(gate, up)
@@ -53,9 +60,16 @@ def swiglu(
 def clipped_swiglu(
     gate_up: Tensor, swiglu_alpha: float = 1.702, swiglu_limit: float = 7.0, up_bias: float = 1.0
 ) -> Tensor:
-    """Returns `(up + up_bias) * gate * sigmoid(swiglu_alpha * gate)`, for gate_up of `[..., 2 * I]`.
+    """Computes `(up + up_bias) * gate * sigmoid(swiglu_alpha * gate)`. The defaults are those of gpt-oss.
 
-    gate is the first half, capped at `swiglu_limit`. up is the second, clamped to that limit both ways.
+    Args:
+        gate_up: `[..., 2 * I]`, with the gate in the first half and `up` in the second.
+        swiglu_alpha: The factor inside the sigmoid.
+        swiglu_limit: The gate is first capped at this value, and `up` is clamped to it in both directions.
+        up_bias: Added to `up` after the clamp.
+
+    Returns:
+        `[..., I]`.
     """
     call = Call("clipped_swiglu", TENSORS, gate_up=gate_up)
     constants = swiglu_constants("clipped_swiglu", swiglu_alpha, swiglu_limit, up_bias)
