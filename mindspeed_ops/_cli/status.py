@@ -42,7 +42,12 @@ def _library_state(path: str) -> str:
 
 
 def status() -> Status:
-    """The target, the libraries, each operator's backend, what is provided, and any problems. It touches no device."""
+    """Reports how the package was loaded, without touching the device. The result prints as a table.
+
+    Returns:
+        An object with the wheel's `target` and `location`, the state of its `libraries`, whether each of the
+        `operators` runs a kernel or its reference, the groups of stand-ins that are `provided`, and any `problems`.
+    """
     manifest = runtime.manifest
     return Status(
         target=manifest.target if manifest else None,

@@ -56,10 +56,16 @@ def _warn_if_late(name: str) -> None:
 
 
 def provide(*names: str) -> Provision:
-    """From now on, the import paths of each group, such as "fla" or "mindspeed", lead to our operators.
+    """Answers other packages' imports with our operators. Call it before the model's code is imported.
 
-    Call it before the model's code is imported. A group that is provided already is left to its first handle, and
-    gets back any names that something has overwritten.
+    Providing a group again restores any of its names that other code has overwritten. The group still belongs to the
+    first handle.
+
+    Args:
+        *names: The groups of stand-ins, such as `"fla"`, `"causal_conv1d"` or `"mindspeed"`.
+
+    Returns:
+        A handle whose `undo()` removes the stand-ins. It also works in a `with` statement.
     """
     for name in names:
         check.one_of("provide", "each name", name, tuple(GROUPS))

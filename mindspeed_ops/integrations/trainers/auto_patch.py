@@ -29,10 +29,16 @@ class AutoPatch(Undoable):
 
 
 def auto_patch(leave: Iterable[str] = ()) -> AutoPatch:
-    """Patches each model of transformers when it is next called, also one that is loaded already.
+    """Patches each transformers model at its next call, as `mindspeed-ops run --patch` does.
 
-    `leave` may name "attention" and "loss", which then stay the trainer's. What cannot be patched runs as it is.
-    A summary is printed when the process ends. This takes the place of an earlier call, and of `--patch`.
+    It also reaches models that are already loaded, and replaces an earlier call or `--patch`. Whatever cannot be
+    patched runs unchanged. A summary is printed when the process ends.
+
+    Args:
+        leave: The parts to leave to the trainer, out of `"attention"` and `"loss"`.
+
+    Returns:
+        A handle that prints the summary so far. Its `undo()`, or the end of a `with` block, restores the models.
     """
     parts = [leave] if isinstance(leave, str) else list(leave)
     for part in parts:

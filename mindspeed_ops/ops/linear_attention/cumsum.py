@@ -55,10 +55,18 @@ def chunk_local_cumsum(
     chunk_indices: Tensor | None = None,
     **kwargs: Any,
 ) -> Tensor:
-    """The running sum over T inside each chunk, from its end with `reverse`, times `scale`. It has no gradient.
+    """Computes a cumulative sum over the tokens that restarts at each chunk. It has no gradient.
 
-    g is `[B, T, H]` or `[B, T, H, D]`, with T and H swapped under `head_first`. An output_dtype of None is that of g.
-    chunk_indices is not needed.
+    Args:
+        g: `[B, T, H]` or `[B, T, H, D]`.
+        chunk_size: The number of tokens in a chunk. Chunks are counted from the start of each sequence.
+        reverse: Whether to sum from the end of each chunk.
+        scale: An optional factor of the sums.
+        cu_seqlens: The offsets of packed sequences, `[N + 1]`.
+        head_first: Whether `H` comes before `T` in `g` and in the result.
+        output_dtype: The type of the result. `None` means the type of `g`.
+        chunk_indices: Has no effect.
+        **kwargs: Other libraries' hints, such as `cu_seqlens_cpu`, which have no effect.
     """
     op = "chunk_local_cumsum"
     layout = "B,H,T" if head_first else "B,T,H"

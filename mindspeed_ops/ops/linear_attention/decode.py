@@ -74,11 +74,20 @@ def causal_conv1d_update(
     activation: str | None = None,
     state_indices: Tensor | None = None,
 ) -> Tensor:
-    """The next tokens of `causal_conv1d` for each row of x, `[N, D]` or `[N, T, D]`. The result is like x.
+    """Continues `causal_conv1d` from cached states, and updates them in place. It has no gradient.
 
-    conv_state `[S, D, L]`, with L at least W - 1, changes in place: for each token a row's slot drops its oldest input
-    and takes that one. state_indices `[N]` names the slots, and -1 there is a padding row, whose output is zero. weight
-    is `[W, D]`.
+    Args:
+        x: The new tokens, `[N, D]` or `[N, T, D]`.
+        conv_state: A pool of states, `[S, D, L]`, in float32 or the type of `x`. `L` is from `W - 1` to 32. For each
+            token, a state drops its oldest input and appends the new one.
+        weight: `[W, D]`.
+        bias: An optional bias, `[D]`.
+        activation: `None`, `"silu"` or `"swish"`.
+        state_indices: Each row's slot in the pool, `[N]`. -1 marks a padding row, whose output is zero. By default row
+            `i` uses slot `i`, and `S` must equal `N`.
+
+    Returns:
+        A tensor like `x`, with the same bits as `causal_conv1d` gives for those tokens.
     """
     op = "causal_conv1d_update"
     is_one_token = check.rank(op, "x", x, ["N,D", "N,T,D"]) == 2
@@ -137,10 +146,10 @@ def fused_recurrent_gated_delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The gated delta rule, token by token. Returns `(o in the type of v, float32 final state or None)`.
+    """Computes the gated delta rule token by token, for decoding. It has no gradient.
 
-    q and k are `[B, T, Hk, K]`, v `[B, T, Hv, V]`, g and beta `[B, T, Hv]`, and a state `[N, Hv, K, V]`. It has no
-    gradient: train with `chunk_gated_delta_rule`.
+    The arguments and results are those of `chunk_gated_delta_rule`, but this form also has a kernel for float32.
+    `initial_state` is not changed.
     """
     op = "fused_recurrent_gated_delta_rule"
     call = Call(op, RECURRENT, q=q, k=k, v=v, g=g, beta=beta, cu_seqlens=cu_seqlens, initial_state=initial_state)
@@ -173,11 +182,22 @@ def gdn_packed_decode(
     dt_bias: Tensor,
     state_indices: Tensor | None = None,
 ) -> Tensor:
-    """One token of the gated delta rule for each row, in one launch. Returns `[N, Hv, V]`, in the type of packed_qkv.
+    """Decodes one token of a gated DeltaNet layer for each row, in one launch. It has no gradient.
 
-    It splits packed_qkv `[N, 2 * Hk * K + Hv * V]` into q, k and v, normalises q and k, computes the gates as
-    `gdn_beta_decay` does, and changes the float32 state `[S, Hv, K, V]` in place. state_indices `[N]` names the slots,
-    and -1 there is a padding row, whose output is zero.
+    It normalises `q` and `k`, computes the gates as `gdn_beta_decay` does but without rounding `beta`, and applies the
+    gated delta rule with the default scale.
+
+    Args:
+        state: A pool of float32 states, `[S, Hv, K, V]`, which is updated in place.
+        packed_qkv: Each row's `q`, `k` and `v`, concatenated to `[N, 2 * Hk * K + Hv * V]`.
+        b: The logits of `beta`, `[N, Hv]`.
+        a: The input of the decay, `[N, Hv]`.
+        A_log: `[Hv]`.
+        dt_bias: `[Hv]`.
+        state_indices: Each row's slot in the pool, as in `causal_conv1d_update`.
+
+    Returns:
+        `[N, Hv, V]`, in the type of `packed_qkv`.
     """
     op = "gdn_packed_decode"
     call = Call(
@@ -207,7 +227,16 @@ def gdn_packed_decode(
     lambda s: {"q": s.floats(2, 9, 3, 72, grad=False), "k": s.floats(2, 9, 3, 72, grad=False), "num_v_heads": 6},
 )
 def gdn_qk_map(q: Tensor, k: Tensor, num_v_heads: int) -> tuple[Tensor, Tensor]:
-    """Normalises each head of q and k `[..., Hk, K]`, and repeats it for its value heads: `[..., num_v_heads, K]`."""
+    """Applies `l2norm` to each head of `q` and `k`, and repeats it for each of its value heads. It has no gradient.
+
+    Args:
+        q: `[..., Hk, K]`.
+        k: `[..., Hk, K]`.
+        num_v_heads: A multiple of `Hk`.
+
+    Returns:
+        `(q, k)`, each `[..., num_v_heads, K]`.
+    """
     op = "gdn_qk_map"
     call = Call(op, QK_MAP, q=q, k=k)
     call.sizes["Hv"] = num_v_heads = check.count(op, "num_v_heads", num_v_heads)

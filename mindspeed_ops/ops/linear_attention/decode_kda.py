@@ -59,11 +59,10 @@ def fused_recurrent_kda(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """The gated delta rule with a decay for each channel of k, token by token, in one launch.
+    """Computes Kimi delta attention token by token, for decoding, in one launch. It has no gradient.
 
-    Returns `(o in the type of v, float32 final state or None)`. q and k are `[B, T, Hk, K]`, v `[B, T, Hv, V]`, g
-    `[B, T, Hv, K]` and beta `[B, T, Hv]`. A state is `[N, Hv, K, V]`, or `[N, Hv, V, K]` with `state_v_first`.
-    `use_gate_in_kernel` passes g through `fused_kda_gate`. It has no gradient: train with `chunk_kda`.
+    The arguments and results have the same meaning as in `chunk_kda`, but their order differs after `beta`, so pass the
+    rest by keyword. `transpose_state_layout` is accepted as another name for `state_v_first`.
     """
     op = "fused_recurrent_kda"
     check.keywords(op, kwargs, _REFUSED, ("transpose_state_layout", "safe_gate", "cu_seqlens_cpu"))

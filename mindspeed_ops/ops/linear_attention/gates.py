@@ -47,9 +47,16 @@ def kda_gate_forward(
     lambda s: {"b": s.floats(2, 150, 24), "a": s.floats(2, 150, 24), "A_log": s.floats(24), "dt_bias": s.floats(24)},
 )
 def gdn_beta_decay(b: Tensor, a: Tensor, A_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns `beta = sigmoid(b)` in the type of b, and `g = -exp(A_log) * softplus(a + dt_bias)` in float32.
+    """Computes the gates of a gated DeltaNet layer. All four inputs get gradients.
 
-    b and a are `[..., H]`, and A_log and dt_bias `[H]`.
+    Args:
+        b: The logits of `beta`, `[..., H]`.
+        a: The input of the decay, `[..., H]`.
+        A_log: `[H]`.
+        dt_bias: `[H]`.
+
+    Returns:
+        `beta = sigmoid(b)` in the type of `b`, and `g = -exp(A_log) * softplus(a + dt_bias)` in float32.
     """
     call = Call("gdn_beta_decay", TENSORS, b=b, a=a, A_log=A_log, dt_bias=dt_bias)
     wide_b, wide_a = of_one_type(b, a)
@@ -90,10 +97,14 @@ def fused_kda_gate(
     lower_bound: float | None = None,
     output_dtype: torch.dtype | None = torch.float32,
 ) -> Tensor:
-    """KDA's log decay, for g of `[..., H, K]`. With `x = g + dt_bias` it is `-exp(A_log) * softplus(x)`.
+    """Computes the log decay of Kimi delta attention: `-exp(A_log) * softplus(g + dt_bias)`. It has gradients.
 
-    With a `lower_bound` it is `lower_bound * sigmoid(exp(A_log) * x)`. A_log has H elements and dt_bias `H * K`, in any
-    shape, and one that is absent counts as zero.
+    Args:
+        g: `[..., H, K]`.
+        A_log: `H` elements, in any shape. `None` counts as zero.
+        dt_bias: `H * K` elements, in any shape. `None` counts as zero.
+        lower_bound: If it is given, the result is `lower_bound * sigmoid(exp(A_log) * (g + dt_bias))` instead.
+        output_dtype: The type of the result. `None` means the type of `g`.
     """
     op = "fused_kda_gate"
     A_log, dt_bias = gate_parameters(op, g, A_log, dt_bias)
