@@ -1,9 +1,10 @@
-"""Whole models on a cut batch, beside the same models on one rank. Started by test_context_parallel.py."""
+"""Whole models on a cut batch, beside the same models on one rank. It can run the operators' checks too."""
 
 import copy
 import itertools
 import sys
 
+import context_operators_worker
 import families
 import pytest
 import torch
@@ -208,4 +209,4 @@ def what_cannot_be_cut_is_refused():
 
 if __name__ == "__main__":
     prepare(sys.argv)
-    fork_ranks(globals())
+    fork_ranks(vars(context_operators_worker) | globals())

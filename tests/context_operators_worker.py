@@ -104,12 +104,16 @@ def in_float64(arguments):
     return {name: value.double() if torch.is_tensor(value) else value for name, value in arguments.items()}
 
 
-def the_kernels_match_the_whole_row():
-    for sizes in ROWS.values():
+def the_kernels_match_the_whole_row(rows=("spans three ranks",)):
+    for sizes in map(ROWS.get, rows):
         for function, oracle, arguments in each_operator(210):
             with KernelCalls() as kernels:
                 compare(function, oracle, arguments, sizes, 1e-5 if function is causal_conv1d else None)
             assert any(kernel._opname.endswith("_backward") for kernel, _, _ in kernels.calls)
+
+
+def the_kernels_match_on_every_row():
+    the_kernels_match_the_whole_row(ROWS)
 
 
 def every_way_to_cut_six_tokens_is_exact():

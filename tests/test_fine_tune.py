@@ -47,7 +47,7 @@ def check(output, folder):
     assert ours[1] < ours[0] - 1
     assert ours[2] > 0
     counts = {name: int(count) for count, name in re.findall(r"^ +(\d+) (\w+)$", output, re.M)}
-    for name, count in {"norm": 5, "rotary": 4, "clipped_swiglu": 2}.items():
+    for name, count in {"norm": 5, "rotary": 4, "swiglu": 2}.items():
         assert counts[f"{name}_forward"] == counts[f"{name}_backward"] == count
     assert counts["linear_cross_entropy_forward"] == 1
     assert f"calls {sum(counts.values())} kernels" in output
@@ -135,4 +135,4 @@ def test_the_pretrained_model_generates_the_same_text():
     assert "Paris" in text
     assert text == expected
     assert_near(got, logits, 1e-4)
-    assert [kernels[f"{name}_forward"] for name in ("norm", "rotary", "clipped_swiglu")] == [8 * 61, 8 * 60, 8 * 30]
+    assert [kernels[f"{name}_forward"] for name in ("norm", "rotary", "swiglu")] == [8 * 61, 8 * 60, 8 * 30]
