@@ -65,7 +65,15 @@ public:
         }
     }
 
-    // Masks the junk that fills each row up to its pitch.
+    // This also masks the junk that fills each row up to its pitch. Where it stands for hidden keys, that costs
+    // nothing.
+    __aicore__ __inline__ void MaskWithTail(const Floats& scores, const Tile& tile, const Visibility& visibility,
+                                            int64_t row, int64_t key) {
+        const bool hidesTail = row + tile.rows - 1 - visibility.slope * (key + tile.cols) < visibility.first;
+        Mask(scores, hidesTail ? TileOf(tile.rows, tile.pitch) : tile, visibility, row, key);
+        if (!hidesTail) MaskTail(scores, tile);
+    }
+
     __aicore__ __inline__ void MaskTail(const Floats& scores, const Tile& tile) const {
         if (tile.cols == tile.pitch) return;
         AscendC::Compares(bits_, counting_, ToFloat(tile.cols % kRepeatFloats), AscendC::CMPMODE::LT,

@@ -155,6 +155,7 @@ public:
 private:
     __aicore__ __inline__ bool Advance() {
         next_.first = rest_.Empty();
+        stepsOfTask_ = next_.first ? 0 : stepsOfTask_ + 1;
         if (next_.first) {
             if (!tasks_.Next(next_)) return false;
             next_.taskSlot = (next_.taskSlot + 1) % plan_.stepsInFlight;
@@ -170,10 +171,15 @@ private:
     }
 
     // Long steps start at places that differ from task to task. Blocks that kept in step would all want the L2 cache at
-    // once, and then all leave it idle.
+    // once, and then all leave it idle. For the same reason, and to fill the pipeline, the launch's first tasks begin
+    // with short steps. The tasks' numbers decide, so the bits do not depend on the cores.
     __aicore__ __inline__ int64_t StepLength() const {
-        constexpr int64_t kPhases = 4;
+        constexpr int64_t kPhases = 4, kFirstStep = 256;
         if (!plan_.hasLongSteps) return plan_.step;
+        const int64_t index = next_.tile * plan_.shape.keyHeads + next_.keyHead;
+        const int64_t turn = next_.isWhole ? index : index * plan_.splits + next_.split;
+        if (turn < kMaxCubeCores && stepsOfTask_ < 3 + turn % 6)
+            return Least<int64_t>(kFirstStep << stepsOfTask_, kMaxInnerTile);
         const int64_t phase = (next_.tile + next_.keyHead) * (kLongStep / kPhases);
         const int64_t length = kLongStep - (rest_.begin + phase) % kLongStep;
         const bool isLong = length == kLongStep && rest_.Size() >= length &&
@@ -215,6 +221,7 @@ private:
     Step next_{};
     // This is what is left of the current task's inner loop.
     Range rest_{};
+    int64_t stepsOfTask_ = 0;
 };
 
 // The body of every attention kernel.

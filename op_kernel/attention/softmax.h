@@ -115,17 +115,15 @@ public:
         if (!hasValues || rows.Empty()) return;
         const uint32_t channels = plan_.shape.valueDim, bandRows = RowIo::BandRows(channels);
         const Tile all = TileOf(rows.Size(), channels);
-        if (step.first) {
-            AscendC::Duplicate(outputs_, 0.0f, all.Count());
-        } else {
-            ScaleOutputs(decays_[step.slot * kMaxCoreRows], all);
-        }
+        if (step.innerTile.Empty()) AscendC::Duplicate(outputs_, 0.0f, all.Count());
+        if (!step.first) ScaleOutputs(decays_[step.slot * kMaxCoreRows], all);
         const Matrix sums = SumsOf(plan_, step.slot, channels).From(rows.begin - step.resident.begin, 0);
         for (uint32_t row = 0; row < all.rows && !step.innerTile.Empty(); row += 2 * bandRows) {
             const Tile band = all.WithRows({row, Least(row + 2 * bandRows, all.rows)});
             io_.Fetch(sums, band);
             Floats sum = io_.in.template DeQue<float>();
-            AscendC::Add(outputs_[row * all.pitch], outputs_[row * all.pitch], sum, band.Count());
+            const Floats outputs = outputs_[row * all.pitch];
+            step.first ? CopyFloats(outputs, sum, band.Count()) : AscendC::Add(outputs, outputs, sum, band.Count());
             io_.in.FreeTensor(sum);
         }
         if (!step.last) return;
@@ -175,15 +173,15 @@ private:
             const Tile band = all.WithRows(all.Rows().Within({row, row + bandRows}));
             Floats scores = io_.in.template DeQue<float>();
             logits_.ScaleAndCap(scores, band);
-            logits_.Mask(scores, band, visibility, rows.begin + row, step.innerTile.begin);
-            logits_.MaskTail(scores, band);
+            logits_.MaskWithTail(scores, band, visibility, rows.begin + row, step.innerTile.begin);
             Fold<Arithmetic::kMax>(newMaxima_[row], scores, band);
             // A band that starts inside a block takes the rows before it along.
             const int32_t before = row % kBlockFloats, first = row - before;
             AscendC::Max(newMaxima_[first], newMaxima_[first], maxima_[first],
                          before + static_cast<int32_t>(band.rows));
             Spread(scratch_, newMaxima_[first], band);
-            ExpBelow(scores, scratch_[before * kBlockFloats], band);
+            Subtract(scores, scratch_[before * kBlockFloats], band);
+            AscendC::Exp(scores, scores, band.Count());
             Fold<Arithmetic::kAdd>(newTotals_[row], scores, band);
             if (hasValues) {
                 io_.WriteRounded(WeightsOver(slot, plan_.q.type), scores, band);
@@ -191,6 +189,19 @@ private:
             }
             io_.in.FreeTensor(scores);
         }
+    }
+
+    // With a block for every repeat, one instruction serves all rows. Spreading the rows' blocks again makes those.
+    __aicore__ __inline__ void Subtract(const Floats& scores, const Floats& rowBlocks, const Tile& band) const {
+        const uint32_t repeats = band.pitch / kRepeatFloats;
+        if (repeats % kBlockFloats != 0 || band.rows < kBlockFloats)
+            return Elementwise<Arithmetic::kSub>(Full(scores, band), Full(scores, band), PerRow(rowBlocks), band);
+        const Floats repeatBlocks = scratch_[kMaxBandRows * kBlockFloats];
+        for (uint32_t first = 0; first < repeats; first += kBlockFloats)
+            AscendC::Brcb(repeatBlocks[first * kBlockFloats], rowBlocks, band.rows,
+                          AscendC::BrcbRepeatParams(1, repeats));
+        Repeat<Arithmetic::kSub>(scores, scores, repeatBlocks, kRepeatFloats, band.rows * repeats,
+                                 AscendC::BinaryRepeatParams(1, 1, 0, 8, 8, 1));
     }
 
     // Reduces each row, tail included. While a row's repeats divide evenly, one instruction shortens all rows.
@@ -202,6 +213,10 @@ private:
         if (repeats % kBlockFloats == 0) {
             ReduceBlocks<op>(rest = scratch_, scores, band.rows * repeats);
             repeats /= kBlockFloats;
+            if (band.rows < kBlockFloats) {
+                ReduceBlocks<op>(rowBlocks_, scratch_, band.rows * repeats);
+                return ReduceRepeats<op>(results, rowBlocks_, repeats * kBlockFloats, band.rows, repeats);
+            }
         }
         for (; repeats % 2 == 0; repeats /= 2, rest = scratch_) {
             Repeat<op>(scratch_, rest, rest[kRepeatFloats], kRepeatFloats, band.rows * repeats / 2,
