@@ -86,6 +86,12 @@ void CheckOffsets(const char* op, const char* name, const Tensor& offsets, std::
 Results ResultsOf(const Inputs& in, bool keepResidual);
 Outputs WithoutResidual(const Results& results);
 Gradients GradientsOf(const Inputs& in);
+// This is [outer, head, token] as a tensor of one channel.
+Tensor AsHeads(const Tensor& lse);
+
+inline int64_t RoundedUp(int64_t count, int64_t multiple) {
+    return CeilDiv(count, multiple) * multiple;
+}
 
 // A call's tensors, as the kernels take them.
 class HeadCall : public DirectCall {
@@ -117,8 +123,14 @@ public:
 
 protected:
     void ForEachRow(const Launch& launch);
+    // Small inputs take short steps, so that the rings stay in proportion to them.
+    int64_t MostRingBytes() const;
 
     Tensor q_;
+    // The widest result decides how many rows a task may have.
+    int64_t widest_;
+
+private:
     int64_t inputBytes_;
 };
 
@@ -158,17 +170,24 @@ class AttentionBackward : public AttentionWith<BackwardTensors> {
 public:
     AttentionBackward(const char* op, const Inputs& in, const Upstream& upstream, const Gradients& gradients);
 
-    // This comes before the two passes, and also gives the sinks' gradient.
-    void FindStatistics();
     void RunDense();
 
-private:
-    Launch Stage(BackwardStage stage);
-    void WriteGradients();
-    void SumSinkTerms();
+protected:
+    // This comes before the two passes.
+    void FindStatistics();
 
-    Gradients gradients_;
+private:
+    Launch Stage(BackwardStage stage, const OnePassPlan& onePass = {});
+    // This gives nothing if two passes serve better.
+    std::optional<OnePassPlan> PlanOnePass() const;
+    void TileOnePass(const OnePassPlan& pass);
+    void RunOnePass(OnePassPlan pass);
+    void RunTwoPasses();
+    int64_t Width(int operand) const;
+
+    Tensor dSinks_;
     Tensor sinkTerms_;
+    int64_t allKeys_;
 };
 
 // Appends k and v to the caches, which are in.k and in.v. Returns q as rotated, or no elements without tables.

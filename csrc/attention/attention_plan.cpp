@@ -10,7 +10,6 @@ HeadTensor LayoutOf(uint64_t address, const Tensor& tensor, FloatType type) {
     return {address, tensor.dim() == 4 ? tensor.stride(0) : 0, tensor.stride(-3), tensor.stride(-2), type};
 }
 
-// [outer, head, token] as a tensor of one channel.
 Tensor AsHeads(const Tensor& lse) {
     return lse.transpose(-1, -2).unsqueeze(-1);
 }
@@ -77,7 +76,10 @@ Gradients GradientsOf(const Inputs& in) {
 }
 
 Attention::Attention(const char* op, const Inputs& in)
-    : call(op, in.q), q_(in.q), inputBytes_((in.q.numel() + in.k.numel() + in.v.numel()) * in.q.element_size()) {
+    : call(op, in.q),
+      q_(in.q),
+      widest_(std::max(in.q.size(-1), in.v.size(-1))),
+      inputBytes_((in.q.numel() + in.k.numel() + in.v.numel()) * in.q.element_size()) {
     plan.shape = call.ShapeOf(in);
     plan.q = call.ReadsHeads("q", in.q);
     plan.k = call.ReadsHeads("k", in.k);
@@ -98,8 +100,7 @@ Tensor Attention::Scratch(at::IntArrayRef shape, at::ScalarType type) const {
 }
 
 int64_t Attention::MostResident() const {
-    return std::max(plan.shape.keyDim, plan.shape.valueDim) * kMaxResident <= kAttentionSumFloats ? kMaxResident
-                                                                                                  : kMaxResident / 2;
+    return widest_ * kMaxResident <= kAttentionSumFloats ? kMaxResident : kMaxResident / 2;
 }
 
 int64_t Attention::MostKeys() const {
@@ -146,8 +147,12 @@ Tiling Attention::Split(Tiling tiling, bool areAlike) const {
     return tiling;
 }
 
+int64_t Attention::MostRingBytes() const {
+    constexpr int64_t kRingsPerInput = 16, kSmallRingBytes = 4 << 20;
+    return std::max(kSmallRingBytes, kRingsPerInput * inputBytes_);
+}
+
 void Attention::RunTileLoop(TileLoop loop, const Launch& launch, const Tiling& tiling) {
-    const auto roundUp = [](int64_t count, int64_t multiple) { return CeilDiv(count, multiple) * multiple; };
     const bool keysResident = loop == TileLoop::kKeyGradient;
     const int64_t operands = keysResident || loop == TileLoop::kQueryGradient ? 2 : 1;
     // A launch takes longer to fill and drain its pipes with long steps, so only many of them pay.
@@ -156,18 +161,15 @@ void Attention::RunTileLoop(TileLoop loop, const Launch& launch, const Tiling& t
     const auto scoresOf = [&](int64_t step) {
         const int64_t innerTile = std::clamp<int64_t>(tiling.innerLength, 1, step);
         return (keysResident ? innerTile : tiling.resident) *
-               roundUp(keysResident ? tiling.resident : innerTile, kRepeatFloats);
+               RoundedUp(keysResident ? tiling.resident : innerTile, kRepeatFloats);
     };
-    // Small inputs take short steps, so that the rings stay in proportion to them.
-    constexpr int64_t kShortestStep = 128, kRingsPerInput = 16, kSmallRingBytes = 4 << 20;
+    constexpr int64_t kShortestStep = 128;
     const int64_t bytesPerScore = std::min(tiling.tasks * tiling.splits, kNominalBlocks) * operands * 2 * sizeof(float);
     plan.step = kMaxInnerTile;
-    while (plan.step > kShortestStep &&
-           scoresOf(plan.step) * bytesPerScore > std::max(kSmallRingBytes, kRingsPerInput * inputBytes_))
-        plan.step /= 2;
+    while (plan.step > kShortestStep && scoresOf(plan.step) * bytesPerScore > MostRingBytes()) plan.step /= 2;
     plan.hasLongSteps = plan.hasLongSteps && plan.step == kMaxInnerTile;
     const int64_t scores = scoresOf(plan.hasLongSteps ? kLongStep : plan.step);
-    const int64_t sums = tiling.resident * roundUp(std::max(plan.shape.keyDim, plan.shape.valueDim), kPitchMultiple);
+    const int64_t sums = tiling.resident * RoundedUp(std::max(plan.shape.keyDim, plan.shape.valueDim), kPitchMultiple);
     plan.resident = tiling.resident;
     plan.splits = tiling.splits;
     plan.wholeTasks = tiling.whole;
@@ -227,47 +229,8 @@ void AttentionForward::Run(const Results& results, const Launch& launch, const T
 }
 
 void AttentionForward::RunDense(const Results& results) {
+    widest_ = plan.shape.valueDim;
     Run(results, Stage(ForwardStage::kAttend), DenseTiling(false, true));
-}
-
-AttentionBackward::AttentionBackward(const char* op, const Inputs& in, const Upstream& upstream,
-                                     const Gradients& gradients)
-    : AttentionWith(op, in), gradients_(gradients), sinkTerms_(Output(q_, RowShape(q_), at::kFloat, plan.sinks != 0)) {
-    tensors.dOut = call.ReadsHeads("the gradient of out", Dense(upstream.dOut));
-    tensors.out = call.ReadsHeads("out", Dense(upstream.out));
-    tensors.lse = call.ReadsHeads("lse", AsHeads(Dense(upstream.lse)));
-    if (upstream.residual) tensors.residual = call.ReadsHeads("the residual of out", Dense(*upstream.residual));
-    if (upstream.dLse) tensors.dLse = call.ReadsHeads("the gradient of lse", AsHeads(Dense(*upstream.dLse)));
-    if (in.sinks) tensors.dSinks = call.WritesHeads("the terms of the sinks' gradient", sinkTerms_.unsqueeze(-1));
-}
-
-Launch AttentionBackward::Stage(BackwardStage stage) {
-    return LaunchOf(MINDSPEED_CATLASS(attention_backward), stage);
-}
-
-void AttentionBackward::WriteGradients() {
-    tensors.dq = call.WritesHeads("dq", std::get<0>(gradients_));
-    tensors.dk = call.WritesHeads("dk", std::get<1>(gradients_));
-    tensors.dv = call.WritesHeads("dv", std::get<2>(gradients_));
-}
-
-void AttentionBackward::SumSinkTerms() {
-    const Tensor& dSinks = std::get<3>(gradients_);
-    plan.allQueries > 0 ? SumPartials(sinkTerms_, dSinks) : void(dSinks.zero_());
-}
-
-void AttentionBackward::FindStatistics() {
-    tensors.statistics =
-        call.Writes("the rows' statistics", Scratch({plan.allQueries, q_.size(-2), kStatisticsFloats}, at::kFloat));
-    ForEachRow(Stage(BackwardStage::kStatistics));
-    SumSinkTerms();
-    WriteGradients();
-}
-
-void AttentionBackward::RunDense() {
-    FindStatistics();
-    RunTileLoop(TileLoop::kQueryGradient, Stage(BackwardStage::kQueryGradient), DenseTiling(false, false));
-    RunTileLoop(TileLoop::kKeyGradient, Stage(BackwardStage::kKeyGradient), DenseTiling(true, false));
 }
 
 }  // namespace mindspeed_ops::attention

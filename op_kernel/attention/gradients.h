@@ -1,4 +1,4 @@
-// The vector cores' two stages of either pass of the backward.
+// The vector cores' two stages of either pass of the backward in two passes.
 //
 //   Softmax    P = exp(S - lse);  dS = P (dP - delta), times the soft cap's derivative
 //   Collect    after the last step, rounds what the cube has summed: scale dq, or scale dk and dv

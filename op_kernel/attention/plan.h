@@ -19,7 +19,7 @@ constexpr uint32_t kMaxInnerTile = 1024;
 constexpr uint32_t kLongStep = 2 * kMaxInnerTile;
 constexpr uint32_t kMaxStepsInFlight = 3;
 constexpr uint32_t kMaxSplits = 32;
-// The backward keeps two blocks for each row: one filled with its lse, and one with its delta.
+// The backward has two blocks for each row: one filled with its lse, and one with its delta.
 constexpr uint32_t kStatisticsFloats = 2 * kBlockFloats;
 // A side of a window that has no end. Its product with a count of heads still fits 64 bits.
 constexpr int64_t kUnbounded = int64_t{1} << 44;
@@ -147,16 +147,43 @@ struct BackwardTensors {
     HeadTensor dv;
     // Each row's term of its sink's gradient.
     HeadTensor dSinks;
-    // [key head, token, group, kStatisticsFloats].
+    // For the backward in two passes, as [key head, token, group, kStatisticsFloats].
     uint64_t statistics;
 };
 
 struct BackwardPlan : AttentionPlan, BackwardTensors {};
 
-enum class BackwardStage : uint32_t { kStatistics, kQueryGradient, kKeyGradient };
+// The backward in one pass works on square tiles of scores. A task has a few tiles of rows, and a step as many of keys.
+constexpr uint32_t kTileSide = 128;
+constexpr uint32_t kTileScores = kTileSide * kTileSide;
+constexpr uint32_t kMaxTilesAcross = 4;
+// L1 holds this many tiles of 16 bits. P and dS stream through the second count of them, or through more.
+constexpr uint32_t kL1Tiles = 16;
+constexpr uint32_t kLeastStreamedTiles = 3;
+
+struct OnePassPlan {
+    // The launch serves these key heads, and divides their work among so many blocks.
+    int64_t firstHead;
+    int64_t heads;
+    int64_t blocks;
+    // It serves a panel of each sequence's keys. Any but the first panel adds to dq.
+    int64_t firstKey;
+    int64_t panelKeys;
+    // These are floats for dk and for dv, as [key head, allKeys, channel].
+    uint64_t keySums[2];
+    int64_t allKeys;
+    // A block that starts in the middle of a sequence adds to [block - 1, panelKeys, channel] instead.
+    uint64_t spareSums[2];
+    // If the cube subtracts lse and delta, it gets them through this region, and hands over scores in 16 bits.
+    Region statistics;
+    bool subtractsOnCube;
+};
+
+enum class BackwardStage : uint32_t { kOnePass, kSumKeys, kStatistics, kQueryGradient, kKeyGradient };
 
 struct BackwardLaunch {
     BackwardPlan attention;
+    OnePassPlan onePass;
     BackwardStage stage;
 };
 

@@ -9,6 +9,14 @@
 
 namespace mindspeed_ops {
 
+// This gives each row its kStatisticsFloats. It writes whole groups of eight rows.
+__aicore__ __inline__ void SpreadStatistics(const Floats& dst, const Floats& lse, const Floats& deltas, int64_t rows) {
+    const AscendC::BrcbRepeatParams everyOtherBlock(2, 16);
+    const uint8_t repeats = CeilDiv(rows, kBlockFloats);
+    AscendC::Brcb(dst, lse, repeats, everyOtherBlock);
+    AscendC::Brcb(dst[kBlockFloats], deltas, repeats, everyOtherBlock);
+}
+
 struct RowStatistics {
     const BackwardPlan& plan;
     RowIo& io;

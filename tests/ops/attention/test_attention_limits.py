@@ -53,7 +53,7 @@ def test_the_backwards_workspace_is_in_proportion_to_small_inputs(lengths, heads
 @on_cpu
 @pytest.mark.slow
 def test_the_backwards_workspace_stays_within_a_gibibyte():
-    """Four parts of dq would fill it by themselves."""
+    """Each core's sums for all the keys would fill it six times over."""
     q = torch.zeros(128, 2048, 2, 128, dtype=BF16, requires_grad=True)
     packed, offsets = q.flatten(0, 1), offsets_of([2048] * 128)
     out = flash_attn_varlen_func(packed, packed, packed, offsets, offsets, 0, 0, causal=True)

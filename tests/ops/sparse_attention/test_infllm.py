@@ -64,16 +64,19 @@ def test_the_reference_matches_the_oracle():
 
 
 def test_with_every_block_it_is_dense_attention():
+    """In float16 both backwards round at the same places."""
+
     def run(function, **choice):
         torch.manual_seed(0)
-        return check(function, oracle.packed, packed_inputs([70, 9], [70, 250]) | {"causal": True} | choice)
+        arguments = packed_inputs([70, 9], [70, 250], dtype=torch.float16)
+        return check(function, oracle.packed, arguments | {"causal": True} | choice)
 
     dense = run(ops.flash_attn_varlen_func)
     assert_same(run(infllmv2_attn_varlen_func), dense)
     for got, expected in zip(
         run(infllmv2_attn_varlen_func, topk_idx=torch.arange(4).expand(2, 79, 4)), dense, strict=True
     ):
-        assert_near(got, expected.double(), 1e-3)
+        assert_near(got, expected.double(), 1e-3 / 8)
 
 
 def test_the_bits_depend_on_neither_the_cores_nor_the_order_although_all_choose_one_block():
