@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -15,10 +16,11 @@ import torch
 from torch import Tensor
 
 from mindspeed_ops import sim
+from mindspeed_ops.sim._settings import CHIPS
 
-# What a 910B1 sustains on a streaming add, and the peak of its 24 cubes in 16-bit types.
+# What a 910B1 sustains on a streaming add, and the peak of one cube in 16-bit types.
 LIMIT_BYTES_PER_US = 1.5e6
-LIMIT_FLOPS_PER_US = 24 * 2 * 16**3 * 1850
+CUBE_FLOPS_PER_CYCLE = 2 * 16**3
 
 Function = Callable[..., Sequence[Tensor]]
 
@@ -55,20 +57,28 @@ class Work:
     least_share: float
     flops: int = 0
     most_traffic: float = 1.05
+    soc: str = "ascend910b1"
 
     @property
     def limit_us(self) -> float:
-        return max(self.least_bytes / LIMIT_BYTES_PER_US, self.flops / LIMIT_FLOPS_PER_US)
+        cubes, _, megahertz, _ = CHIPS[self.soc]
+        return max(self.least_bytes / LIMIT_BYTES_PER_US, self.flops / (cubes * megahertz * CUBE_FLOPS_PER_CYCLE))
 
     @property
     def limit(self) -> str:
         return "cube" if self.limit_us > self.least_bytes / LIMIT_BYTES_PER_US else "memory"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Direction:
     profile: sim.Profile
     work: Work
+    # PyTorch's own copies read and write this much, if the estimate counts them.
+    copied_bytes: int = 0
+
+    @property
+    def estimated_us(self) -> float:
+        return self.profile.estimated_us + self.copied_bytes / LIMIT_BYTES_PER_US
 
     @property
     def traffic(self) -> float:
@@ -77,7 +87,7 @@ class Direction:
 
     @property
     def share_of_limit(self) -> float:
-        return self.work.limit_us / self.profile.estimated_us
+        return self.work.limit_us / self.estimated_us
 
     @property
     def limiting_pipe(self) -> str:
@@ -94,6 +104,10 @@ class Estimate:
     backward: Work | None = None
     # It takes minutes, so the tests run it only with `-m slow`.
     slow: bool = False
+    # Whether PyTorch's copies count too, at the limit of the memory.
+    counts_copies: bool = False
+    # What others have measured for the same work on a chip.
+    published: str = ""
 
     @property
     def label(self) -> str:
@@ -102,16 +116,27 @@ class Estimate:
     def run(self) -> list[Direction]:
         torch.manual_seed(0)
         inputs = self.inputs()
-        with sim.profile("ascend910b1") as forward:
+        with self._profile(self.forward) as forward:
             outputs = [output for output in self.ours(*inputs) if output.requires_grad]
         if self.backward is None:
-            return [Direction(forward, self.forward)]
+            return [forward]
         leaves = [value for value in inputs if value.requires_grad]
         # Copies: a gradient that lay in a saved output's memory would be found in the cache.
         upstream = [output.detach().clone() for output in outputs]
-        with sim.profile("ascend910b1") as backward:
+        with self._profile(self.backward) as backward:
             torch.autograd.grad(outputs, leaves, upstream)
-        return [Direction(forward, self.forward), Direction(backward, self.backward)]
+        return [forward, backward]
+
+    @contextlib.contextmanager
+    def _profile(self, work: Work) -> Iterator[Direction]:
+        """PyTorch's profiler also sees the copies that a binding makes. Each element counts as a float32."""
+        copies = torch.autograd.profiler.profile(self.counts_copies, record_shapes=True)
+        with copies, sim.profile(work.soc) as profile:
+            direction = Direction(profile, work)
+            yield direction
+        for event in copies.function_events if self.counts_copies else ():
+            if event.name == "aten::copy_":
+                direction.copied_bytes += 2 * 4 * math.prod(event.input_shapes[0])
 
 
 def streaming(

@@ -1,6 +1,8 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,8 +10,12 @@ from case import Case, Estimate, Work, floats, ones
 from torch import Tensor
 
 import mindspeed_ops as ops
+from mindspeed_ops._core.packing import padded_offsets
 
 DIM, WINDOW = 128, 256
+# pto-isa measured these microseconds on a 910B2, for the forward of one unmasked head of 128 at so many tokens.
+PTO_ISA = {1024: 21.0, 2048: 32.5, 4096: 88.9, 8192: 292.6, 16384: 909, 32768: 3263}
+SHORT_SEQUENCES = (*range(20, 329, 7), 362)
 
 
 def ours(q: Tensor, k: Tensor, v: Tensor, causal: bool = True, left: int = -1) -> tuple[Tensor, ...]:
@@ -33,18 +39,80 @@ def inputs(tokens: int) -> list[Tensor]:
     return floats(*3 * [(1, tokens, 8, DIM)])
 
 
-def training(tokens: int, heads: int, causal: bool, goals: tuple[float, ...], traffic: float) -> Estimate:
-    """The backward needs five products for the forward's two."""
-    size, flops = 2 * tokens * heads * DIM, 4 * tokens**2 * heads * DIM // (1 + causal)
+@dataclass(frozen=True)
+class Model:
+    """The attention of one layer. With a window, it has sinks too."""
+
+    name: str
+    heads: int
+    key_heads: int
+    dim: int
+    value_dim: int
+    window: int | None = None
+
+
+QWEN3 = Model("Qwen3-8B", 32, 8, 128, 128)
+
+
+def layer(
+    model: Model, goals: tuple[float, float], traffic: float, packs: tuple[int, ...] = (), soc: str = "ascend910b1"
+) -> Estimate:
+    """Calls causal attention as the patch does: on one row of 4096 tokens, or on sequences with padded offsets."""
+    lengths = packs or (4096,)
+    tokens = sum(lengths)
+    scores = model.heads * sum(min(i + 1, model.window or n) for n in lengths for i in range(n))
+    size = 2 * tokens * (model.heads + model.key_heads) * (model.dim + model.value_dim)
+    starts = torch.cat([torch.arange(n) == 0 for n in lengths])
+
+    def inputs() -> list[Tensor]:
+        heads = [(model.heads, model.dim), (model.key_heads, model.dim), (model.key_heads, model.value_dim)]
+        tensors = ones(*((1, tokens, *head) for head in heads), *[(model.heads,)] * bool(model.window))
+        return [padded_offsets(starts), *tensors]
+
+    def attend(offsets: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> tuple[Tensor, ...]:
+        options: dict[str, Any] = {"causal": True, "window_size": ((model.window or 0) - 1, 0), "s_aux": sinks}
+        if packs:
+            packed = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), offsets, offsets, tokens, tokens)
+            out = ops.flash_attn_varlen_func(*packed, **options)
+        else:
+            out = ops.flash_attn_func(q, k, v, **options)
+        assert isinstance(out, Tensor)
+        return (out,)
+
+    notes = [f"{tokens} tokens" + (f" in {len(packs)} sequences" if len(packs) > 1 else " packed" * len(packs))]
+    notes += [f"window {model.window}"] * bool(model.window) + ["on a 910B3"] * (soc == "ascend910b3")
     return Estimate(
         "attention",
-        f"{tokens} tokens, {heads}x{DIM}" + ", causal" * causal,
+        ", ".join([model.name, *notes]),
+        attend,
+        inputs,
+        Work(size, goals[0], 2 * scores * (model.dim + model.value_dim), traffic, soc),
+        Work(2 * size, goals[1], 2 * scores * (3 * model.dim + 2 * model.value_dim), traffic, soc),
+        slow=True,
+        counts_copies=True,
+    )
+
+
+def plain(
+    tokens: int, heads: int, causal: bool, goals: tuple[float, ...], traffic: float, published: str = ""
+) -> Estimate:
+    """The backward needs five products for the forward's two. A published figure is a 910B2's, or an A3's like it."""
+    size, flops = 2 * tokens * heads * DIM, 4 * tokens**2 * heads * DIM // (1 + causal)
+    soc = "ascend910b2" if published else "ascend910b1"
+    return Estimate(
+        "attention",
+        f"{tokens} tokens, {heads}x{DIM}" + ", causal" * causal + ", on a 910B2" * bool(published),
         functools.partial(ours, causal=causal),
         lambda: ones(*3 * [(1, tokens, heads, DIM)], grad=len(goals) > 1),
-        Work(4 * size, goals[0], flops, traffic),
+        Work(4 * size, goals[0], flops, traffic, soc),
         Work(8 * size, goals[1], 5 * flops // 2, traffic) if len(goals) > 1 else None,
         slow=tokens > 1024,
+        published=published,
     )
+
+
+def one_head(tokens: int, goal: float, traffic: float) -> Estimate:
+    return plain(tokens, 1, False, (goal,), traffic, f"{PTO_ISA[tokens]} us, pto-isa")
 
 
 def decoding(sequences: int, page: int | None, goal: float) -> Estimate:
@@ -107,10 +175,21 @@ CASES = [
 ]
 # The cores' rings of scores count as traffic once each, when they are first written.
 ESTIMATES = [
-    training(1024, 6, True, (0.08, 0.07), 8),
-    training(4096, 12, False, (0.39, 0.33), 4.4),
-    training(4096, 12, True, (0.34, 0.29), 4.4),
-    training(32768, 1, False, (0.44,), 4.5),
+    layer(QWEN3, (0.36, 0.49), 2.6, (4096,)),
+    layer(QWEN3, (0.38, 0.57), 2.6, (4096,), "ascend910b3"),
+    layer(QWEN3, (0.37, 0.41), 1.8, SHORT_SEQUENCES),
+    layer(Model("Qwen3-30B-A3B", 32, 4, 128, 128), (0.36, 0.52), 2.7),
+    layer(Model("Qwen3-Next", 16, 2, 256, 256), (0.5, 0.485), 3.4),
+    layer(Model("DeepSeek-V2-Lite", 16, 16, 192, 128), (0.41, 0.44), 3.2),
+    layer(Model("GPT-OSS", 64, 8, 64, 64, window=128), (0.185, 0.24), 1.7),
+    plain(1024, 6, True, (0.08, 0.15), 6),
+    plain(4096, 12, False, (0.4,), 2.2, "563 to 596 us at torch_npu's 173 to 183 TFLOPS on an A3"),
+    one_head(1024, 0.065, 6),
+    one_head(2048, 0.12, 16),
+    one_head(4096, 0.21, 14),
+    one_head(8192, 0.35, 9),
+    one_head(16384, 0.4, 8.5),
+    one_head(32768, 0.45, 4.5),
     decoding(32, None, 0.80),
     decoding(4, 16, 0.74),
     prefill(1024, 8192, 0.21),
