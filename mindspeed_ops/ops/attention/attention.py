@@ -71,11 +71,29 @@ def flash_attn_func(
     *,
     s_aux: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """Attention of q `[B, Lq, Hq, D]` over k `[B, Lk, Hk, D]` and v `[B, Lk, Hk, Dv]`.
+    """Computes attention for a batch of sequences of equal length, with the signature of flash-attention 2.
 
-    The mask is aligned to the last query and the last key. `s_aux` `[Hq]` is a sink for each head. With
-    `return_attn_probs`, returns `(out, lse [B, Hq, Lq], an empty tensor)`, and lse has a gradient too. The backward is
-    always deterministic.
+    Query head `h` uses key head `h // (Hq / Hk)`. Masks are aligned to the end of the sequence, so query `i` is at key
+    position `p = i + Lk - Lq`.
+
+    Args:
+        q: The queries, `[B, Lq, Hq, D]`.
+        k: The keys, `[B, Lk, Hk, D]`.
+        v: The values, `[B, Lk, Hk, Dv]`.
+        dropout_p: The probability of dropout. Above zero, the PyTorch reference runs.
+        softmax_scale: The factor of `q @ k`. The default is `D ** -0.5`.
+        causal: Whether a query sees only the keys `j <= p`.
+        window_size: With `(left, right)`, a query sees only the keys `p - left <= j <= p + right`. -1 means no limit.
+        softcap: Unless it is 0, each logit `s` becomes `softcap * tanh(s / softcap)`. It ranges from 1e-30 to 1e30.
+        alibi_slopes: The slopes of ALiBi. With them, the PyTorch reference runs.
+        deterministic: Has no effect, because the backward is always deterministic.
+        return_attn_probs: Whether to return the log-sum-exp too.
+        s_aux: An attention sink for each head, `[Hq]`. `exp(s_aux[h])` is added to the softmax's denominator, and so
+            counts in the log-sum-exp. It gets a gradient.
+
+    Returns:
+        `out`, `[B, Lq, Hq, Dv]`. With `return_attn_probs`, `(out, lse, an empty tensor)`, where `lse` is each row's
+        natural log-sum-exp, as float32 `[B, Hq, Lq]`. It has a gradient too.
     """
     call = Call("flash_attn_func", BATCHED, q=q, k=k, v=v, s_aux=s_aux)
     options = Options(call, (q, k, v, s_aux), dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
@@ -109,10 +127,21 @@ def flash_attn_varlen_func(
     *,
     s_aux: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """`flash_attn_func` for sequences packed into q `[Tq, Hq, D]` and k and v `[Tk, Hk, D]`. lse is `[Hq, Tq]`.
+    """Computes attention for packed sequences of any lengths. The options are those of `flash_attn_func`.
 
-    The offsets `[N + 1]` stay on the device, and the two maximal lengths are not needed. With `block_table`
-    `[N, pages]`, k and v are caches `[blocks, page, Hk, D]`, and there is no backward.
+    Args:
+        q: The queries, `[Tq, Hq, D]`.
+        k: The keys, `[Tk, Hk, D]`.
+        v: The values, `[Tk, Hk, Dv]`.
+        cu_seqlens_q: The offsets of the `N` sequences in `q`, `[N + 1]`. Tokens past the last offset give zeros.
+        cu_seqlens_k: Their offsets in `k` and `v`, `[N + 1]`.
+        max_seqlen_q: Not used.
+        max_seqlen_k: Not used.
+        block_table: Each sequence's pages, `[N, pages]`. `k` and `v` are then paged caches, `[blocks, page, Hk, D]`,
+            and there is no backward.
+
+    Returns:
+        `out`, `[Tq, Hq, Dv]`. With `return_attn_probs`, `(out, lse, an empty tensor)`, where `lse` is `[Hq, Tq]`.
     """
     op, offsets = "flash_attn_varlen_func", {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
     paging = {} if block_table is None else {"block_table": block_table}
@@ -178,11 +207,31 @@ def flash_attn_with_kvcache(
     *,
     s_aux: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Attention of q `[B, Lq, Hq, D]` over caches `[rows, capacity, Hk, D]`, or over pages with `block_table`.
+    """Appends new keys and values to a cache, and attends to that cache. It has no backward.
 
-    `cache_seqlens` is the length before the call, and does not change. New k and v `[B, Ln, Hk, D]` are written from
-    there, in place. Rotary tables `[positions, pairs]` rotate q and the new k. The shapes decide how the keys are split
-    over the cores, whatever `num_splits` says. There is no backward.
+    The options that are not listed here are those of `flash_attn_func`.
+
+    Args:
+        q: The queries, `[B, Lq, Hq, D]`.
+        k_cache: The cached keys, `[rows, capacity, Hk, D]`, or `[blocks, page, Hk, D]` with `block_table`. A page may
+            have any size. Slots past a sequence's length are never read.
+        v_cache: The cached values, in the same layout.
+        k: New keys, `[B, Ln, Hk, D]`. They are written into the cache at `cache_seqlens`, in place.
+        v: New values, which are written likewise.
+        rotary_cos: Cosines, `[positions, pairs]`, that rotate `q` and the new keys. With a causal mask or a window,
+            query `i` is at position `cache_seqlens + i`. Otherwise all queries are at `cache_seqlens`.
+        rotary_sin: The sines, with the same shape.
+        cache_seqlens: Each sequence's length before the call, as an integer or `[B]`. It is not updated. `None` means
+            that the cache is full.
+        cache_batch_idx: Each sequence's row in the cache, `[B]`.
+        cache_leftpad: How many keys to skip at the start of each sequence, `[B]`.
+        block_table: Each sequence's pages, `[B, pages]`.
+        rotary_interleaved: Whether the rotary pairs are adjacent channels, instead of one from each half.
+        num_splits: Not used. The shapes decide how long keys are split over the cores.
+        return_softmax_lse: Whether to return the log-sum-exp too.
+
+    Returns:
+        `out`, `[B, Lq, Hq, Dv]`. With `return_softmax_lse`, `(out, lse)`, where `lse` is `[B, Hq, Lq]`.
     """
     op = "flash_attn_with_kvcache"
     call, lengths = shared.cached_call(
@@ -223,9 +272,22 @@ def fused_paged_prefill(
     context_len: int,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    """Returns `(out, lse [Q, Hq])` for one sequence, whose query i sees `context_len` cached tokens, and new ones to i.
+    """Computes causal attention for one sequence, over new tokens and a cache in vLLM's original paged layout.
 
-    query is `[Q, Hq, D]`. The caches, only read, are `[blocks, Hk, D / 8, page, 8]`, `[blocks, Hk, Dv, page]`.
+    The cache is only read, and there is no backward.
+
+    Args:
+        query: The new queries, `[Q, Hq, D]`. Query `i` sees all cached tokens, and the new tokens up to `i`.
+        key_new: The new keys, `[Q, Hk, D]`.
+        value_new: The new values, `[Q, Hk, Dv]`.
+        key_cache: `[blocks, Hk, D / 8, page, 8]`. The kernel needs a `page` that is a multiple of 16.
+        value_cache: `[blocks, Hk, Dv, page]`.
+        block_table: The sequence's pages, `[pages]`.
+        context_len: The number of cached tokens.
+        scale: The factor of `q @ k`.
+
+    Returns:
+        `(out, lse)`, of shapes `[Q, Hq, Dv]` and `[Q, Hq]`.
     """
     op = "fused_paged_prefill"
     call = Call(

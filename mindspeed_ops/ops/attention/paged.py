@@ -89,10 +89,16 @@ def _transfer_sample(s: Samples) -> dict[str, Any]:
 def paged_kv_gather(
     key_cache: Tensor, value_cache: Tensor, block_tables: Tensor, context_lens: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Returns each sequence's keys and values as `[N, max_blocks * block_size, H, D]`, zero past its length.
+    """Copies each sequence's keys and values out of paged caches.
 
-    The caches are `[blocks, block_size, H, D]`, of any type, and each may have its own D. The entries of block_tables
-    `[N, max_blocks]` that lie past a length may hold anything.
+    Args:
+        key_cache: `[blocks, block_size, H, D]`, of any type.
+        value_cache: The same layout, with its own `D` and type.
+        block_tables: Each sequence's blocks, `[N, max_blocks]`. Entries past its length may hold anything.
+        context_lens: Each sequence's length, `[N]`.
+
+    Returns:
+        `(k, v)`, each `[N, max_blocks * block_size, H, D]`, with zeros past each length.
     """
     call = Call(
         "paged_kv_gather",
@@ -107,10 +113,14 @@ def paged_kv_gather(
 
 @operator(TRANSFER.kernels, _transfer_sample, overwrites=("dst",))
 def kv_block_transfer(src: Tensor, dst: Tensor, mapping: Tensor) -> None:
-    """In place, `dst[mapping[i, 1]] = src[mapping[i, 0]]`, for caches `[blocks, ...]` of any type.
+    """Copies blocks between paged caches, in place: `dst[mapping[i, 1]] = src[mapping[i, 0]]`.
 
-    A pair with -1 on either side is skipped. No two pairs may write one block. src may be dst, or overlap it: every
-    block is read before any is written.
+    Args:
+        src: A cache, `[blocks, ...]`, of any type.
+        dst: A cache on the same device, with blocks of the same shape and type. It may be `src` or overlap it, since
+            every block is read before any is written.
+        mapping: Pairs of block numbers, `[pairs, 2]`. A pair with -1 on either side is skipped. No two pairs may have
+            the same destination.
     """
     op = "kv_block_transfer"
     call = Call(op, TRANSFER, src=src, dst=dst, mapping=mapping)

@@ -98,7 +98,7 @@ def flash_attn_kvpacked_func(
     *,
     s_aux: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """`flash_attn_func` for k and v stacked as `[B, Lk, 2, Hk, D]`."""
+    """Computes `flash_attn_func` with the keys and values stacked in `kv`, `[B, Lk, 2, Hk, D]`."""
     tensors = {"q": q, "kv": kv, "s_aux": s_aux}
     call = Call("flash_attn_kvpacked_func", BATCHED_KV, **tensors)
     options = Options(call, (*tensors.values(),), dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
@@ -119,7 +119,7 @@ def flash_attn_qkvpacked_func(
     *,
     s_aux: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """`flash_attn_func` for q, k and v stacked as `[B, L, 3, H, D]`."""
+    """Computes `flash_attn_func` with the queries, keys and values stacked in `qkv`, `[B, L, 3, H, D]`."""
     tensors = {"qkv": qkv, "s_aux": s_aux}
     call = Call("flash_attn_qkvpacked_func", BATCHED_QKV, **tensors)
     options = Options(call, (*tensors.values(),), dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
@@ -145,7 +145,7 @@ def flash_attn_varlen_kvpacked_func(
     *,
     s_aux: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """`flash_attn_varlen_func` for k and v stacked as `[Tk, 2, Hk, D]`."""
+    """Computes `flash_attn_varlen_func` with the keys and values stacked in `kv`, `[Tk, 2, Hk, D]`."""
     tensors = {"q": q, "kv": kv, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "s_aux": s_aux}
     call = Call("flash_attn_varlen_kvpacked_func", PACKED_KV, **tensors)
     options = Options(call, (*tensors.values(),), dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
@@ -168,7 +168,7 @@ def flash_attn_varlen_qkvpacked_func(
     *,
     s_aux: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """`flash_attn_varlen_func` for q, k and v stacked as `[T, 3, H, D]`."""
+    """Computes `flash_attn_varlen_func` with the queries, keys and values stacked in `qkv`, `[T, 3, H, D]`."""
     tensors = {"qkv": qkv, "cu_seqlens": cu_seqlens, "s_aux": s_aux}
     call = Call("flash_attn_varlen_qkvpacked_func", PACKED_QKV, **tensors)
     options = Options(call, (*tensors.values(),), dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)

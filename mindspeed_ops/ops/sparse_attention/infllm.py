@@ -94,10 +94,12 @@ def infllmv2_attn_varlen_func(
     block_table: Tensor | None = None,
     topk_idx: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """`flash_attn_varlen_func` over the blocks of 64 keys that `topk_idx` `[Hk, Tq, K]` names, or over all without it.
+    """Computes `flash_attn_varlen_func` over selected blocks of 64 keys. This is stage 2 of InfLLM-V2.
 
-    Blocks count from the start of their sequence. Their order is free, a repeat counts once, and a number that names
-    no block, such as -1, is ignored.
+    Args:
+        topk_idx: Each query's blocks, `[Hk, Tq, K]`, counted from the start of its sequence. They may be in any order,
+            a repeated block counts once, and a number that names no block, such as -1, is ignored. `None` gives dense
+            attention.
     """
     op, offsets = "infllmv2_attn_varlen_func", {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
     paging = {} if block_table is None else {"block_table": block_table}
@@ -143,7 +145,11 @@ def infllmv2_attn_with_kvcache(
     return_softmax_lse: bool = False,
     topk_idx: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`flash_attn_with_kvcache` over the blocks that `topk_idx` `[B, Hk, Lq, K]` names, or over all without it."""
+    """Computes `flash_attn_with_kvcache` over selected blocks of 64 keys.
+
+    Args:
+        topk_idx: Each query's blocks, `[B, Hk, Lq, K]`, as in `infllmv2_attn_varlen_func`.
+    """
     op = "infllmv2_attn_with_kvcache"
     call, lengths = shared.cached_call(
         op,
@@ -199,10 +205,25 @@ def infllmv2_attention(
     dense_len: int = 8192,
     use_nope: bool = False,
 ) -> Tensor:
-    """A whole layer of causal InfLLM-V2 attention on packed sequences. Pass the model's `**sparse_config`.
+    """Computes a whole layer of causal InfLLM-V2 attention on packed sequences: it selects blocks and attends to them.
 
-    Each token attends to `topk + window_size // 64` blocks, or to all if its sequence has fewer than `dense_len` keys.
-    The choice has no gradient, and holds the scores of only a few tokens at once. The maximal lengths change no result.
+    The tensors and offsets are those of `flash_attn_varlen_func`. Pass the model's `**sparse_config` for the rest. Each
+    token attends to `topk + window_size // 64` blocks. The selection has no gradient.
+
+    Args:
+        max_seqlen_q: Does not affect the result.
+        max_seqlen_k: The length of the longest sequence. It only bounds the memory of the selection.
+        kernel_size: How many keys are averaged into one compressed key. It must be twice `kernel_stride`.
+        kernel_stride: The distance between compressed keys. It must divide 64.
+        block_size: Must be 64.
+        init_blocks: How many blocks at the start of a sequence are always selected.
+        window_size: How many tokens before a query are always selected.
+        topk: How many blocks are selected besides that window. It must exceed `init_blocks`.
+        dense_len: A sequence with fewer keys than this gets dense attention.
+        use_nope: Must be false.
+
+    Returns:
+        The output, `[Tq, Hq, Dv]`.
     """
     op, offsets = "infllmv2_attention", (cu_seqlens_q, cu_seqlens_k)
     call = Call(op, PACKED, q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)

@@ -27,7 +27,11 @@ def _expect(op: str, name: str, value: object, dtypes: tuple[torch.dtype, ...]) 
 
 
 def blockmask_to_uint64(blockmask: Tensor) -> tuple[Tensor, int]:
-    """Packs the last dimension of a bool tensor, and also returns its size."""
+    """Packs the last dimension of a bool tensor into bits. Entry `b` becomes bit `b % 64` of int64 word `b // 64`.
+
+    Returns:
+        The words, and the size of the dimension that was packed.
+    """
     _expect("blockmask_to_uint64", "blockmask", blockmask, (torch.bool,))
     size = blockmask.shape[-1]
     words = (size + WORD - 1) // WORD
@@ -37,6 +41,7 @@ def blockmask_to_uint64(blockmask: Tensor) -> tuple[Tensor, int]:
 
 
 def uint64_to_bool(uint64_array: Tensor, last_dim_size: int) -> Tensor:
+    """Unpacks the words of `blockmask_to_uint64` into a bool tensor whose last dimension is `last_dim_size`."""
     op = "uint64_to_bool"
     _expect(op, "uint64_array", uint64_array, (torch.int64,))
     if at_least_zero(op, "last_dim_size", last_dim_size) > (bits := WORD * uint64_array.shape[-1]):
@@ -48,7 +53,17 @@ def uint64_to_bool(uint64_array: Tensor, last_dim_size: int) -> Tensor:
 def topk_to_uint64(
     topk_idx: Tensor, max_seqlen_k: int, block_size: int, memory_buffer: Tensor | None = None
 ) -> tuple[Tensor, int]:
-    """The bits of the blocks that each list names, and the count of blocks. A buffer of that shape is reused."""
+    """Turns lists of block numbers into bit masks, in the format of `blockmask_to_uint64`.
+
+    Args:
+        topk_idx: The lists, `[..., K]`. A number that names no block is ignored.
+        max_seqlen_k: The number of keys.
+        block_size: The number of keys in a block.
+        memory_buffer: An int64 tensor that receives the result if it has the right shape.
+
+    Returns:
+        The words, and the number of blocks.
+    """
     op = "topk_to_uint64"
     _expect(op, "topk_idx", topk_idx, INDEX_TYPES)
     blocks = -(-at_least_zero(op, "max_seqlen_k", max_seqlen_k) // check.count(op, "block_size", block_size))

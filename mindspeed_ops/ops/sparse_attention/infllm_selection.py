@@ -67,9 +67,16 @@ def _selection_sample(s: Samples) -> dict[str, Any]:
     lambda s: {"k": s.floats(150, 2, 24, grad=False), "cu_seqlens": s.indices(0, 70, 90, 150)},
 )
 def compress_k(k: Tensor, cu_seqlens: Tensor, kernel_size: int = 32, kernel_stride: int = 16) -> tuple[Tensor, Tensor]:
-    """The mean of each whole window of each sequence of k `[T, Hk, D]`, and the sequences' offsets among those.
+    """Averages the keys in each complete window of each sequence. It has no gradient.
 
-    The result has `T // kernel_stride` rows, and zeros past its last offset.
+    Args:
+        k: The keys, `[T, Hk, D]`.
+        cu_seqlens: The offsets of the sequences, `[N + 1]`.
+        kernel_size: The length of a window, which is at least the stride.
+        kernel_stride: The distance between windows.
+
+    Returns:
+        The compressed keys, in `T // kernel_stride` rows with zeros at the end, and the sequences' offsets among them.
     """
     op = "compress_k"
     call = Call(op, COMPRESS, k=k, cu_seqlens=cu_seqlens)
@@ -99,9 +106,24 @@ def infllmv2_attn_stage1(
     return_attn_probs: bool = True,
     block_table: Tensor | None = None,
 ) -> Tensor:
-    """The weight of each window of compressed keys k for each token, summed over a group: `[Hk, Tq, max_seqlen_k]`.
+    """Scores each compressed key for each query. This is stage 1 of InfLLM-V2, and has no gradient.
 
-    v is not a value. It holds the coarser compressed keys, over which each softmax takes its denominator.
+    The score of key `j` is `exp(scale * q @ k[j]) / sum(exp(scale * q @ v[m]) for m)`, summed over the query heads that
+    share a key head. Of flash-attention's options, only `softmax_scale` and `causal` are supported.
+
+    Args:
+        q: The queries, `[Tq, Hq, D]`.
+        k: The compressed keys, `[T1, Hk, D]`.
+        v: More coarsely compressed keys, `[T2, Hk, D]`, which give the softmax's denominator. They are not values.
+        cu_seqlens_q: The offsets of the sequences in `q`, `[N + 1]`.
+        cu_seqlens_k: Their offsets in `k`.
+        cu_seqlens_v: Their offsets in `v`.
+        max_seqlen_q: Not used.
+        max_seqlen_k: The width of the result.
+
+    Returns:
+        The scores, `[Hk, Tq, max_seqlen_k]`, with 0 for keys that a query does not see. They saturate at the largest
+        finite value of their type.
     """
     op, offsets = "infllmv2_attn_stage1", (cu_seqlens_q, cu_seqlens_k, cu_seqlens_v)
     call = Call(op, STAGE1, q=q, k=k, v=v, cu_seqlens_q=offsets[0], cu_seqlens_k=offsets[1], cu_seqlens_v=offsets[2])
@@ -146,10 +168,27 @@ def max_pooling_1d_varlen(
     *,
     max_context_len: int | None = None,
 ) -> Tensor:
-    """Each block's best score among its windows, from stage 1's result. The first and the local blocks get +inf.
+    """Turns the scores of `infllmv2_attn_stage1` into a score for each block. It has no gradient.
 
-    The result has a column for each block of `max_context_len` tokens. Left out, that is `max_seqlen_q` plus the
-    largest of `cache_lens`, which waits for the device.
+    With `r = block_size / stride`, block `b` gets the maximum over the compressed keys `r * b - 1` to `r * b + r - 1`,
+    or -inf if it has none. Blocks that must always be selected get +inf.
+
+    Args:
+        input: The scores of the compressed keys, `[Hk, Tq, W]`.
+        cu_seqlens_q: The offsets of the sequences among the queries, `[N + 1]`.
+        cu_seqlens_k: Their offsets among the compressed keys.
+        cache_lens: How many keys come before each sequence's first query, `[N]`.
+        max_seqlen_q: The largest number of queries in a sequence.
+        max_seqlen_k: Not used.
+        local_blocks: How many blocks before a token's own are always selected, as its own is.
+        init_blocks: How many blocks at the start are always selected.
+        block_size: The number of tokens in a block.
+        stride: The distance between compressed keys.
+        max_context_len: How many tokens the result must cover. The default is `max_seqlen_q + max(cache_lens)`, which
+            waits for the device.
+
+    Returns:
+        The scores of the blocks, `[Hk, Tq, blocks]`.
     """
     op, places = "max_pooling_1d_varlen", (cu_seqlens_q, cu_seqlens_k, cache_lens)
     call = Call(op, POOL, input=input, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, cache_lens=cache_lens)
@@ -170,7 +209,7 @@ def max_pooling_1d_varlen(
 def max_pooling_1d(
     input: Tensor, cache_len: int, local_blocks: int, init_blocks: int, block_size: int = 64, stride: int = 16
 ) -> Tensor:
-    """`max_pooling_1d_varlen` for one sequence, which has `cache_len` keys before its first query."""
+    """Computes `max_pooling_1d_varlen` for one sequence, which has `cache_len` keys before its first query."""
     op = "max_pooling_1d"
     call = Call(op, POOL, input=input)
     pooling = _pooling_of(op, local_blocks, init_blocks, block_size, stride)
@@ -183,9 +222,17 @@ def max_pooling_1d(
 def infllmv2_select_blocks(
     block_score: Tensor, cu_seqlens_q: Tensor, cache_lens: Tensor, topk: int, block_size: int = 64
 ) -> Tensor:
-    """Each token's `topk` best blocks up to its own, as int32 `[Hk, Tq, min(topk, blocks)]`: in order, then -1.
+    """Selects each token's best blocks, up to and including its own. A tie goes to the lower block.
 
-    A tie goes to the lower block, and NaN ranks as -inf.
+    Args:
+        block_score: The scores, `[Hk, Tq, blocks]`. NaN ranks as -inf.
+        cu_seqlens_q: The offsets of the sequences among the queries, `[N + 1]`.
+        cache_lens: How many keys come before each sequence's first query, `[N]`.
+        topk: How many blocks to select.
+        block_size: The number of tokens in a block.
+
+    Returns:
+        The block numbers in ascending order, padded with -1, as int32 `[Hk, Tq, min(topk, blocks)]`.
     """
     op = "infllmv2_select_blocks"
     call = Call(op, SELECT, block_score=block_score, cu_seqlens_q=cu_seqlens_q, cache_lens=cache_lens)

@@ -122,10 +122,19 @@ def fp8_mqa_logits(
     clean_logits: bool = True,
     max_seqlen_k: int = 0,
 ) -> Tensor:
-    """`scale[j] * sum(weights[i, h] * relu(q[i, h] @ k[j]))` for `start[i] <= j < end[i]`, and otherwise -inf.
+    """Computes the FP8 logits of DeepSeek's indexer: `scales[j] * sum(weights[i, h] * relu(q[i, h] @ k[j]) for h)`.
 
-    q is `[S, H, D]`, and kv is k `[T, D]` with its scales `[T]`. The result is `[S, T]`. With `max_seqlen_k` it is
-    that wide, and row i begins at `start[i]`.
+    Args:
+        q: The FP8 queries, `[S, H, D]`, without scales.
+        kv: The FP8 keys `k`, `[T, D]`, and their `scales`, `[T]`.
+        weights: The weight of each head, `[S, H]`.
+        cu_seq_len_k_start: The first key that each query sees, `[S]`.
+        cu_seq_len_k_end: One past the last key that it sees, `[S]`. Both are clipped to the keys that exist.
+        clean_logits: Has no effect, because a key that is not seen always gets -inf.
+        max_seqlen_k: Unless it is 0, the result has this width, and each row begins with its first visible key.
+
+    Returns:
+        The float32 logits, `[S, T]` by default. They have no gradient.
     """
     op, bounds = "fp8_mqa_logits", {"cu_seq_len_k_start": cu_seq_len_k_start, "cu_seq_len_k_end": cu_seq_len_k_end}
     q, kv = as_bytes(op, "q", q), unpair(op, "kv", kv)
@@ -161,10 +170,22 @@ def fp8_paged_mqa_logits(
     max_context_len: int,
     clean_logits: bool = False,
 ) -> Tensor:
-    """As `fp8_mqa_logits`, for the last n tokens of each sequence. q is `[B, n, H, D]`, and gives `B * n` rows.
+    """Computes `fp8_mqa_logits` for the last `n` tokens of each sequence, with the keys in a paged cache.
 
-    A block of the cache `[blocks, 64, 1, D + 4]` holds the values of its 64 keys, and then their float32 scales.
-    `context_lens` is `[B]`, or `[B, n]` with the keys that each query sees.
+    Args:
+        q: The FP8 queries, `[B, n, H, D]`.
+        fused_kv_cache: A uint8 cache, `[blocks, 64, 1, D + 4]`. A block holds the values of its 64 keys, followed by
+            their 64 float32 scales.
+        weights: The weight of each head, `[B * n, H]`.
+        context_lens: With shape `[B]`, query `t` sees the keys `j <= context_lens[b] - n + t`. With shape `[B, n]`, it
+            gives the number of keys that each query sees.
+        block_table: Each sequence's blocks, `[B, pages]`.
+        schedule_meta: Not used.
+        max_context_len: The width of the result.
+        clean_logits: Has no effect.
+
+    Returns:
+        The float32 logits, `[B * n, max_context_len]`.
     """
     op = "fp8_paged_mqa_logits"
     q, cache = as_bytes(op, "q", q), as_bytes(op, "fused_kv_cache", fused_kv_cache)
