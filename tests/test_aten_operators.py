@@ -58,6 +58,7 @@ def rarer_paths():
     words, step, slots = ops.blockmask_to_uint64(mask)[0], x[0, :2], torch.tensor([3, -1])
     q, gate, labels = torch.rand(1, 9, 1, 20).bfloat16(), torch.rand(1, 9, 1), ids[0]
     decay, decays = -gate, -q
+    head, upstream = sample("linear_log_probs") | {"bias": randn(1001).requires_grad_()}, randn(2, 5)
     return {
         "packing a mask": lambda: ops.blockmask_to_uint64(mask),
         "unpacking a mask": lambda: ops.uint64_to_bool(words, 70),
@@ -66,6 +67,7 @@ def rarer_paths():
         "a strided pool": lambda: ops.causal_conv1d_update(step, pool, weight, state_indices=slots),
         "odd heads": lambda: ops.chunk_gated_delta_rule(q, q, q, decay, gate),
         "an idle tail": lambda: ops.chunk_kda(q, q, q, decays, gate, cu_seqlens=offsets[:2], use_graph=True),
+        "a head's bias": lambda: run_sample(ops.linear_log_probs, head, [upstream] * 2),
         "a loss": lambda: ops.fused_cross_entropy(x[0], labels),
     }
 

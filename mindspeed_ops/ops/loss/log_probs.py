@@ -98,7 +98,7 @@ def fused_log_probs(
 
 @operator(
     OF_HEAD.kernels + GEMM,
-    lambda s: sample_head(s) | {"bias": s.floats(1001), "temperature": 0.75},
+    lambda s: sample_head(s) | {"temperature": 0.75},
     CUBE_TYPES,
     results="Any",
 )
