@@ -34,7 +34,16 @@ def _sample(s: Samples) -> dict[str, Any]:
 
 @operator((*SUMMED_KERNELS, "gemm_heads"), _sample, CUBE_TYPES, overwrites=("d",))
 def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, use_cublaslt: bool = False) -> None:
-    """Writes `"bmk,bnk->mn"`, `"bhr,hdr->bhd"` or `"bhd,hdr->bhr"` into d. The first can add a c, which may be d."""
+    """Writes one of DeepGEMM's three contractions into `d`. Strided operands are read without a copy.
+
+    Args:
+        expr: `"bmk,bnk->mn"`, `"bhr,hdr->bhd"` or `"bhd,hdr->bhr"`.
+        a: The first operand.
+        b: The second operand.
+        d: Receives the result.
+        c: An optional addend, for the first expression only. It may be `d`.
+        use_cublaslt: Has no effect.
+    """
     op = "einsum"
     check.one_of(op, "expr", expr, list(TABLES))
     if expr != SUMMED and c is not None:

@@ -81,19 +81,29 @@ def _cast_sample(rows: int, use_ue8m0: bool) -> Callable[[Samples], dict[str, An
 
 @operator(CAST.kernels, _cast_sample(21, False))
 def per_token_cast_to_fp8(x: Tensor, use_ue8m0: bool) -> tuple[Tensor, Tensor]:
-    """The FP8 values of x `[M, K]`, and a float32 scale for each 1x128. With `use_ue8m0` those are powers of two."""
+    """Quantises a matrix to FP8, with one scale for each 1x128 tile. The last tile may be partial.
+
+    A tile's scale is `max(amax, 1e-4) / 448`, and its values are `x * (1 / scale)`, rounded to nearest even.
+
+    Args:
+        x: The matrix, `[M, K]`.
+        use_ue8m0: Whether to round each scale up to a power of two.
+
+    Returns:
+        `(values, scales)`, in float8_e4m3fn and float32.
+    """
     return _cast("per_token_cast_to_fp8", x, 1, BLOCK, use_ue8m0)
 
 
 @operator(CAST.kernels, _cast_sample(140, True))
 def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool) -> tuple[Tensor, Tensor]:
-    """As `per_token_cast_to_fp8`, with a scale for each 128x128."""
+    """Quantises as `per_token_cast_to_fp8` does, with one scale for each 128x128 tile."""
     return _cast("per_block_cast_to_fp8", x, BLOCK, BLOCK, use_ue8m0)
 
 
 @operator(CAST.kernels, _cast_sample(128, False))
 def per_channel_cast_to_fp8(x: Tensor, use_ue8m0: bool) -> tuple[Tensor, Tensor]:
-    """As `per_token_cast_to_fp8`, with a scale for each 128x1."""
+    """Quantises as `per_token_cast_to_fp8` does, with one scale for each 128x1 tile."""
     return _cast("per_channel_cast_to_fp8", x, BLOCK, 1, use_ue8m0)
 
 
@@ -102,7 +112,11 @@ def per_channel_cast_to_fp8(x: Tensor, use_ue8m0: bool) -> tuple[Tensor, Tensor]
     lambda s: {"x": s.floats(3, 5, 60, grad=False), "dims": (1,), "use_ue8m0": False},
 )
 def per_custom_dims_cast_to_fp8(x: Tensor, dims: Sequence[int], use_ue8m0: bool) -> tuple[Tensor, Tensor]:
-    """For x of any shape, with a scale for each index of `dims`. The scales are squeezed."""
+    """Quantises a tensor of any shape as `per_token_cast_to_fp8` does, with one scale for each index of `dims`.
+
+    The scales are squeezed. `x` is copied unless `dims` are its leading dimensions, and one core handles all the
+    elements of a scale.
+    """
     op = "per_custom_dims_cast_to_fp8"
     if not isinstance(x, Tensor):
         raise TypeError(f"{op}: x must be a tensor, got {type(x).__name__}")
@@ -131,7 +145,13 @@ def _dequantize_sample(s: Samples) -> dict[str, Any]:
 
 @operator(DEQUANTIZE.kernels, _dequantize_sample)
 def dequantize_fp8(values: Tensor, scales: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """FP8 values `[..., M, K]` times their scales, which are one for each 128x128 or for each 1x128."""
+    """Multiplies FP8 values by their scales in float32, and rounds the product once.
+
+    Args:
+        values: `[..., M, K]`.
+        scales: One for each 128x128 tile, or one for each 1x128 tile.
+        dtype: The type of the result.
+    """
     op = "dequantize_fp8"
     values = as_bytes(op, "values", values)
     call = Call(op, DEQUANTIZE, values=values, scales=scales)

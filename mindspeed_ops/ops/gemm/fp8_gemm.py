@@ -106,9 +106,16 @@ def fp8_gemm_nt(
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
 ) -> None:
-    """`d = c + a @ b.T`, for a `[M, K]` and b `[N, K]`. c may be d.
+    """Computes `d = c + a @ b.T` for FP8 matrices with block scales.
 
-    Each 1x128 of a has a scale. So has each 128x128 of b, or with `recipe=(1, 1, 128)` each 1x128.
+    Args:
+        a: The values, `[M, K]`, and their scales, one for each 1x128 tile.
+        b: The values, `[N, K]`, and their scales, by default one for each 128x128 tile.
+        d: Receives the result, `[M, N]`, in any float type.
+        c: An optional addend, `[M, N]`. It may be `d`.
+        recipe: `(1, 1, 128)` if `b` has a scale for each 1x128 tile.
+        compiled_dims: Has no effect.
+        disable_ue8m0_cast: Has no effect, because float32 scales are always used as given.
     """
     _gemm("nt", a, b, d, c, recipe)
 
@@ -123,7 +130,7 @@ def fp8_gemm_nn(
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
 ) -> None:
-    """`d = c + a @ b`, for a `[M, K]` and b `[K, N]`."""
+    """Computes `d = c + a @ b` for `a [M, K]` and `b [K, N]`. See `fp8_gemm_nt`."""
     _gemm("nn", a, b, d, c, recipe)
 
 
@@ -137,7 +144,7 @@ def fp8_gemm_tn(
     compiled_dims: str = "mn",
     disable_ue8m0_cast: bool = False,
 ) -> None:
-    """`d = c + a.T @ b`, for a `[K, M]` and b `[K, N]`."""
+    """Computes `d = c + a.T @ b` for `a [K, M]` and `b [K, N]`. See `fp8_gemm_nt`."""
     _gemm("tn", a, b, d, c, recipe)
 
 
@@ -151,7 +158,7 @@ def fp8_gemm_tt(
     compiled_dims: str = "mn",
     disable_ue8m0_cast: bool = False,
 ) -> None:
-    """`d = c + a.T @ b.T`, for a `[K, M]` and b `[N, K]`."""
+    """Computes `d = c + a.T @ b.T` for `a [K, M]` and `b [N, K]`. See `fp8_gemm_nt`."""
     _gemm("tt", a, b, d, c, recipe)
 
 
@@ -181,7 +188,12 @@ def fp8_gemm_nt_skip_head_mid(
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
 ) -> None:
-    """As `fp8_gemm_nt`, where each `left + right` columns are a head. d keeps its `mid` columns between those."""
+    """Computes `fp8_gemm_nt`, and leaves a gap in the middle of each head of the result.
+
+    Args:
+        head_splits: `(left, mid, right)`. Each `left + right` columns of the product are one head. In `d`, its two
+            parts are `mid` columns apart, and those columns are not changed.
+    """
     op = "fp8_gemm_nt_skip_head_mid"
     call, a, b = _factors(op, SPLIT_HEADS, "nt", a, b, recipe, d=d)
     splits, n = _integers(op, "head_splits", head_splits), call.sizes["N"]
@@ -220,7 +232,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
 ) -> None:
-    """`d[i] = a[i] @ b[m_indices[i]].T`, and zero where the index is -1. A group's rows lie together."""
+    """Computes `m_grouped_bf16_gemm_nt_contiguous` for FP8 factors, which are given as in `fp8_gemm_nt`."""
     _indexed("nt", a, b, d, m_indices, recipe)
 
 
@@ -234,7 +246,7 @@ def m_grouped_fp8_gemm_nn_contiguous(
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
 ) -> None:
-    """As `m_grouped_fp8_gemm_nt_contiguous`, for b `[G, K, N]`."""
+    """Computes `m_grouped_fp8_gemm_nt_contiguous` for a `b` of shape `[G, K, N]`."""
     _indexed("nn", a, b, d, m_indices, recipe)
 
 
@@ -262,7 +274,10 @@ def m_grouped_fp8_gemm_nt_masked(
     enable_overlap: bool = False,
     signal: Tensor | None = None,
 ) -> None:
-    """`d[g, :m] = a[g, :m] @ b[g].T` with `m = masked_m[g]`. The other rows stay."""
+    """Computes `m_grouped_bf16_gemm_nt_masked` for FP8 factors, which are given as in `fp8_gemm_nt`.
+
+    `enable_overlap=True` is refused, and `max_block_n` and `signal` have no effect.
+    """
     op = "m_grouped_fp8_gemm_nt_masked"
     call, a, b = _factors(op, MASKED, "nt", a, b, recipe, d=d, masked_m=masked_m)
     check.unsupported(op, {"enable_overlap": enable_overlap}, {"enable_overlap": False})
@@ -320,7 +335,17 @@ def k_grouped_fp8_gemm_tn_contiguous(
     recipe: Sequence[int] = (1, 1, 128),
     compiled_dims: str = "mn",
 ) -> None:
-    """`d[g] = c[g] + a_g.T @ b_g`, where group g has the next `ks[g]` rows of a `[K, M]` and of b `[K, N]`."""
+    """Computes `d[g] = c[g] + a_g.T @ b_g` for FP8 factors whose rows are split into groups.
+
+    Args:
+        a: The values, `[sum(ks), M]`, and their scales, one for each 128x1 tile. Packed int32 scales start a new word
+            for each group.
+        b: The values, `[sum(ks), N]`, and their scales likewise.
+        d: Receives the results, `[G, M, N]`.
+        ks: The number of rows in each group. Each is a multiple of 128.
+        ks_tensor: The same numbers as a tensor.
+        c: An optional addend. It may be `d`.
+    """
     _k_grouped(False, a, b, d, ks, ks_tensor, c, recipe)
 
 
@@ -335,5 +360,10 @@ def k_grouped_fp8_gemm_nt_contiguous(
     recipe: Sequence[int] = (1, 1, 128),
     compiled_dims: str = "mn",
 ) -> None:
-    """`d[g] = c[g] + a_g @ b_g.T`, where a is flat and holds each group's `[M, ks[g]]` in turn, and b likewise."""
+    """Computes `d[g] = c[g] + a_g @ b_g.T`, with the other arguments of `k_grouped_fp8_gemm_tn_contiguous`.
+
+    Args:
+        a: Flat values that hold each group's `[M, ks[g]]` in turn, and the scales, `[M, sum(ks) / 128]`.
+        b: Flat values that hold each group's `[N, ks[g]]` in turn, and the scales, `[N, sum(ks) / 128]`.
+    """
     _k_grouped(True, a, b, d, ks, ks_tensor, c, recipe)

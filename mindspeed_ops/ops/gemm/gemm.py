@@ -74,25 +74,33 @@ def _gemm_sample(a: tuple[int, int], b: tuple[int, int], adds: bool) -> Callable
 
 @operator(GEMM, _gemm_sample((150, 300), (70, 300), False), CUBE_TYPES, overwrites=("d",))
 def bf16_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
-    """`d = c + a @ b.T`, for a `[M, K]` and b `[N, K]`. d has their type or float32, and c may be d."""
+    """Computes `d = c + a @ b.T`, in place and without a gradient.
+
+    Args:
+        a: `[M, K]`, in bfloat16 or float16.
+        b: `[N, K]`, in the same type.
+        d: Receives the result, `[M, N]`, in that type or float32. It is rounded once, after `c` is added.
+        c: An optional addend, `[M, N]`, in any float type. It may be `d`.
+        compiled_dims: Has no effect.
+    """
     _gemm("nt", a, b, d, c)
 
 
 @operator(GEMM, _gemm_sample((150, 40), (40, 70), True), CUBE_TYPES, overwrites=("d",))
 def bf16_gemm_nn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
-    """`d = c + a @ b`, for a `[M, K]` and b `[K, N]`."""
+    """Computes `d = c + a @ b` for `a [M, K]` and `b [K, N]`. See `bf16_gemm_nt`."""
     _gemm("nn", a, b, d, c)
 
 
 @operator(GEMM, _gemm_sample((40, 150), (40, 70), False), CUBE_TYPES, overwrites=("d",))
 def bf16_gemm_tn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
-    """`d = c + a.T @ b`, for a `[K, M]` and b `[K, N]`."""
+    """Computes `d = c + a.T @ b` for `a [K, M]` and `b [K, N]`. See `bf16_gemm_nt`."""
     _gemm("tn", a, b, d, c)
 
 
 @operator(GEMM, _gemm_sample((40, 150), (70, 40), True), CUBE_TYPES, overwrites=("d",))
 def bf16_gemm_tt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
-    """`d = c + a.T @ b.T`, for a `[K, M]` and b `[N, K]`."""
+    """Computes `d = c + a.T @ b.T` for `a [K, M]` and `b [N, K]`. See `bf16_gemm_nt`."""
     _gemm("tt", a, b, d, c)
 
 
@@ -112,13 +120,19 @@ def _matmul_add_sample(dtype: torch.dtype | None) -> Callable[[Samples], dict[st
 
 @operator(GEMM, _matmul_add_sample(torch.float32), CUBE_TYPES, overwrites=("grad",))
 def npu_matmul_add_fp32(total_input: Tensor, grad_output: Tensor, grad: Tensor) -> None:
-    """`grad [N, K] += grad_output [M, N].T @ total_input [M, K]`, in place. Leading dimensions count as rows."""
+    """Accumulates a linear layer's weight gradient in place: `grad += grad_output.T @ total_input`.
+
+    Args:
+        total_input: The layer's input, `[..., K]`.
+        grad_output: The gradient of its output, `[..., N]`.
+        grad: The accumulator, `[N, K]`, in float32 or the type of the factors.
+    """
     _matmul_add("npu_matmul_add_fp32", total_input, grad_output, grad)
 
 
 @operator(GEMM, _matmul_add_sample(None), CUBE_TYPES, overwrites=("grad",))
 def npu_matmul_add_fp16(total_input: Tensor, grad_output: Tensor, grad: Tensor) -> None:
-    """As `npu_matmul_add_fp32`, for a 16-bit `grad`. The sum is rounded once."""
+    """The same as `npu_matmul_add_fp32`, under MindSpeed's name for a 16-bit `grad`. The sum is rounded once."""
     _matmul_add("npu_matmul_add_fp16", total_input, grad_output, grad)
 
 
@@ -135,7 +149,15 @@ def _contiguous_sample(s: Samples) -> dict[str, Any]:
 def m_grouped_bf16_gemm_nt_contiguous(
     a: Tensor, b: Tensor, d: Tensor, m_indices: Tensor, compiled_dims: str = ""
 ) -> None:
-    """`d[i] = a[i] @ b[m_indices[i]].T`, and zero where the index is -1. A group's rows lie together."""
+    """Multiplies each row by the matrix of its group: `d[i] = a[i] @ b[m_indices[i]].T`.
+
+    Args:
+        a: `[M, K]`. The rows of a group must be adjacent, but need no alignment.
+        b: `[G, N, K]`.
+        d: Receives the result, `[M, N]`.
+        m_indices: The group of each row, `[M]`. A row with -1 gives zeros.
+        compiled_dims: Has no effect.
+    """
     call = Call("m_grouped_bf16_gemm_nt_contiguous", INDEXED, a=a, b=b, d=d, m_indices=m_indices)
     call.choose(reference.gemm_indexed)(a, b.transpose(1, 2), d, m_indices)
 
@@ -154,7 +176,16 @@ def _masked_sample(s: Samples) -> dict[str, Any]:
 def m_grouped_bf16_gemm_nt_masked(
     a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = ""
 ) -> None:
-    """`d[g, :m] = a[g, :m] @ b[g].T` with `m = masked_m[g]`. The other rows stay, and `expected_m` is not needed."""
+    """Multiplies the first rows of each group: `d[g, :m] = a[g, :m] @ b[g].T`, where `m = masked_m[g]`.
+
+    Args:
+        a: `[G, M, K]`.
+        b: `[G, N, K]`.
+        d: Receives the result, `[G, M, N]`. Its other rows are not changed.
+        masked_m: The number of valid rows in each group, `[G]`.
+        expected_m: Has no effect.
+        compiled_dims: Has no effect.
+    """
     call = Call("m_grouped_bf16_gemm_nt_masked", MASKED, a=a, b=b, d=d, masked_m=masked_m)
     call.choose(reference.gemm_masked)(a, b.transpose(1, 2), d, masked_m)
 
@@ -165,9 +196,16 @@ def _grouped_sample(s: Samples) -> dict[str, Any]:
 
 @operator(GROUPED.kernels, _grouped_sample, CUBE_TYPES)
 def grouped_matmul(x: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:
-    """Multiplies each group's rows of x `[M, K]` by its `weight[g].T`. Rows past the last group give zero.
+    """Applies each expert's linear layer to its own rows: `x[rows] @ weight[g].T`. It has gradients.
 
-    weight is `[G, N, K]`. One in float32 is first rounded to the type of x, as autocast would round it.
+    Args:
+        x: The rows, `[M, K]`, sorted by expert.
+        weight: `[G, N, K]`. A float32 weight is first rounded to the type of `x`, as under autocast, and so is its
+            gradient.
+        group_sizes: The number of rows of each expert, `[G]`.
+
+    Returns:
+        `[M, N]`, with zeros in the rows past the last group.
     """
     x, weight = as_autocast_would(x, weight)
     call = Call("grouped_matmul", GROUPED, x=x, weight=weight, group_sizes=group_sizes)

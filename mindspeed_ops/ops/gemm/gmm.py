@@ -101,9 +101,13 @@ def _add_sample(s: Samples) -> dict[str, Any]:
 
 @operator(ADD, _add_sample, CUBE_TYPES, overwrites=("grad",))
 def npu_groupmatmul_add_fp32(x: Tensor, dy: Tensor, grouplist: Tensor, grad: Tensor) -> None:
-    """`grad[g] += x[rows].T @ dy[rows]` for each group's rows, in place. `grouplist` holds running totals.
+    """Accumulates the weight gradient of `npu_gmm` in place: `grad[g] += x[rows].T @ dy[rows]`.
 
-    x is `[M, K]` and dy `[M, N]`. grad is float32, and views as `[G, K, N]`.
+    Args:
+        x: The input, `[M, K]`.
+        dy: The gradient of the output, `[M, N]`.
+        grouplist: The cumulative numbers of rows, `[G]`.
+        grad: The float32 accumulator. It is `[G, K, N]`, or contiguous with as many elements and another rank.
     """
     _add_products(x, dy, grouplist, grad, True)
 
@@ -156,10 +160,21 @@ def npu_gmm(
     gemm_fusion: bool = False,
     original_weight: Tensor | None = None,
 ) -> Tensor:
-    """Returns `x[rows] @ weight[g] + bias[g]` for each group's rows of x `[M, K]`, and zero past the last group.
+    """Computes `x[rows] @ weight[g] + bias[g]` for each group, with MindSpeed's arguments. It has gradients.
 
-    `group_list` holds running totals. With `gemm_fusion`, the backward adds the weight's gradient to
-    `original_weight.main_grad`, and sets its `grad_added_to_main_grad` if it has one.
+    Args:
+        x: The rows, `[M, K]`, sorted by group.
+        weight: `[G, K, N]`. A float32 weight is first rounded to the type of `x`.
+        bias: An optional bias, `[G, N]`, which is added before the result is rounded.
+        group_list: The cumulative numbers of rows, `[G]`, or `None` for a single group. A list is accepted too, except
+            by `torch.ops`, and costs a copy to the device.
+        group_type: Must be 0.
+        gemm_fusion: Whether the backward adds the weight's gradient to `original_weight.main_grad`, in float32.
+        original_weight: The parameter for `gemm_fusion`. If it has `grad_added_to_main_grad`, that flag is set, and
+            `weight` gets a gradient of zeros so that Megatron's hook runs. Otherwise `weight` gets no gradient.
+
+    Returns:
+        `[M, N]`, with zeros in the rows past the last group.
     """
     return _gmm("npu_gmm", x, weight, bias, group_list, group_type, gemm_fusion, original_weight)
 
@@ -175,5 +190,5 @@ def npu_gmm_v2(
     gemm_fusion: bool = False,
     original_weight: Tensor | None = None,
 ) -> Tensor:
-    """As `npu_gmm`, where `group_list` holds each group's count of rows."""
+    """The same as `npu_gmm`, except that `group_list` holds the number of rows in each group."""
     return _gmm("npu_gmm_v2", x, weight, bias, group_list, group_type, gemm_fusion, original_weight)

@@ -89,16 +89,32 @@ def _for_matrices(x: Tensor, matrices: Tensor) -> Tensor:
 
 @operator(["moe_w13_kernel"], lambda s: _sample(s, "hidden", "w13", "expert_ids"))
 def moe_w13(hidden: Tensor, w13: Tensor, expert_ids: Tensor) -> Tensor:
-    """Returns `w13[expert_ids[t, k]] @ hidden[t]` as `[T, K, 2I]`, in the type of hidden. An id of -1 gives zeros."""
+    """Applies the first projection of each token's experts: `w13[expert_ids[t, k]] @ hidden[t]`. It has no gradient.
+
+    Args:
+        hidden: The tokens, `[T, H]`.
+        w13: The gate and up projections, `[E, 2 * I, H]`.
+        expert_ids: `[T, K]`. An id of -1 gives zeros.
+
+    Returns:
+        `[T, K, 2 * I]`, in the type of `hidden`.
+    """
     call = Call("moe_w13", PRODUCTS, hidden=hidden, w13=w13, expert_ids=expert_ids)
     return call.choose(moe_w13_kernel)(_for_matrices(hidden, w13), w13, expert_ids).to(hidden.dtype)
 
 
 @operator(["moe_w2_reduce_kernel"], lambda s: _sample(s, "act", "w2", "expert_ids", "weights"))
 def moe_w2_reduce(act: Tensor, w2: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-    """Returns the sum over k of `weights[t, k] * w2[expert_ids[t, k]] @ act[t, k]` as `[T, H]`, in the type of act.
+    """Applies the second projection of each token's experts, and sums the weighted results. It has no gradient.
 
-    An id of -1 adds nothing, whatever its weight and its row of act hold.
+    Args:
+        act: The activations, `[T, K, I]`.
+        w2: The down projections, `[E, H, I]`.
+        expert_ids: `[T, K]`. An id of -1 adds nothing, whatever its weight and activation hold.
+        weights: The router's weights, `[T, K]`.
+
+    Returns:
+        `sum(weights[t, k] * w2[expert_ids[t, k]] @ act[t, k] for k)`, as `[T, H]` in the type of `act`.
     """
     call = Call("moe_w2_reduce", PRODUCTS, act=act, w2=w2, expert_ids=expert_ids, weights=weights)
     x = _for_matrices(act, w2)
@@ -114,9 +130,17 @@ def moe_weight_gather(w13: Tensor, w2: Tensor, expert_ids: Tensor) -> tuple[Tens
 
 @operator(["moe_exact_reduce_kernel"], lambda s: _sample(s, "expert_out", "weights"))
 def moe_exact_reduce(expert_out: Tensor, weights: Tensor) -> Tensor:
-    """Returns the sum over k of `weights[t, k] * expert_out[t, k]` as `[T, H]`, in the type of expert_out.
+    """Sums the experts' weighted outputs in a fixed order. It has no gradient.
 
-    The products are rounded to float32 and added in the order of k, and the sum is rounded once.
+    Each product is rounded to float32, the products are added to zero in the order of `k` without a fused multiply-add,
+    and the sum is rounded once. The result has the same bits as that loop in PyTorch.
+
+    Args:
+        expert_out: `[T, K, H]`.
+        weights: `[T, K]`.
+
+    Returns:
+        `[T, H]`, in the type of `expert_out`.
     """
     call = Call("moe_exact_reduce", PRODUCTS, expert_out=expert_out, weights=weights)
     return call.choose(moe_exact_reduce_kernel)(expert_out, *beside(expert_out, weights))

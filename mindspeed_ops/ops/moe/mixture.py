@@ -129,10 +129,29 @@ def moe_experts(
     up_bias: float = 0.0,
     interleaved: bool = False,
 ) -> Tensor:
-    """Returns the sum over k of `weights[t, k] * (w2[e] @ swiglu(w13[e] @ hidden[t] + w13_bias[e]) + w2_bias[e])`.
+    """Runs each token's experts, which are SwiGLU MLPs, and sums their weighted outputs.
 
-    e is `expert_ids[t, k]`, and one that names no expert adds nothing. w13 is `[E, 2I, H]`, with the gate's channels
-    first, or with `interleaved` in the even places. w2 is `[E, H, I]`. Either may be a transposed view.
+    With `e = expert_ids[t, k]`, token `t` gets the sum over `k` of
+    `weights[t, k] * (w2[e] @ swiglu(w13[e] @ hidden[t] + w13_bias[e]) + w2_bias[e])`. Every float tensor gets a
+    gradient.
+
+    Args:
+        hidden: The tokens, `[T, H]`.
+        w13: The gate and up projections, `[E, 2 * I, H]`. A transposed view is read without a copy, and its gradient
+            has the same strides. Float32 matrices are first rounded to the type of `hidden`.
+        w2: The down projections, `[E, H, I]`, likewise.
+        expert_ids: `[T, K]`. An id that names no expert, such as one on another rank, adds nothing and costs no
+            product.
+        weights: The router's weights, `[T, K]`.
+        w13_bias: An optional bias, `[E, 2 * I]`.
+        w2_bias: An optional bias, `[E, H]`.
+        swiglu_alpha: As in `clipped_swiglu`.
+        swiglu_limit: As in `clipped_swiglu`. `None` means no limit.
+        up_bias: As in `clipped_swiglu`.
+        interleaved: Whether the channels of gate and up alternate, as in gpt-oss. Otherwise the gate's come first.
+
+    Returns:
+        `[T, H]`, in the type of `hidden`.
     """
     op = "moe_experts"
     hidden, w13 = as_autocast_would(hidden, w13)

@@ -87,10 +87,18 @@ def _permute_sample(s: Samples) -> dict[str, Any]:
 def npu_moe_token_permute(
     tokens: Tensor, indices: Tensor, num_out_tokens: int | None = None, padded_mode: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Copies tokens `[T, H]` once for each of their experts in indices `[T, K]` or `[T]`, stably sorted by expert.
+    """Copies each token once for each of its experts, and sorts the copies by expert. The sort is stable.
 
-    Returns those rows, and int32 `sorted_indices [T * K]`: the row where each slot went. A negative id sorts last, and
-    its row is zero. `num_out_tokens` keeps the first rows; 0 keeps all, and `-n` drops the last n.
+    Args:
+        tokens: `[T, H]`.
+        indices: Each token's experts, `[T, K]` or `[T]`. A negative id sorts last, and gives a row of zeros that passes
+            no gradient.
+        num_out_tokens: How many rows to keep. 0 or `None` keeps all, and `-n` drops the last `n`.
+        padded_mode: Must be false, as in CANN.
+
+    Returns:
+        The rows, and `sorted_indices`. That is int32 `[T * K]`, and its entry `t * K + k` is the row of token `t`'s
+        choice `k`. It keeps its length when rows are dropped.
     """
     op = "npu_moe_token_permute"
     call, ids = _permute_call(op, tokens, indices, 0)
@@ -102,9 +110,17 @@ def npu_moe_token_permute(
 
 @operator(PERMUTE.kernels, lambda s: _permute_sample(s) | {"num_experts": 6})
 def moe_permute(tokens: Tensor, indices: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """As `npu_moe_token_permute`, and also returns int32 `counts [num_experts]`: the group sizes of `grouped_matmul`.
+    """Does what `npu_moe_token_permute` does, and also counts the rows of each expert.
 
-    An id that names none of the experts, such as one on another rank, sorts last, and its row is zero.
+    Args:
+        tokens: `[T, H]`.
+        indices: Each token's experts, `[T, K]` or `[T]`. An id outside `[0, num_experts)`, such as that of another
+            rank's expert, sorts last, gives a row of zeros and is not counted.
+        num_experts: The number of local experts.
+
+    Returns:
+        `(rows, sorted_indices, counts)`. `counts` is int32 `[num_experts]`, as `grouped_matmul` and `npu_gmm_v2` take
+        it.
     """
     op = "moe_permute"
     experts = check.count(op, "num_experts", num_experts)
@@ -134,9 +150,18 @@ def npu_moe_token_unpermute(
     padded_mode: bool = False,
     restore_shape: Sequence[int] | None = None,
 ) -> Tensor:
-    """Returns the sum over k of `probs[t, k] * permuted_tokens[sorted_indices[t * K + k]]`, as `[T, H]`.
+    """Returns the experts' outputs to their tokens, and sums them with the router's weights.
 
-    Without probs, K is 1. A slot whose row was dropped adds nothing. The result is viewed as `restore_shape`.
+    Args:
+        permuted_tokens: The experts' outputs, `[rows, H]`.
+        sorted_indices: The permute's result, `[T * K]`. A choice whose row was dropped adds nothing, whatever its
+            weight.
+        probs: The weights, `[T, K]`. Without them, `K` is 1.
+        padded_mode: Must be false, as in CANN.
+        restore_shape: A shape in which to view the result.
+
+    Returns:
+        `sum(probs[t, k] * permuted_tokens[sorted_indices[t * K + k]] for k)`, as `[T, H]`.
     """
     op = "npu_moe_token_unpermute"
     call = Call(op, LISTED, permuted_tokens=permuted_tokens, sorted_indices=sorted_indices, probs=probs)

@@ -126,9 +126,16 @@ def topk_softmax(
     gating_output: Tensor,
     renormalize: bool = False,
 ) -> None:
-    """vLLM's call: fills the first three, all `[T, K]`, as `moe_topk_softmax` would, and records no gradient.
+    """Computes `moe_topk_softmax` with vLLM's signature, which fills its first three arguments. It has no gradient.
 
-    `token_expert_indices[t, k]` becomes `k * T + t`.
+    Those three must not share memory with each other or with `gating_output`.
+
+    Args:
+        topk_weights: Receives the weights, as float32 `[T, K]`.
+        topk_ids: Receives the experts, `[T, K]`. It is int32, or int64 at the cost of a copy.
+        token_expert_indices: Receives `k * T + t` at `[t, k]`. It may be `None`.
+        gating_output: The router's logits, `[T, E]`.
+        renormalize: Whether to scale each token's weights to sum to 1.
     """
     op = "topk_softmax"
     call = Call(
@@ -148,9 +155,15 @@ def topk_softmax(
 
 @operator(TENSORS.kernels, lambda s: {"logits": s.floats(40, 512), "k": 10})
 def moe_topk_softmax(logits: Tensor, k: int, renormalize: bool = False) -> tuple[Tensor, Tensor]:
-    """Returns float32 weights and int32 ids, both `[T, k]`: the k largest of `softmax(logits)`, for logits of `[T, E]`.
+    """Routes each token to the `k` experts with the highest softmax probability.
 
-    They descend, and a tie goes to the lower expert. With `renormalize`, each token's weights sum to 1.
+    Args:
+        logits: The router's logits, `[T, E]`.
+        k: The number of experts for each token.
+        renormalize: Whether to scale each token's weights to sum to 1.
+
+    Returns:
+        The float32 weights and the int32 ids, both `[T, k]`, with the best first. The weights have a gradient.
     """
     op = "moe_topk_softmax"
     call = Call(op, TENSORS, logits=logits)
@@ -187,10 +200,21 @@ def moe_biased_topk(
     renormalize: bool = True,
     scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """DeepSeek's router. Returns float32 weights and int32 ids, both `[T, k]`, for logits of `[T, E]`.
+    """Routes each token as DeepSeek and GLM do, by a biased score and within the best groups of experts.
 
-    It chooses by `score(logits) + bias`, within the `topk_group` of `n_group` groups whose two best sum highest. The
-    weights are the scores without the bias, over their sum plus 1e-20 with `renormalize`, times `scale`.
+    Args:
+        logits: The router's logits, `[T, E]`.
+        bias: `[E]` or `None`. It is added to the scores for the ranking, but not for the weights, and gets no gradient.
+        k: The number of experts for each token.
+        score: `"sigmoid"`, `"softmax"`, or `"sqrtsoftplus"` for DeepSeek-V4's `sqrt(softplus(x))`.
+        n_group: The number of equal groups of consecutive experts.
+        topk_group: How many groups are kept, ranked by the sum of their two best experts. Only their experts can be
+            chosen.
+        renormalize: Whether to divide each token's weights by their sum plus 1e-20.
+        scale: A final factor of the weights.
+
+    Returns:
+        The float32 weights and the int32 ids, both `[T, k]`, with the best first. The weights have a gradient.
     """
     op = "moe_biased_topk"
     call = Call(op, BIASED, logits=logits, bias=bias)
