@@ -11,6 +11,7 @@ from ._core.dispatch import InPlaceError
 from ._core.preload import preload_kernels
 from .compat.stand_ins import provide
 from .integrations.trainers import start_up as _start_up
+from .ops.activation.geglu import geglu
 from .ops.activation.situ import situ_glu
 from .ops.activation.swiglu import clipped_swiglu, swiglu
 from .ops.attention.attention import (
@@ -169,6 +170,7 @@ __all__ = [
     "gdn_beta_decay",
     "gdn_packed_decode",
     "gdn_qk_map",
+    "geglu",
     "get_aicore_num",
     "get_available_device",
     "get_num_cores",
