@@ -40,7 +40,7 @@ CHARTED = (
 )
 HEADLINES = (
     "add-norm 16384x2048",
-    "attention 4096 tokens, 12x128, causal",
+    "attention Qwen3-8B, 4096 tokens packed",
     "conv 1x16384x8192",
     "cross entropy 1024x248320",
     "delta rule 1x4096, 16 and 32 heads",
@@ -145,14 +145,15 @@ def report_estimates(estimates: Sequence[Estimate]) -> tuple[Table, Table]:
     """All of them, and the README's few."""
     print("\nEstimated for an Ascend 910B1, not measured. The limit is the least traffic at 1.5 TB/s, or cube peak.")
     columns = ["of the limit", "traffic", "pipe"]
-    table = Table("case", "limit", "forward, us", *columns, "backward, us", *columns)
+    table = Table("case", "limit", "forward, us", *columns, "backward, us", *columns, "published")
     headlines = []
     for estimate in estimates:
         cells = [
-            (f"{d.profile.estimated_us:.0f}", f"{d.share_of_limit:.1%}", f"{d.traffic:.3f}x", d.limiting_pipe)
+            (f"{d.estimated_us:.0f}", f"{d.share_of_limit:.1%}", f"{d.traffic:.3f}x", d.limiting_pipe)
             for d in estimate.run()
         ]
-        table.add(estimate.label, estimate.forward.limit, *(cell for direction in cells for cell in direction))
+        both = [cell for direction in cells for cell in direction] + [""] * 4 * (2 - len(cells))
+        table.add(estimate.label, estimate.forward.limit, *both, estimate.published)
         if estimate.label in HEADLINES:
             headlines.append(
                 [estimate.label, estimate.forward.limit, *(f"{us} µs, {share}" for us, share, *_ in cells)]

@@ -118,6 +118,51 @@ FAMILIES = {
         KIMI | HYPER | {"norm": 8},
     ),
 }
+# These have kinds of layer that no other has. The others only reuse their adapters, or add a small one.
+CORE = tuple(FAMILIES)
+WINDOWED = DENSE | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+QK_NORMS = LLAMA | {"norm": 9}
+JOINED = NO_MLP | {"clipped_swiglu": 2}
+GEMMA = {"norm": 9, "rotary": 4, "geglu": 2}
+# The sections of a head's 16 angles that go to time, height and width.
+MROPE = DENSE | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}}
+QWEN2_VL = MROPE | {"hidden_size": 64}
+FAMILIES |= {
+    "ministral": (WINDOWED, LLAMA),
+    "ministral3": (DENSE, LLAMA),
+    "smollm3": (DENSE | {"no_rope_layers": [1, 0]}, LLAMA | {"rotary": 2}),
+    "exaone4": (WINDOWED, QK_NORMS | {"rotary": 2}),
+    "seed_oss": (DENSE | {"attention_dropout": 0.0, "residual_dropout": 0.0}, LLAMA),
+    "hunyuan_v1_dense": (DENSE, QK_NORMS),
+    "hunyuan_v1_moe": (DENSE | {"num_experts": 3, "moe_topk": 3}, QK_NORMS | {"moe_experts": 2}),
+    "olmo2": (DENSE, QK_NORMS),
+    "olmo3": (WINDOWED, QK_NORMS),
+    "olmoe": (DENSE | {"head_dim": 24, "num_experts": 3, "num_experts_per_tok": 3}, NO_MLP | routed(2) | {"norm": 9}),
+    "granite": (DENSE | {"logits_scaling": 0.4, "attention_multiplier": 0.1}, LLAMA),
+    "phi3": (DENSE | {"partial_rotary_factor": 0.5}, JOINED),
+    "glm": (DENSE, JOINED),
+    "glm4": (DENSE, JOINED | {"norm": 9}),
+    "glm4_moe_lite": (LATENT | SHARED_EXPERTS | {"mlp_layer_types": ["dense", "sparse"]}, QK_NORMS | GROUPED),
+    "ernie4_5": (DENSE, LLAMA),
+    "ernie4_5_moe": (
+        DENSE | {"moe_num_experts": 3, "moe_k": 3, "moe_intermediate_size": 16},
+        LLAMA | {"moe_experts": 1},
+    ),
+    "minimax_m2": (DENSE | LOCAL_EXPERTS, NO_MLP | routed(2, "moe_biased_topk") | {"norm": 9}),
+    "deepseek_v2": (LATENT | SHARED_EXPERTS | {"first_k_dense_replace": 1}, {"norm": 9, "swiglu": 2, "moe_experts": 1}),
+    "cohere": (DENSE | {"logit_scale": 0.3}, {"rotary": 4, "swiglu": 2}),
+    "cohere2": (WINDOWED | {"logit_scale": 0.3}, {"rotary": 2, "swiglu": 2}),
+    "gemma": (DENSE, GEMMA | {"norm": 5}),
+    "gemma2": (WINDOWED | {"final_logit_softcapping": 1.5, "attn_logit_softcapping": 1.0}, GEMMA),
+    "gemma3_text": (WINDOWED, GEMMA | {"norm": 13}),
+    "gemma3": (WINDOWED, GEMMA | {"norm": 13}),
+    "qwen2_vl": (QWEN2_VL, LLAMA),
+    "qwen2_5_vl": (QWEN2_VL, LLAMA),
+    "qwen3_vl": (MROPE, QK_NORMS),
+    "qwen3_vl_moe": (MROPE | EXPERTS, NO_MLP | routed(2) | {"norm": 9}),
+    "llava": (DENSE | {"model_type": "llama"}, LLAMA),
+    "mistral3": (DENSE | {"model_type": "mistral"}, LLAMA),
+}
 # What a step launches for sparse attention, where transformers gives it counts as its mask. An indexer has no backward.
 COUNTS_ITS_TOKENS = hasattr(transformers.masking_utils, "create_compression_mask")
 _ATTENDING = {"sparse_mla_forward": 2, "sparse_mla_backward": 2, "lightning_indexer_kernel": 1}
@@ -127,7 +172,23 @@ SPARSE_ATTENTION = {
     "deepseek_v4": _ATTENDING | {"compress_kv_forward": 2, "compress_kv_backward": 1},
     "glm5_next": _ATTENDING | {"sparse_mla_forward": 1, "sparse_mla_backward": 1, "compress_kv_forward": 1},
 }
-WITH_VISION = ("qwen3_5", "qwen3_5_moe", "glm5_next")
+QWEN_TOWER = VISION | {"num_position_embeddings": 16, "projection_intermediate_size": 16}
+TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 4,
+    "patch_size": 2,
+}
+TOWERS = dict.fromkeys(["qwen3_5", "qwen3_5_moe", "glm5_next"], QWEN_TOWER) | {
+    "qwen2_vl": VISION | {"embed_dim": 16, "hidden_size": 64},
+    "qwen2_5_vl": VISION | {"out_hidden_size": 64, "fullatt_block_indexes": [0], "window_size": 8},
+    **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe"], QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
+    "gemma3": TOWER,
+    "llava": TOWER | {"model_type": "clip_vision_model"},
+    "mistral3": TOWER | {"model_type": "pixtral"},
+}
 
 
 def _stir(model):
@@ -149,13 +210,18 @@ def build(model_type, **changes):
     ):
         pytest.skip("this version's GLM-5 has another rotary embedding, and its indexer keeps keys between calls")
     settings = FAMILIES[model_type][0] | changes
-    if model_type not in WITH_VISION:
+    if model_type not in TOWERS:
         config = transformers.AutoConfig.for_model(model_type, **settings)
-        return _stir(transformers.AutoModelForCausalLM.from_config(config))
+        model = _stir(transformers.AutoModelForCausalLM.from_config(config))
+        if model_type == "gemma2":
+            # SDPA would pass its soft cap over.
+            model.set_attn_implementation("eager")
+        return model
     config = transformers.AutoConfig.for_model(
         model_type,
         text_config=settings,
-        vision_config=VISION | {"num_position_embeddings": 16, "projection_intermediate_size": 16},
+        vision_config=dict(TOWERS[model_type]),
+        mm_tokens_per_image=4,
         image_token_id=IMAGE_TOKEN,
         vision_start_token_id=IMAGE_START,
     )

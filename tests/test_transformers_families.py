@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import pickle
 import re
 import sys
@@ -9,8 +10,19 @@ import sys
 import pytest
 import torch
 import transformers
-from families import COUNTS_ITS_TOKENS, FAMILIES, SPARSE_ATTENTION, build, mixes_sequences, with_scales_joined
+from families import (
+    CORE,
+    COUNTS_ITS_TOKENS,
+    FAMILIES,
+    IMAGE_START,
+    IMAGE_TOKEN,
+    SPARSE_ATTENTION,
+    build,
+    mixes_sequences,
+    with_scales_joined,
+)
 from harness import DEVICE
+from processes import slowly
 from qwen import (
     HALF,
     assert_near,
@@ -22,9 +34,11 @@ from qwen import (
     with_traceable_models,
 )
 
-from mindspeed_ops import patch_transformers
+from mindspeed_ops import auto_patch, patch_transformers
 from mindspeed_ops._core.operators import OPERATORS
 from mindspeed_ops.integrations.transformers import _table
+
+EACH_FAMILY = [family if family in CORE else slowly(family) for family in FAMILIES]
 
 
 def test_each_row_has_a_model_here():
@@ -52,17 +66,26 @@ def generate(model, ids, **options):
     return model.generate(ids, attention_mask=mask, **options)
 
 
-@pytest.mark.parametrize("attention", [False, True], ids=["their attention", "our attention"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "attention"),
+    [
+        *((family, True) for family in FAMILIES),
+        *((family, False) if family in CORE else slowly(family, False) for family in FAMILIES),
+    ],
+)
 def test_logits_gradients_and_generation_match_and_undo_restores(family, attention):
     model, ids = build(family).eval(), tokens(2, 70)
     expected, logits, generated = step(model, ids)[0], model(ids).logits, generate(model, ids[:, :9])
     before, keys = snapshot(model), list(model.state_dict())
 
-    patch = patch_transformers(model, linear_cross_entropy=True, attention=attention, **HALF)
-    got, kernels = step(model.train(), ids)
+    # In older versions of transformers, Gemma 3 computes its loss itself and trains only with token types, and
+    # Qwen2-VL rotates in a way of its own.
+    source = inspect.getsource(sys.modules[type(model).__module__])
+    fuses, rotates = "self.loss_function" in inspect.getsource(type(model)), "apply_multimodal_rotary" not in source
+    patch = patch_transformers(model, linear_cross_entropy=fuses, attention=attention, **HALF)
+    got, kernels = step(model.train(fuses), ids)
     assert_launches_what_it_names(patch, kernels)
-    pairs = FAMILIES[family][1]
+    pairs = {name: count for name, count in FAMILIES[family][1].items() if rotates or name != "rotary"}
     if attention and family not in SPARSE_ATTENTION:
         pairs = pairs | {"flash_attn": 2 - pairs.get("causal_conv1d", 0)}
     if family == "qwen3_next" or any(name.endswith(".q_conv1d") for name in patch.patched):
@@ -73,7 +96,7 @@ def test_logits_gradients_and_generation_match_and_undo_restores(family, attenti
     if family == "deepseek_v4":
         # Its indexer only chooses, so its norm gets no gradient.
         wanted["norm_backward"] -= 1
-    assert kernels == wanted | {"linear_cross_entropy_forward": 1, "loss_scale": 2}
+    assert kernels == wanted | ({"linear_cross_entropy_forward": 1, "loss_scale": 2} if fuses else {})
     model.eval()
     assert_near(with_scales_joined([*got, model(ids).logits]), with_scales_joined([*expected, logits]))
     with counting() as kernels:
@@ -83,7 +106,7 @@ def test_logits_gradients_and_generation_match_and_undo_restores(family, attenti
             ids[:, :9],
             prefix_allowed_tokens_fn=lambda row, own: generated.sequences[row, None, len(own)].tolist(),
         )
-    assert kernels["norm_forward"] > 3 * pairs["norm"]
+    assert all(kernels[f"{name}_forward"] > 3 * pairs[name] for name in {"norm", "rotary"} & set(pairs))
     assert_near(output.logits, generated.logits)
     assert list(model.state_dict()) == keys
 
@@ -94,7 +117,7 @@ def test_logits_gradients_and_generation_match_and_undo_restores(family, attenti
 
 
 @pytest.mark.parametrize("attention", [False, True], ids=["their attention", "our attention"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 @torch.no_grad()
 def test_a_packed_batch_is_kept_apart_or_refused(family, attention):
     model, ids = build(family).eval(), tokens(1, 24)
@@ -115,7 +138,7 @@ def test_a_packed_batch_is_kept_apart_or_refused(family, attention):
             assert_near([model(ids, **packed).logits for packed in ways], [expected] * 3)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 @pytest.mark.parametrize("autocast", [False, True], ids=["bf16", "autocast"])
 def test_sixteen_bit_types_come_out_as_unpatched(family, autocast):
     model, ids = build(family).to(torch.float32 if autocast else torch.bfloat16), tokens(1, 20)
@@ -227,21 +250,80 @@ def test_what_others_change_before_or_after_the_patch_is_obeyed_and_named(change
 
 
 def test_a_family_that_is_not_in_the_table_is_refused():
-    config = transformers.GemmaConfig(**FAMILIES["qwen3"][0])
-    with pytest.raises(ValueError, match=r"a family that it knows \(llama, mistral, .*\), got GemmaForCausalLM"):
-        patch_transformers(transformers.GemmaForCausalLM(config))
+    config = transformers.HeliumConfig(**FAMILIES["qwen3"][0])
+    with pytest.raises(ValueError, match=r"a family that it knows \(llama, mistral, .*\), got HeliumForCausalLM"):
+        patch_transformers(transformers.HeliumForCausalLM(config))
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl"])
-def test_a_family_that_only_borrows_a_class_is_refused(family):
-    with torch.device("meta"):
-        config = transformers.AutoConfig.for_model(
-            family, text_config={"num_hidden_layers": 1}, vision_config={"depth": 1}
-        )
-        model = transformers.AutoModelForImageTextToText.from_config(config)
-    assert any(type(module).__name__ == "Qwen2MLP" for module in model.modules())
+def test_a_family_that_only_borrows_a_class_is_refused():
+    model = transformers.HeliumForCausalLM(transformers.HeliumConfig(**FAMILIES["qwen3"][0]))
+    model.model.layers[0].mlp = build("qwen2").model.layers[0].mlp
     with pytest.raises(ValueError, match="a family that it knows"):
         patch_transformers(model)
+
+
+def test_the_exact_gelu_is_not_taken_for_the_tanh_form():
+    with patch_transformers(build("gemma2", hidden_activation="gelu")) as patch:
+        assert patch.left["model.layers.0.mlp"] == "its maths differs from geglu"
+
+
+def test_dropout_after_the_mlp_stays():
+    mlp, x = build("seed_oss", residual_dropout=0.5).model.layers[0].mlp, torch.ones(99, 48).to(DEVICE)
+    with patch_transformers(mlp) as patch:
+        assert patch.patched == {"": "swiglu"}
+        assert 0.4 < (mlp(x) == 0).float().mean() < 0.6 and mlp.eval()(x).all()
+
+
+@pytest.mark.parametrize("family", ["granite", "gemma2"])
+def test_logits_that_are_scaled_or_capped_are_not_returned_either(family):
+    model, ids = build(family), tokens(2, 9)
+    expected = model(ids, labels=ids).loss
+    with patch_transformers(model, linear_cross_entropy=True, **HALF):
+        output, (loss,) = (model(ids, labels=ids, use_cache=False, return_dict=each) for each in (True, False))
+    assert output.logits is None and list(output) == ["loss"]
+    assert_near([output.loss, loss], [expected] * 2, 1e-3)
+    model.__class__ = type("Own", (type(model),), {"forward": lambda self, **_: None})
+    with pytest.raises(ValueError, match="own forward, since it scales or caps"):
+        patch_transformers(model, linear_cross_entropy=True)
+
+
+@torch.no_grad()
+def test_gemma_as_an_encoder_sees_both_ways_and_refuses_packing():
+    model, ids = build("gemma3_text", use_bidirectional_attention=True, sliding_window=64), tokens(1, 9)
+    expected = model(ids).logits
+    with auto_patch(), torch.autocast(DEVICE, torch.float16):
+        assert_near([model(ids).logits.float()], [expected])
+    with patch_transformers(model), pytest.raises(ValueError, match="would mix packed sequences"):
+        model(ids, cu_seqlens=torch.tensor([0, 4, 9]).to(DEVICE))
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3", "llava"])
+@torch.no_grad()
+def test_an_image_and_its_text_under_auto_patch(family):
+    model, ids = build(family).eval(), tokens(1, 14).clamp(max=60)
+    ids[0, 2], ids[0, 3:7] = IMAGE_START, IMAGE_TOKEN
+    image = {"pixel_values": torch.randn(1, 3, 4, 4)}
+    if family.startswith("qwen"):
+        image = {"pixel_values": torch.randn(16, 12), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    kinds = {"token_type_ids", "mm_token_type_ids"} & set(inspect.signature(model.forward).parameters)
+    image |= dict.fromkeys(kinds, (ids == IMAGE_TOKEN).long()) | {"attention_mask": torch.ones_like(ids)}
+    image = {name: value.to(DEVICE) for name, value in image.items()}
+    expected = model(ids, **image).logits
+    with auto_patch(), torch.autocast(DEVICE, torch.float16), counting() as kernels:
+        assert_near([model(ids, **image).logits.float()], [expected])
+    # The tokens of Gemma's images see each other, which takes a 4-D mask.
+    assert kernels["flash_attn_forward"] == (0 if family == "gemma3" else 2) and kernels["norm_forward"] >= 5
+
+
+@torch.no_grad()
+def test_gemma_3_takes_our_attention_for_text_and_refuses_to_mix_sequences_beside_images():
+    model, ids = build("gemma3").eval(), tokens(1, 9).clamp(max=60)
+    numbers = torch.tensor([[1] * 4 + [2] * 5]).to(DEVICE)
+    expected = torch.cat([model(part).logits for part in ids.split([4, 5], dim=1)], dim=1)
+    with patch_transformers(model, attention=True, **HALF):
+        assert_near([model(ids, attention_mask=numbers, token_type_ids=0 * numbers).logits], [expected])
+        with pytest.raises(ValueError, match="beside images, Gemma 3 would mix"):
+            model(ids, attention_mask=numbers, token_type_ids=numbers - 1)
 
 
 def test_patching_needs_no_weights_and_draws_no_random_numbers():
@@ -254,7 +336,7 @@ def test_patching_needs_no_weights_and_draws_no_random_numbers():
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_a_copy_with_gradient_checkpointing_runs_each_layer_twice(family):
     model, ids = build(family).train(), tokens(1, 20)
     with patch_transformers(model, attention=True, **HALF):
@@ -267,7 +349,7 @@ def test_a_copy_with_gradient_checkpointing_runs_each_layer_twice(family):
     assert_near(got, expected[1:], 1e-5)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 @torch.no_grad()
 def test_a_pickle_and_an_offloaded_model_run_the_same_kernels(family):
     accelerate = pytest.importorskip("accelerate")

@@ -13,9 +13,10 @@ from ._account import Group, account_of, format_groups
 from ._adapter import Adapter, Request
 from ._context_parallel import cannot_cut
 from ._loss import CausalLM
-from ._stack import Stack, VisionAndText
+from ._stack import Stack
 from ._swap import CHANGES, restore
 from ._table import FAMILIES
+from ._vision import VisionAndText
 from ._watch import Watch, is_model, known
 
 # The modules whose changes some handle can undo. A copy of one has the changes, and no handle.

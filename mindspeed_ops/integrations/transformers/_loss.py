@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -24,18 +24,43 @@ from ._adapter import Adapter, LeftAlone, Part
 from ._choice import type_for, type_on_cube
 from ._context_parallel import cannot_cut, reduce_losses
 from ._foreign import watches_calls
-from ._rebinding import by_name
+from ._rebinding import by_name, plain_forward
 from ._self_attention import keep_padding_mask
 from ._swap import clear, their_forward, wrap_forward
 
 _running = threading.local()
+# Gives the keywords of `linear_cross_entropy` for what a model's forward does to its logits.
+LogitOptions = Callable[[Any], dict[str, float]]
+
+
+def plain_logits(model: Any) -> dict[str, float]:
+    return {}
+
+
+def granite_logits(model: Any) -> dict[str, float]:
+    return {"logit_scale": 1 / model.config.logits_scaling}
+
+
+def cohere_logits(model: Any) -> dict[str, float]:
+    return {"logit_scale": model.logit_scale}
+
+
+def gemma_logits(model: Any) -> dict[str, float]:
+    cap = model.config.final_logit_softcapping
+    return {} if cap is None else {"softcap": cap}
 
 
 class _Call:
     """What a forward carries from the model to its head, and from there to its loss function."""
 
-    def __init__(self, head: nn.Module, arguments: dict[str, Any] | None, cube_dtype: torch.dtype | None) -> None:
-        self.head, self.cube_dtype = head, cube_dtype
+    def __init__(
+        self,
+        head: nn.Module,
+        arguments: dict[str, Any] | None,
+        cube_dtype: torch.dtype | None,
+        options: dict[str, float],
+    ) -> None:
+        self.head, self.cube_dtype, self.options = head, cube_dtype, options
         # The loss function's, if they are known before it is called.
         self.arguments = arguments
         self.hidden: Tensor | None = None
@@ -78,12 +103,24 @@ def _head(is_automatic: bool, head: nn.Linear, forward: Any, hidden: Tensor) -> 
     dtype = type_for("linear_cross_entropy", hidden, call.cube_dtype)
     # The operator rounds a float32 weight itself, and keeps its gradient in float32.
     weight = head.weight if head.weight.dtype == torch.float32 else head.weight.to(dtype)
-    call.loss = _causal_loss(linear_cross_entropy, hidden.to(dtype), call.arguments, weight)
-    return None
+    operator = functools.partial(linear_cross_entropy, **call.options)
+    call.loss = _causal_loss(operator, hidden.to(dtype), call.arguments, weight)
+    # A forward that scales or caps its logits needs something to work on.
+    return hidden.new_empty(0) if call.options else None
+
+
+def _is_no_logits(value: object) -> bool:
+    return value is None or (isinstance(value, Tensor) and value.shape == (0,))
+
+
+def _without_logits(output: Any) -> Any:
+    if isinstance(output, tuple):
+        return tuple(value for value in output if not _is_no_logits(value))
+    return type(output)(**{name: value for name, value in output.items() if not _is_no_logits(value)})
 
 
 def _loss_from_head(logits: Tensor | None, *args: Any, **kwargs: Any) -> Any:
-    if logits is not None:
+    if not _is_no_logits(logits):
         from transformers.loss.loss_utils import ForCausalLMLoss
 
         return ForCausalLMLoss(logits, *args, **kwargs)
@@ -96,7 +133,7 @@ def _loss_from_head(logits: Tensor | None, *args: Any, **kwargs: Any) -> Any:
 
 
 def _fused_loss(logits: Tensor | None, *args: Any, **kwargs: Any) -> Any:
-    if logits is None:
+    if logits is None or _is_no_logits(logits):
         return _running.call.loss
     return _causal_loss(fused_cross_entropy, logits, by_name(LOSS_ARGUMENTS, args, kwargs))
 
@@ -118,6 +155,7 @@ class _FusedLoss:
     has_known_forward: bool
     # Why the loss cannot be fused any more. Calls without labels go on.
     refusal: str | None
+    logit_options: LogitOptions
 
     def __call__(self, model: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         arguments, call = by_name(self.argument_names, args, kwargs), None
@@ -125,7 +163,8 @@ class _FusedLoss:
         if arguments.get("labels") is not None and is_wanted and (model.training or not self.only_in_training):
             if self.refusal:
                 raise ValueError(self.refusal)
-            call = _Call(model.lm_head, arguments if self.has_known_forward else None, self.cube_dtype)
+            known = arguments if self.has_known_forward else None
+            call = _Call(model.lm_head, known, self.cube_dtype, self.logit_options(model))
         outer, _running.call = getattr(_running, "call", None), call
         try:
             output = forward(*args, **kwargs)
@@ -137,7 +176,7 @@ class _FusedLoss:
             _running.call = outer
         if call is not None and call.hidden is not None:
             raise _needs_logits(model)
-        return output
+        return _without_logits(output) if call is not None and call.options else output
 
 
 def _needs_logits(model: nn.Module) -> RuntimeError:
@@ -151,6 +190,8 @@ def _foreign_loss(part: Part) -> str | None:
     from transformers.loss import loss_utils
 
     model = part.module
+    if "loss_function" not in plain_forward(part.known).__code__.co_names:
+        return "a forward that calls loss_function, which this version of transformers does not have"
     part.relies_on(vars(model), "_loss_function")
     part.relies_on(loss_utils.LOSS_MAPPING, *loss_utils.LOSS_MAPPING)
     part.relies_on(vars(loss_utils), "fixed_cross_entropy")
@@ -167,8 +208,10 @@ def _describe(head: nn.Module) -> str:
     return str(head) if kind is nn.Linear else f"{kind.__module__}.{kind.__name__}"
 
 
-def _foreign_head(part: Part) -> str | None:
+def _foreign_head(part: Part, logit_options: LogitOptions, is_known: bool) -> str | None:
     model = part.module
+    if logit_options(model) and not is_known:
+        return "the model's own forward, since it scales or caps the logits"
     # peft puts a further copy of the head here for each adapter.
     part.tables.append(getattr(model.lm_head, "modules_to_save", model.lm_head)._modules)
     for head in dict.fromkeys([model.lm_head, *_projections(model.lm_head)]):
@@ -184,33 +227,33 @@ def _foreign_head(part: Part) -> str | None:
     return None
 
 
-def _fuse(part: Part, is_known: bool, refusal: str | None = None) -> None:
+def _fuse(part: Part, logit_options: LogitOptions, is_known: bool, refusal: str | None = None) -> None:
     model, request = part.module, part.request
     when = request.linear_cross_entropy == "train", request.is_automatic
-    wrap_forward(model, _FusedLoss(part.argument_names, request.cube_dtype, *when, is_known, refusal))
+    wrap_forward(model, _FusedLoss(part.argument_names, request.cube_dtype, *when, is_known, refusal, logit_options))
     for head in [] if refusal else _projections(model.lm_head):
         wrap_forward(head, functools.partial(_head, request.is_automatic))
 
 
-def _fuse_unasked(part: Part, is_known: bool) -> str:
+def _fuse_unasked(part: Part, logit_options: LogitOptions, is_known: bool) -> str:
     """A trainer that passes labels may still read the logits."""
     if needs := _foreign_loss(part):
         raise LeftAlone(f"fused_cross_entropy needs {needs}")
     part.replace("_loss_function", _fused_loss)
-    if needs := _foreign_head(part) if is_known else "the model's own forward":
+    if needs := _foreign_head(part, logit_options, is_known) if is_known else "the model's own forward":
         return f"fused_cross_entropy (linear_cross_entropy needs {needs})"
-    _fuse(part, is_known)
+    _fuse(part, logit_options, is_known)
     return "fused_cross_entropy, or linear_cross_entropy where Trainer reads no logits"
 
 
-def _over_ranks(part: Part, group_name: str) -> str:
+def _over_ranks(part: Part, logit_options: LogitOptions, group_name: str) -> str:
     fuses = part.request.linear_cross_entropy
     for head in _projections(part.module.lm_head) if fuses else ():
         clear(head)
-    if obstacle := _foreign_loss(part) or (fuses and _foreign_head(part)):
+    if obstacle := _foreign_loss(part) or (fuses and _foreign_head(part, logit_options, is_known=True)):
         raise cannot_cut(part.module, f"its loss needs {obstacle}")
     if fuses:
-        _fuse(part, is_known=True)
+        _fuse(part, logit_options, is_known=True)
     reduce_losses(part, group_name, _loss_from_head)
     return "reduce_loss" + ", linear_cross_entropy" * bool(fuses) + " in training" * (fuses == "train")
 
@@ -219,13 +262,14 @@ def _over_ranks(part: Part, group_name: str) -> str:
 class CausalLM(Adapter):
     # As for its stack of layers.
     is_dense: bool = True
+    logit_options: LogitOptions = plain_logits
 
     def apply(self, part: Part) -> str | None:
         model, request = part.module, part.request
         if request.attention and self.is_dense:
             part.replace("create_masks_for_generate", keep_padding_mask)
         if request.context_parallel is not None:
-            return _over_ranks(part, request.context_parallel)
+            return _over_ranks(part, self.logit_options, request.context_parallel)
         if not request.linear_cross_entropy:
             asked = "its LM head and loss are fused with linear_cross_entropy=True"
             raise LeftAlone("its loss was to be left" if request.is_automatic else asked)
@@ -234,12 +278,12 @@ class CausalLM(Adapter):
         owner = part.owner_of(part.known.forward) or part.owner_of(their_forward(model))
         is_known = type(model).forward is part.known.forward and not owner
         if request.is_automatic:
-            return _fuse_unasked(part, is_known)
-        obstacle = _foreign_head(part) or _foreign_loss(part)
+            return _fuse_unasked(part, self.logit_options, is_known)
+        obstacle = _foreign_head(part, self.logit_options, is_known) or _foreign_loss(part)
         refusal = obstacle and f"patch_transformers: linear_cross_entropy needs {obstacle}"
         if refusal and part.is_first:
             raise ValueError(refusal)
-        _fuse(part, is_known, refusal)
+        _fuse(part, self.logit_options, is_known, refusal)
         if refusal:
             raise LeftAlone(f"calls with labels are refused, since linear_cross_entropy needs {obstacle}")
         part.replace("_loss_function", _loss_from_head)

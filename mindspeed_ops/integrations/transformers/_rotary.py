@@ -13,6 +13,10 @@ from ...ops.rotary.rotary import apply_rotary
 from ._adapter import LeftAlone, agree, numbers, trial
 
 
+def _each_twice(table: Tensor) -> Tensor:
+    return torch.stack([table, table], -1).flatten(-2)
+
+
 class Rotary:
     """Turns the two halves of the first channels. q and k are `[B, H, S, D]`, and the tables `[B or 1, S, R]`."""
 
@@ -54,6 +58,28 @@ class HalfTableRotary(Rotary):
         return q, k, cos[..., :4], sin[..., :4]
 
 
+class PairRotary(Rotary):
+    """Cohere's turns adjacent pairs of the first channels, and its tables hold each angle twice in a row."""
+
+    def turn(self, operator: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        return operator(x, cos, sin, True)
+
+    def example(self) -> tuple[Tensor, ...]:
+        q, k, cos, sin = super().example()
+        return q, k, _each_twice(cos[..., :4]), _each_twice(sin[..., :4])
+
+
+class SplitTablePairRotary(Rotary):
+    """GLM's and ERNIE's turn adjacent pairs, by tables that are laid out for halves."""
+
+    def turn(self, operator: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        return operator(x, cos, sin, True)
+
+    def run(self, operator: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
+        half = cos.shape[-1] // 2
+        return super().run(operator, q, k, _each_twice(cos[..., :half]), _each_twice(sin[..., :half]), unsqueeze_dim)
+
+
 class DeinterleavingRotary(Rotary):
     """DeepSeek-V3's takes adjacent pairs, and gives halves."""
 
@@ -85,4 +111,4 @@ class _HalfTableTrailingRotary(TrailingRotary):
     """In some versions its tables hold each angle once."""
 
     def turn(self, operator: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
-        return super().turn(operator, x, *(torch.stack([table, table], -1).flatten(-2) for table in (cos, sin)))
+        return super().turn(operator, x, _each_twice(cos), _each_twice(sin))

@@ -144,3 +144,19 @@ class BiasedRouter(_Router):
         part.require_known_forward()
         variant = next((variant for variant in map(BiasedRouter, SCORES) if variant.matches(part.module)), self)
         return Formula.apply(variant, part)
+
+
+class MiniMaxRouter(_Router):
+    """Sigmoids, chosen with a bias that its block holds."""
+
+    operator = staticmethod(moe_biased_topk)
+
+    def run(self, operator: Any, router: Any, /, hidden_states: Tensor, e_score_correction_bias: Tensor) -> Any:
+        hidden = hidden_states.reshape(-1, router.hidden_dim).to(router.weight.dtype)
+        logits = nn.functional.linear(hidden, router.weight)
+        weights, ids = operator(logits, e_score_correction_bias, router.top_k, "sigmoid")
+        return logits, weights, ids.long()
+
+    def example(self, module: Any) -> tuple[dict[str, Any], tuple[Tensor, ...]]:
+        attributes, inputs = super().example(module)
+        return attributes, (*inputs, _biases(module.num_experts))

@@ -14,6 +14,7 @@ from ..._core.tensors import CUBE_TYPES
 from ._adapter import Adapter, CannotAttend, LeftAlone, Part, Request
 from ._attention import attention_forward
 from ._choice import type_for, type_on_cube
+from ._context_parallel import cannot_cut
 from ._foreign import MASK_MAKERS
 from ._masks import NAME, KeyPattern, attention_mask_for
 from ._rebinding import ConfigView, globals_called_by, plain_forward
@@ -161,3 +162,14 @@ class SelfAttention(Adapter):
         except LeftAlone as error:
             raise _cannot_attend(part, error) from error
         return "apply_rotary, " * bool(rotaries) + "flash_attn_func" + f" ({reason})" * bool(reason)
+
+
+class Ministral3Attention(SelfAttention):
+    """It scales its queries by their positions."""
+
+    def apply(self, part: Part) -> str | None:
+        if part.request.context_parallel is not None and "position_ids" not in part.argument_names:
+            raise cannot_cut(
+                part.module, "in this version of transformers it scales queries by their place on the rank"
+            )
+        return super().apply(part)

@@ -6,8 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..._core.dispatch import count_fallback
 from ..._core.packing import (
@@ -24,7 +23,7 @@ from ..._core.packing import (
     without,
 )
 from ._adapter import Adapter, Part
-from ._context_parallel import cannot_cut, cut_calls, own_part, require_fixed_rotary
+from ._context_parallel import cannot_cut, own_part, require_fixed_rotary
 from ._foreign import foreign_attention
 from ._masks import NAME, packed_as
 from ._rebinding import by_name, plain_forward
@@ -138,6 +137,8 @@ class Packing:
                 skips & sequences.boundaries.any(),
                 "position_ids must rise by one within each packed sequence, or transformers' attention cuts it there",
             )
+        if self.stack.has_text_positions and positions.dim() == 2:
+            positions = positions.expand(4, -1, -1)
         call.update(attention_mask=None, position_ids=positions.to(tokens.device))
         return call, offsets
 
@@ -190,6 +191,8 @@ class Stack(Adapter):
     is_dense: bool = True
     # Whether its sparse attention tells packed sequences apart, by cu_seq_lens_q. Other sparse attention mixes them.
     reads_offsets: bool = False
+    # Whether its masks go by position only where a row for the text stands before those for time, height and width.
+    has_text_positions: bool = False
 
     def masks_go_by_position(self, part: Part) -> bool:
         return self.is_dense
@@ -224,22 +227,8 @@ class Glm5NextStack(Stack):
         return Stack(True, is_dense=False, reads_offsets="create_compression_mask" in part.file).apply(part)
 
 
-def _hide_from_the_tower(names: tuple[str, ...], _: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    call = by_name(names, args, kwargs)
-    packing = {name: call[name] for name in (*KEYWORDS, *FLASH_KEYWORDS) if call.get(name) is not None}
-    call, mask = without(call, packing), call.get("attention_mask")
-    if isinstance(mask, Tensor) and mask.dim() == 2 and mask.dtype != torch.bool:
-        # It works the positions out from a mask of ones and zeros.
-        packing["attention_mask"], call["attention_mask"] = mask, mask.clamp(max=1)
-    return forward(**call, **({FOR_THE_TEXT: packing} if packing else {}))
-
-
-class VisionAndText(Adapter):
-    """It gives its keywords to both parts, and the tower would take the text's boundaries for those of its images."""
-
+class GemmaStack(Stack):
     def apply(self, part: Part) -> str | None:
-        if part.request.context_parallel is None:
-            wrap_forward(part.module, functools.partial(_hide_from_the_tower, part.argument_names))
-        else:
-            cut_calls(part, part.request.context_parallel)
-        return None
+        """As an encoder, it makes masks that neither go by position nor tell our attention what a token sees."""
+        is_encoder = getattr(part.module.config, "use_bidirectional_attention", False)
+        return Stack(is_dense=not is_encoder).apply(part)
