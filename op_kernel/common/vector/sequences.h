@@ -7,6 +7,7 @@
 namespace mindspeed_ops {
 
 // Visits, in order, the sequences that have a token in a slice of the tokens, and the empty ones that lie in it.
+// Offsets that are padded end with thousands of empty ones, so without `withEmpty` the walk stops at the last token.
 //
 // cu_seqlens may hold anything. Its first entry is taken as 0, its last as the token count, and each other is clamped
 // between its predecessor and that count, so the sequences always cover the tokens exactly once.
@@ -14,8 +15,9 @@ class SequenceWalk {
 public:
     __aicore__ __inline__ SequenceWalk() {}
 
-    __aicore__ __inline__ SequenceWalk(GM_ADDR offsets, const SequenceLayout& layout, const Range& slice)
-        : offsets_(offsets), layout_(layout), slice_(slice) {
+    __aicore__ __inline__ SequenceWalk(GM_ADDR offsets, const SequenceLayout& layout, const Range& slice,
+                                       bool withEmpty = true)
+        : offsets_(offsets), layout_(layout), slice_(slice), toLastSequence_(withEmpty && slice.end >= layout.tokens) {
         if (layout.offsetBytes == 0 && layout.length > 0) {
             index_ = slice.begin / layout.length;
             tokens_.end = index_ * layout.length;
@@ -24,7 +26,7 @@ public:
     }
 
     __aicore__ __inline__ bool Done() const {
-        return index_ >= layout_.count || (tokens_.begin >= slice_.end && slice_.end < layout_.tokens);
+        return index_ >= layout_.count || (tokens_.begin >= slice_.end && !toLastSequence_);
     }
 
     __aicore__ __inline__ int64_t Index() const { return index_; }
@@ -52,6 +54,7 @@ private:
     GM_ADDR offsets_;
     SequenceLayout layout_;
     Range slice_;
+    bool toLastSequence_ = false;
     int64_t index_ = 0;
     Range tokens_{};
 };

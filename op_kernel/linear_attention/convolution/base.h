@@ -9,9 +9,12 @@
 
 namespace mindspeed_ops {
 
-// The convolution's sequences, which either cu_seqlens or seq_idx marks out.
+// An empty sequence has work only if it has a state.
+__aicore__ __inline__ bool HasStates(const ConvTiling& tiling) {
+    return tiling.initialType != kAbsent || tiling.finalType != kAbsent;
+}
 
-// Visits the sequences that meet a slice of the tokens.
+// Visits the sequences that meet a slice of the tokens. Either cu_seqlens or seq_idx marks them out.
 //
 // With seq_idx, a sequence is a run of one label within a row of the batch. No token reaches further than kMaxTaps, so
 // the runs are cut off that far outside the slice, and a core reads only the labels near its own tokens.
@@ -21,7 +24,7 @@ public:
                                            const Range& slice)
         : labels_{seqIdx, tiling.labelBytes}, rowLength_(tiling.sequences.length), slice_(slice) {
         if (!labels_.Present()) {
-            packed_ = SequenceWalk(cuSeqlens, tiling.sequences, slice);
+            packed_ = SequenceWalk(cuSeqlens, tiling.sequences, slice, HasStates(tiling));
             return;
         }
         const Range near = Range{slice.begin - kMaxTaps, slice.end + kMaxTaps}.Within({0, tiling.sequences.tokens});
@@ -147,7 +150,7 @@ protected:
     }
 
     __aicore__ __inline__ bool HasWork(const ConvSequenceWalk& sequence) const {
-        return !sequence.Tokens().Empty() || t_.initialType != kAbsent || t_.finalType != kAbsent;
+        return !sequence.Tokens().Empty() || HasStates(t_);
     }
 
     // SiLU starts from exp(-z), so for it the weights and the bias are held negated.
