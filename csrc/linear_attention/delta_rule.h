@@ -3,7 +3,6 @@
 
 #include <ATen/ops/constant_pad_nd.h>
 
-#include "aclnn_mindspeed_norm.h"
 #include "delta_rule_stages.h"
 
 namespace mindspeed_ops::delta_rule {
@@ -16,11 +15,21 @@ inline OptionalTensor Padded(const OptionalTensor& x, int64_t axes = 1) {
     return gap(-1) + rows == 0 ? Dense(*x) : Dense(at::constant_pad_nd(*x, {0, gap(-1), 0, rows}));
 }
 
+// q, k and v are often columns of one convolution's output, which the kernels read in place. Past this many elements
+// from one token to the next, the cube would copy token by token.
+inline Tensor PaddedTokens(const Tensor& x) {
+    constexpr int64_t kMostStride = UINT16_MAX;
+    const std::optional<RowSpan> span = SpanOfRows(x, 2);
+    const bool aligned = span && (x.size(3) | span->stride | x.storage_offset()) % kPitchMultiple == 0;
+    return aligned && span->stride <= kMostStride ? x : *Padded(x);
+}
+
 inline Inputs Padded(const Family& family, const Inputs& in) {
-    return {Padded(in.q),        Padded(in.k),
-            Padded(in.v),        family.channelGates ? Padded(in.g) : Dense(in.g),
+    return {PaddedTokens(*in.q), PaddedTokens(*in.k),
+            PaddedTokens(*in.v), family.channelGates ? Padded(in.g) : Dense(in.g),
             Dense(in.beta),      Padded(in.initialState, 2),
-            Dense(in.cuSeqlens), in.scale};
+            Dense(in.cuSeqlens), in.scale,
+            in.normalise};
 }
 
 inline bool NeedsPadding(const Tensor& k, const Tensor& v) {
@@ -42,19 +51,7 @@ inline Tensor SequenceStates(const Inputs& in, bool wanted) {
                   wanted);
 }
 
-// x over its length, and the reciprocal of that.
-inline std::pair<Tensor, Tensor> UnitRows(const Tensor& x, bool wanted) {
-    constexpr double kEps = 1e-6;
-    const Tensor unit = OutputLike(x, wanted), rstd = Output(x, RowShape(x), at::kFloat, wanted);
-    if (!wanted || x.is_meta()) return {unit, rstd};
-    const OptionalTensor none;
-    MINDSPEED_LAUNCH(aclnnMindspeedNorm, Rows(x), none, none, none, none, false, true, kEps, false, false, Rows(unit),
-                     Flat(rstd), OutputLike(x, false));
-    return {unit, rstd};
-}
-
-using ForwardResults =
-    std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
+using ForwardResults = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
 using GradientResults = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
 
 // A result that is not asked for has the shape [0]. Heads that need padding are never kept.
@@ -62,25 +59,24 @@ template <const Family& family>
 ForwardResults Forward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g, const Tensor& beta,
                        const OptionalTensor& initialState, const OptionalTensor& cuSeqlens, double scale,
                        bool keepFinalState, bool normalise, bool keep) {
-    const auto [qUnit, qRstd] = UnitRows(q, normalise);
-    const auto [kUnit, kRstd] = UnitRows(k, normalise);
-    Inputs in{normalise ? qUnit : q, normalise ? kUnit : k, v, g, beta, initialState, cuSeqlens, scale};
+    Inputs in{q, k, v, g, beta, initialState, cuSeqlens, scale, normalise};
     if (!q.is_meta()) in = Padded(family, in);
     keep = keep && !NeedsPadding(k, v);
     const Intermediates kept = AllocateIntermediates(family, in, keep);
     Tensor o = OutputLike(*in.v), finalState = SequenceStates(in, keepFinalState);
     if (!q.is_meta()) {
-        RunForward(family, in, kept, o, keepFinalState ? OptionalTensor(finalState) : std::nullopt);
+        RunPrepare(family, in, kept);
+        Stage scan(family, in, DeltaStage::kScans, v.size(2));
+        ScanForward(scan, kept);
+        scan.plan.values.o = scan.call.Writes("o", o);
+        if (keepFinalState) scan.plan.values.finalState = scan.call.Writes("the final state", finalState);
+        scan.Run();
         o = Unpadded(o, v);
         finalState = UnpaddedState(finalState, k, v);
     }
     const auto result = [&](const OptionalTensor& tensor) { return keep ? *tensor : OutputLike(q, false); };
     return {o,
             finalState,
-            qUnit,
-            kUnit,
-            qRstd,
-            kRstd,
             result(kept.gates),
             result(kept.inverses),
             result(kept.scores),
@@ -96,15 +92,13 @@ inline void CheckKept(const Family& family, const Inputs& in, const Intermediate
                       family.op, ": the backward takes all that its forward has kept, or none of it");
 }
 
-// With q_rstd and k_rstd, q and k are the unit vectors, and the gradients are those of what they were made from.
 template <const Family& family>
 GradientResults Gradients(const Tensor& dO, const OptionalTensor& dFinal, const Tensor& q, const Tensor& k,
                           const Tensor& v, const Tensor& g, const Tensor& beta, const OptionalTensor& initialState,
-                          const OptionalTensor& cuSeqlens, double scale, const OptionalTensor& qRstd,
-                          const OptionalTensor& kRstd, const OptionalTensor& gates, const OptionalTensor& inverses,
-                          const OptionalTensor& scores, const OptionalTensor& writes, const OptionalTensor& residuals,
-                          const OptionalTensor& states) {
-    Inputs in{q, k, v, g, beta, initialState, cuSeqlens, scale};
+                          const OptionalTensor& cuSeqlens, double scale, bool normalise, const OptionalTensor& gates,
+                          const OptionalTensor& inverses, const OptionalTensor& scores, const OptionalTensor& writes,
+                          const OptionalTensor& residuals, const OptionalTensor& states) {
+    Inputs in{q, k, v, g, beta, initialState, cuSeqlens, scale, normalise};
     if (q.is_meta()) {
         return {OutputLike(q), OutputLike(k),    OutputLike(v),
                 OutputLike(g), OutputLike(beta), SequenceStates(in, initialState.has_value())};
@@ -113,7 +107,7 @@ GradientResults Gradients(const Tensor& dO, const OptionalTensor& dFinal, const 
     const bool recomputes = !(gates || inverses || scores || writes || residuals || states);
     if (!recomputes) CheckKept(family, in, kept);
     in = Padded(family, in);
-    if (recomputes) RunForward(family, in, kept = AllocateIntermediates(family, in, true), {}, {});
+    if (recomputes) RunPrepare(family, in, kept = AllocateIntermediates(family, in, true));
 
     const OptionalTensor upstream = Padded(dO), dLast = Padded(dFinal, 2);
     const Tensor dv = OutputLike(*in.v), dStates = AllocateStates(in, dFinal.has_value());
@@ -122,11 +116,12 @@ GradientResults Gradients(const Tensor& dO, const OptionalTensor& dFinal, const 
         stage.plan.gradients.o = stage.call.Reads("the gradient of o", upstream);
         stage.plan.gradients.finalState = stage.call.Reads("the gradient of the final state", dLast);
         stage.plan.gradients.v = stage.call.Writes("dv", dv);
-        stage.Reads(kept);
     };
     {
-        Stage scan(family, in, DeltaStage::kReverseScan, v.size(2));
+        Stage scan(family, in, DeltaStage::kScans, v.size(2));
         declare(scan);
+        scan.plan.scansBackward = true;
+        recomputes ? ScanForward(scan, kept) : scan.Reads(kept);
         scan.plan.kept.dStates = scan.call.Writes("the states' gradients", dStates);
         if (initialState)
             scan.plan.gradients.initialState = scan.call.Writes("the gradient of initial_state", dInitial);
@@ -138,10 +133,9 @@ GradientResults Gradients(const Tensor& dO, const OptionalTensor& dFinal, const 
     const Tensor dq = OutputLike(*in.q), dk = OutputLike(*in.k), dg = OutputLike(*in.g), dbeta = OutputLike(beta);
     Stage last(family, in, DeltaStage::kGradients, v.size(2));
     declare(last);
+    last.Reads(kept);
     last.call.Reads("the residuals' gradients", dv);
     last.plan.kept.dStates = last.call.Reads("the states' gradients", dStates);
-    last.plan.qRstd = last.call.Reads("q_rstd", Dense(qRstd));
-    last.plan.kRstd = last.call.Reads("k_rstd", Dense(kRstd));
     last.plan.gradients.q = last.call.Writes("dq", dq);
     last.plan.gradients.k = last.call.Writes("dk", dk);
     last.plan.gradients.g = last.call.Writes("dg", dg);
@@ -154,12 +148,6 @@ inline void Record(Recording& call) {
     call.Track(call.Result(0));
     if (call["output_final_state"].toBool()) call.Track(call.Result(1));
     call.Keep({"q", "k", "v", "g", "beta", "initial_state", "cu_seqlens"});
-    if (call["normalise"].toBool()) {
-        call.Keep("q", call["q_unit"].toTensor());
-        call.Keep("k", call["k_unit"].toTensor());
-        call.Keep({"q_rstd", "k_rstd"});
-        call.KeepDependence();
-    }
     if (call["states"].toTensor().dim() > 1)
         call.Keep({"gates", "inverses", "scores", "writes", "residuals", "states"});
 }
@@ -173,13 +161,12 @@ inline void DifferentiateBy(const char* kernel, Backward& call) {
 }  // namespace mindspeed_ops::delta_rule
 
 // These follow "(Tensor q" in the schema of Forward, and "(Tensor d_o" in that of Gradients.
-#define MINDSPEED_CHUNKS_FORWARD                                                                                 \
-    ", Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? cu_seqlens, float scale, "      \
-    "bool output_final_state, bool normalise, bool keep) -> (Tensor o, Tensor final_state, Tensor q_unit, "      \
-    "Tensor k_unit, Tensor q_rstd, Tensor k_rstd, Tensor gates, Tensor inverses, Tensor scores, Tensor writes, " \
-    "Tensor residuals, Tensor states)"
-#define MINDSPEED_CHUNKS_BACKWARD                                                                                    \
-    ", Tensor? d_final_state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, "          \
-    "Tensor? cu_seqlens, float scale, Tensor? q_rstd=None, Tensor? k_rstd=None, Tensor? gates=None, "                \
-    "Tensor? inverses=None, Tensor? scores=None, Tensor? writes=None, Tensor? residuals=None, Tensor? states=None) " \
+#define MINDSPEED_CHUNKS_FORWARD                                                                            \
+    ", Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? cu_seqlens, float scale, " \
+    "bool output_final_state, bool normalise, bool keep) -> (Tensor o, Tensor final_state, Tensor gates, "  \
+    "Tensor inverses, Tensor scores, Tensor writes, Tensor residuals, Tensor states)"
+#define MINDSPEED_CHUNKS_BACKWARD                                                                           \
+    ", Tensor? d_final_state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, " \
+    "Tensor? cu_seqlens, float scale, bool normalise, Tensor? gates=None, Tensor? inverses=None, "          \
+    "Tensor? scores=None, Tensor? writes=None, Tensor? residuals=None, Tensor? states=None) "               \
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"

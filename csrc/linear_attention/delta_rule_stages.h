@@ -2,6 +2,7 @@
 #pragma once
 
 #include "op_kernel/linear_attention/delta_rule/plan.h"
+#include "span.h"
 #include "workspace.h"
 
 namespace mindspeed_ops::delta_rule {
@@ -14,10 +15,12 @@ struct Family {
     bool channelGates;
 };
 
-// All dense, with heads of whole fractals. The key products have only k, and may have g and beta.
+// The heads are whole fractals. All are dense, but for gaps between the tokens of q, k and v. The key products have
+// only k, and may have g and beta.
 struct Inputs {
     OptionalTensor q, k, v, g, beta, initialState, cuSeqlens;
     double scale = 1;
+    bool normalise = false;
 };
 
 // See DeltaIntermediates.
@@ -43,7 +46,7 @@ inline Intermediates AllocateIntermediates(const Family& family, const Inputs& i
     };
     const at::ScalarType type = k.scalar_type();
     Intermediates kept;
-    kept.gates = perToken(family.channelGates ? k.sym_size(3) + 1 : c10::SymInt(2), at::kFloat);
+    kept.gates = perToken((family.channelGates ? k.sym_size(3) : c10::SymInt(1)) + kTokenScalars, at::kFloat);
     kept.scores = perToken(kDeltaChunk, type);
     kept.writes = perToken(k.sym_size(3), type);
     if (!forGradients) return kept;
@@ -67,9 +70,9 @@ public:
                           valueDim);
         TORCH_CHECK_TYPE(!in.initialState || in.initialState->scalar_type() == at::kFloat, family.op,
                          ": initial_state must be float32");
-        plan.values = {call.Reads("q", in.q),
-                       call.Reads("k", k),
-                       call.Reads("v", in.v),
+        plan.values = {ReadsTokens("q", in.q, plan.strides.q),
+                       ReadsTokens("k", k, plan.strides.k),
+                       ReadsTokens("v", in.v, plan.strides.v),
                        0,
                        call.Reads("g", in.g),
                        call.Reads("beta", in.beta),
@@ -87,6 +90,7 @@ public:
         plan.gateChannels = family.channelGates ? plan.keyDim : 1;
         plan.chunk = chunk;
         plan.scale = static_cast<float>(in.scale);
+        plan.normalise = in.normalise;
         plan.type = call.TypeOf("k", k);
         plan.gType = call.TypeOf("g", in.g);
         plan.betaType = call.TypeOf("beta", in.beta);
@@ -98,9 +102,9 @@ public:
 
     void Run() {
         if (plan.valueHeads == 0) return;
-        const bool scans = plan.stage == DeltaStage::kScan || plan.stage == DeltaStage::kReverseScan;
+        const bool scans = plan.stage == DeltaStage::kScans;
         const int64_t chunks = plan.sequences.tokens / plan.chunk + plan.sequences.count;
-        const int64_t blocks = call.Blocks(scans ? SplitColumns() : chunks * plan.keyHeads);
+        const int64_t blocks = call.Blocks(scans ? MostScans() : chunks * plan.keyHeads);
         Workspace workspace(blocks);
         scans ? AddScanRegions(workspace) : AddChunkRegions(workspace);
         workspace.Allocate(call, like_);
@@ -115,6 +119,12 @@ private:
     static constexpr int64_t kExact = kDeltaChunk * sizeof(float);
     static constexpr int64_t kRounded = kExact / 2;
 
+    uint64_t ReadsTokens(const char* name, const OptionalTensor& x, int64_t& stride) {
+        const std::optional<RowSpan> span = x ? SpanOfRows(*x, 2) : std::nullopt;
+        stride = span ? span->stride : 0;
+        return call.Reads(name, span ? span->elements : x);
+    }
+
     void Declare(const Intermediates& kept, uint64_t (DirectCall::*use)(const char*, const OptionalTensor&)) {
         DeltaIntermediates& at = plan.kept;
         if (kept.gates) at.gates = (call.*use)("the gates", kept.gates);
@@ -125,70 +135,67 @@ private:
         if (kept.states) at.states = (call.*use)("the states", kept.states);
     }
 
-    // Sets the scans' columns, and returns how many scans there are. Narrower ones step faster, if blocks are idle.
-    int64_t SplitColumns() {
-        constexpr uint32_t kLeastCols = 32;
-        const auto tasks = [&](int64_t cols) {
-            return plan.sequences.count * plan.valueHeads * CeilDiv(plan.valueDim, cols);
-        };
-        uint32_t cols = kMaxScanCols;
-        while (cols * plan.keyDim > kScanStateFloats ||
-               (cols > kLeastCols && call.Blocks(INT64_MAX) >= tasks(cols / 2)))
-            cols /= 2;
-        plan.scanCols = cols;
-        return tasks(cols);
+    // The kernel cuts the states into narrower scans if it finds few sequences.
+    int64_t MostScans() const {
+        return plan.sequences.count * plan.valueHeads * (plan.scansForward + plan.scansBackward) *
+               CeilDiv(plan.valueDim, kLeastScanCols);
     }
 
     void AddScanRegions(Workspace& workspace) {
-        const int64_t state = plan.keyDim * plan.scanCols;
-        workspace.Add(plan.scan.keys, kScanOperandSlots, kRounded * plan.keyDim)
-            .Add(plan.scan.queries, kScanOperandSlots, kRounded * plan.keyDim)
-            .Add(plan.scan.betas, kScanOperandSlots, 2 * kRounded * kDeltaChunk)
-            .Add(plan.scan.state, kDeltaWays, state * 2)
-            .Add(plan.scan.increment, kDeltaWays, state * sizeof(float));
+        plan.scanCols = kMaxScanCols;
+        while (plan.scanCols * plan.keyDim > kScanStateFloats) plan.scanCols /= 2;
+        const int64_t state = plan.keyDim * plan.scanCols, slots = kMaxScanWays + kScanSlotsAhead;
+        workspace.Add(plan.scan.keys, slots, kRounded * plan.keyDim)
+            .Add(plan.scan.queries, slots, kRounded * plan.keyDim)
+            .Add(plan.scan.betas, slots, 2 * kRounded * kDeltaChunk)
+            .Add(plan.scan.state, kMaxScanWays, state * 2)
+            .Add(plan.scan.increment, kMaxScanWays, state * sizeof(float));
     }
 
     void AddChunkRegions(Workspace& workspace) {
-        const auto add = [&](std::initializer_list<Region*> regions, int64_t bytes) {
-            for (Region* region : regions) workspace.Add(*region, kChunkSlots, bytes);
-        };
         const bool kda = family_.channelGates, gradients = plan.stage == DeltaStage::kGradients;
-        // KDA has a set of pairs for each level, and in Prepare one for the diagonal.
-        const int64_t sets = kda ? kKdaLevels + !gradients : 1;
+        const int64_t slots = (kda || gradients ? kLongTurnWays : kShortTurnWays) * kVectorsPerCube;
+        const auto add = [&](std::initializer_list<Region*> regions, int64_t bytes) {
+            for (Region* region : regions) workspace.Add(*region, slots, bytes);
+        };
         PrepareRegions& prepare = plan.prepare;
         GradientRegions& gradient = plan.gradient;
-        if (kda) add({&plan.levelFactors}, kKdaLevels * 2 * kRounded * plan.keyDim);
-        if (!kda || !gradients) add({&prepare.keyPairs, &prepare.queryPairs}, sets * kExact * kDeltaChunk);
+        if (kda || (gradients && plan.type == kFloat16))
+            add({&plan.factors}, (kda ? kKdaLevels : 1) * 2 * kRounded * plan.keyDim);
+        if (!kda || !gradients)
+            add({&prepare.keyPairs, &prepare.queryPairs}, kExact * (kDeltaChunk + kda * kKdaLowLevels * kDiagonalCols));
         if (!gradients) {
+            workspace.Add(prepare.minusIdentity, kVectorsPerCube, 2 * kInverseBlock * kInverseBlock);
+            add({&prepare.lengths}, kExact * kDiagonalCols);
             add({&prepare.attention, &prepare.inverse}, 2 * kRounded * kDeltaChunk);
-            return add({&prepare.decayed}, 2 * kRounded * (kda ? plan.keyDim : kDeltaChunk));
+            return add({&prepare.decayed}, 2 * kRounded * (kda ? 2 * plan.keyDim : kDeltaChunk));
         }
-        add({&gradient.outputPairs, &gradient.residualPairs}, kExact * kDeltaChunk);
-        add({&gradient.readByQueries, &gradient.readByKeys, &gradient.writtenByKeys, &gradient.dQSum, &gradient.dKSum},
-            kExact * plan.keyDim);
-        add({&gradient.pairGradients}, sets * 2 * kRounded * kDeltaChunk);
-        add({&gradient.dQWithin, &gradient.dKWithin}, sets * kExact * plan.keyDim);
-        if (!kda && plan.valueHeads > plan.keyHeads) add({&gradient.pairGradientSums}, 2 * kExact * kDeltaChunk);
+        const int64_t group = plan.valueHeads / plan.keyHeads;
+        const int64_t heads = kda ? 1 : std::min<int64_t>(kHeadsAtOnce, group), levels = kda ? kKdaLevels : 1;
+        add({&gradient.written}, heads * kRounded * plan.valueDim);
+        add({&gradient.outputPairs, &gradient.residualPairs}, heads * kExact * kDeltaChunk);
+        add({&gradient.readByQueries, &gradient.readByKeys, &gradient.writtenByKeys}, heads * kExact * plan.keyDim);
+        add({&gradient.stateOverlaps}, heads * plan.keyDim * kDiagonalCols * sizeof(float));
+        add({&gradient.pairGradients}, levels * 2 * kRounded * kDeltaChunk);
+        add({&gradient.dQWithin, &gradient.dKWithin}, levels * kExact * plan.keyDim);
+        if (kda || group > heads) add({&gradient.dQSum, &gradient.dKSum}, kExact * plan.keyDim);
     }
 
     const Family& family_;
     Tensor like_;
 };
 
-// Prepare and Scan.
-inline void RunForward(const Family& family, const Inputs& in, const Intermediates& kept, const OptionalTensor& o,
-                       const OptionalTensor& finalState) {
-    {
-        Stage prepare(family, in, DeltaStage::kPrepare, in.v->size(2));
-        prepare.Writes({kept.gates, kept.inverses, kept.scores, kept.writes, {}, kept.states});
-        prepare.Run();
-    }
-    Stage scan(family, in, DeltaStage::kScan, in.v->size(2));
-    scan.Reads({kept.gates, {}, kept.scores, kept.writes, {}, {}});
-    scan.Writes({{}, {}, {}, {}, kept.residuals, kept.states});
-    scan.plan.values.o = scan.call.Writes("o", o);
-    scan.plan.values.finalState = scan.call.Writes("the final state", finalState);
-    scan.Run();
+inline void RunPrepare(const Family& family, const Inputs& in, const Intermediates& kept) {
+    Stage prepare(family, in, DeltaStage::kPrepare, in.v->size(2));
+    prepare.Writes({kept.gates, kept.inverses, kept.scores, kept.writes, {}, kept.states});
+    prepare.Run();
+}
+
+// Makes a launch of scans run the forward one too.
+inline void ScanForward(Stage& scans, const Intermediates& kept) {
+    scans.plan.scansForward = true;
+    scans.Reads({kept.gates, {}, kept.scores, kept.writes, {}, {}});
+    scans.Writes({{}, {}, {}, {}, kept.residuals, kept.states});
 }
 
 }  // namespace mindspeed_ops::delta_rule

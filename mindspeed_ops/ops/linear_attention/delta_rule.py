@@ -35,7 +35,6 @@ def rule_tensors(keys: Callable[..., Rule], **like_q: Any) -> dict[str, Rule]:
 def kept_tensors(gates: str, inverses: int) -> dict[str, Rule]:
     """What the forward's kernel may keep for the backward's, given the widths that depend on the kind of decay."""
     return {
-        "q_rstd k_rstd": floats("B,T,Hk", (torch.float32,)),
         "gates": floats(f"G*Hk,B,T,{gates}", (torch.float32,)),
         "inverses": factors(f"G*Hk,B,T,{inverses}", kernel_like="q"),
         "scores": factors("G*Hk,B,T,64", kernel_like="q"),
@@ -46,7 +45,7 @@ def kept_tensors(gates: str, inverses: int) -> dict[str, Rule]:
 
 
 RULE = Tensors(
-    rule_tensors(factors, kernel_like="q") | kept_tensors("2", 128),
+    rule_tensors(factors, kernel_like="q") | kept_tensors("4", 128),
     kernels=("delta_rule_chunks_forward", "delta_rule_chunks_backward"),
 )
 PRODUCTS = Tensors(

@@ -20,7 +20,7 @@ from . import gates
 from .context_parallel import ChunkedRule, across_ranks
 from .delta_rule import kept_tensors, rule_sample, rule_tensors
 
-_RULES = Tensors(rule_tensors(factors, kernel_like="q") | kept_tensors("K+1", 192)).rules | {
+_RULES = Tensors(rule_tensors(factors, kernel_like="q") | kept_tensors("K+3", 192)).rules | {
     "g": floats("B,T,G*Hk,K"),
     "A_log": floats("G*Hk"),
     "dt_bias": floats("G*Hk,K"),

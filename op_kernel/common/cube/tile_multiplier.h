@@ -54,6 +54,9 @@ public:
         if (kUnitFlags) AscendC::SetMMRowMajor();
     }
 
+    // The factors of later products have this type.
+    __aicore__ inline void SetType(FloatType type) { type_ = type; }
+
     // Adds a b to the sum. The terms of a sum have one shape, and no size of zero. Store must follow the last.
     __aicore__ inline void Multiply(const L1Matrix& a, const L1Matrix& b, TermPlace place = {true, true}) {
         if (place.first) BeginSum(a.rows, b.cols);
@@ -82,21 +85,37 @@ public:
     __aicore__ inline void Store(const Matrix& dst, bool add = false) {
         BeginStore();
         if (add) AscendC::SetAtomicAdd<float>();
-        dst.type == kFloat32    ? CopyOut<float>(dst)
-        : dst.type == kBFloat16 ? CopyOut<bfloat16_t>(dst)
-                                : CopyOut<half>(dst);
+        CopyOut(dst, Sum(), m_, n_);
         if (add) AscendC::DisableDmaAtomic();
         EndStore();
     }
 
-    // Rounds the sum into L1, as a factor for later products, and into `also` if that is present. Before it is read,
-    // the caller orders FIX_MTE1.
-    __aicore__ inline void StoreToL1(const L1Matrix& dst, const Matrix& also = {nullptr, 0, kAbsent}) {
+    // Stores only the 16 by 16 blocks on the diagonal of a square sum of floats, one below the other.
+    __aicore__ inline void StoreDiagonal(const Matrix& dst) {
+        static_assert(!kUnitFlags, "unit flags let a sum leave only whole");
+        BeginStore();
+        for (uint32_t row = 0; row < m_; row += kFractalSide) {
+            CopyOutAs<float>(dst.From(row, 0), Sum()[row * (RoundUp(m_, kFractalSide) + kFractalSide)],
+                             Least(kFractalSide, m_ - row), kFractalSide);
+        }
+        EndStore();
+    }
+
+    // Rounds the sum into L1, as a factor for later products, and into `also` if that is present. AwaitL1 must come
+    // before it is read, and before the next such store. A sum that `goesOn` gets more terms, and another store.
+    __aicore__ inline void StoreToL1(const L1Matrix& dst, const Matrix& also = {nullptr, 0, kAbsent},
+                                     bool goesOn = false) {
         static_assert(!kUnitFlags, "unit flags let a sum leave only once");
         BeginStore();
         type_ == kBFloat16 ? CopyToL1<bfloat16_t>(dst) : CopyToL1<half>(dst);
-        if (also.Present()) type_ == kBFloat16 ? CopyOut<bfloat16_t>(also) : CopyOut<half>(also);
-        EndStore();
+        AscendC::SetFlag<Event::FIX_MTE1>(GetTPipePtr()->FetchEventID(Event::FIX_MTE1));
+        if (also.Present()) CopyOut(also, Sum(), m_, n_);
+        if (goesOn && also.Present()) Order<Event::FIX_M>();
+        if (!goesOn) EndStore();
+    }
+
+    __aicore__ inline void AwaitL1() const {
+        AscendC::WaitFlag<Event::FIX_MTE1>(GetTPipePtr()->FetchEventID(Event::FIX_MTE1));
     }
 
     __aicore__ inline void Close() {
@@ -181,11 +200,19 @@ private:
             Sum(), left.ReinterpretCast<T>(), right.ReinterpretCast<T>(), m, n, k, clears, unitFlag);
     }
 
+    __aicore__ inline void CopyOut(const Matrix& dst, const AscendC::LocalTensor<float>& src, uint32_t m,
+                                   uint32_t n) const {
+        dst.type == kFloat32    ? CopyOutAs<float>(dst, src, m, n)
+        : dst.type == kBFloat16 ? CopyOutAs<bfloat16_t>(dst, src, m, n)
+                                : CopyOutAs<half>(dst, src, m, n);
+    }
+
     template <typename T>
-    __aicore__ inline void CopyOut(const Matrix& dst) const {
-        const uint32_t n = RoundUp(n_, kFractalSide);
+    __aicore__ inline void CopyOutAs(const Matrix& dst, const AscendC::LocalTensor<float>& src, uint32_t m,
+                                     uint32_t cols) const {
+        const uint32_t n = RoundUp(cols, kFractalSide);
         Catlass::Gemm::Tile::CopyL0CToGm<CubeArch, float, Typed<RowMajor, Position::GM, T>>()(
-            Global<T>(dst.data), Sum(), RowMajor(m_, n, dst.width), ZN::MakeLayoutInL0C(Catlass::MatrixCoord(m_, n)),
+            Global<T>(dst.data), src, RowMajor(m, n, dst.width), ZN::MakeLayoutInL0C(Catlass::MatrixCoord(m, n)),
             UsesUnits() ? kPassUnits : 0);
     }
 

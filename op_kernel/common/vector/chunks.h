@@ -17,17 +17,18 @@ struct Chunk {
 
 struct ChunkOrder {
     enum Kind {
-        // A task is one chunk of `together` adjacent heads.
+        // A task is one chunk of `together` adjacent heads, which it takes `atOnce` at a time.
         kAny,
-        // A task is one head of a whole sequence.
-        kForward,
-        kBackward,
+        // A task is one head of a whole sequence. The heads from `firstBackward` on go from its end to its start.
+        kInSequence,
     };
 
     Kind kind;
     uint32_t size;
     int64_t heads;
     int64_t together = 1;
+    int64_t atOnce = 1;
+    int64_t firstBackward = 0;
     bool withEmpty = false;
 };
 
@@ -38,7 +39,10 @@ public:
 
     __aicore__ __inline__ ChunkWalk(GM_ADDR offsets, const SequenceLayout& layout, const ChunkOrder& order,
                                     int64_t worker, int64_t workers)
-        : sequences_(offsets, layout, {0, layout.tokens}), order_(order), workers_(workers), task_(worker) {
+        : sequences_(offsets, layout, {0, layout.tokens}, order.withEmpty),
+          order_(order),
+          workers_(workers),
+          task_(worker) {
         Seek();
     }
 
@@ -47,12 +51,12 @@ public:
     __aicore__ __inline__ Chunk Current() const {
         const bool any = order_.kind == ChunkOrder::kAny;
         const int64_t groups = order_.heads / order_.together;
-        const int64_t index = any ? task_ / groups : order_.kind == ChunkOrder::kForward ? step_ : Steps() - 1 - step_;
+        const int64_t index = any ? task_ / groups : task_ < order_.firstBackward ? step_ : Steps() - 1 - step_;
         const Range tokens = sequences_.Tokens();
         const int64_t token = tokens.begin + index * order_.size;
         const int64_t left = tokens.end - token;
         return {sequences_.Index(),
-                any ? task_ % groups * order_.together + step_ : task_,
+                any ? task_ % groups * order_.together + step_ * order_.atOnce : task_,
                 token,
                 static_cast<uint32_t>(Least<int64_t>(order_.size, left)),
                 index == 0,
@@ -72,7 +76,8 @@ private:
     }
 
     __aicore__ __inline__ int64_t Steps() const {
-        return order_.kind == ChunkOrder::kAny ? order_.together : Greatest<int64_t>(Chunks(), 1);
+        return order_.kind == ChunkOrder::kAny ? CeilDiv(order_.together, order_.atOnce)
+                                               : Greatest<int64_t>(Chunks(), 1);
     }
 
     __aicore__ __inline__ int64_t Tasks() const {

@@ -8,19 +8,33 @@ namespace mindspeed_ops {
 
 constexpr uint32_t kDeltaChunk = 64;
 constexpr uint32_t kMaxDeltaDim = 256;
-// A core alternates between this many tasks, so that it has work while its partner has the other.
-constexpr uint32_t kDeltaWays = 2;
-// In the stages that take every chunk at once, each vector core has its own tasks.
-constexpr uint32_t kChunkSlots = 2 * kDeltaWays;
+// In the stages that take every chunk at once, each vector core alternates between this many tasks, so that it has work
+// while the cube has the others. The turns of the delta rule's Prepare are short beside a hand-over, so it needs more.
+constexpr uint32_t kShortTurnWays = 3;
+constexpr uint32_t kLongTurnWays = 2;
+// The vector cores invert a chunk's triangle in diagonal blocks of this size, and the cube joins those.
+constexpr uint32_t kInverseBlock = 32;
+// The delta rule's gradients take this many value heads of one key head at once, and add them up on chip.
+constexpr uint32_t kHeadsAtOnce = 2;
 // A scan keeps the columns of a state that it carries in UB. These are their most elements, and the most columns.
 constexpr uint32_t kScanStateFloats = 128 * 128;
 constexpr uint32_t kMaxScanCols = 128;
-// A scan's vector cores write a step's operands before they have heard of the steps that each way has under way.
-constexpr uint32_t kScanOperandSlots = kDeltaWays + 2;
+constexpr uint32_t kLeastScanCols = 32;
+// A block alternates between up to this many scans.
+constexpr uint32_t kMaxScanWays = 4;
+// A scan's vector cores write a step's operands before they have heard of the steps that each way has under way, so the
+// operands need this many more slots than there are ways.
+constexpr uint32_t kScanSlotsAhead = 2;
+// A token and head have these floats after their G: beta, and the factors that normalise k and q.
+constexpr uint32_t kTokenScalars = 3;
 // KDA pairs a chunk's tokens by halving it this many times. See kda/levels.h.
 constexpr uint32_t kKdaLevels = 6;
+// The cube may write only the blocks on a square's diagonal, which have this many columns.
+constexpr uint32_t kDiagonalCols = 16;
+// The pairs of KDA's first levels lie in those blocks.
+constexpr uint32_t kKdaLowLevels = 4;
 
-enum class DeltaStage : uint32_t { kKeyProducts, kPrepare, kScan, kReverseScan, kGradients };
+enum class DeltaStage : uint32_t { kKeyProducts, kPrepare, kScans, kGradients };
 
 // The tensors that have gradients. An address of 0 is an absent tensor.
 struct DeltaTensors {
@@ -37,9 +51,16 @@ struct DeltaTensors {
     uint64_t finalState;
 };
 
+// The elements from one token to the next. The three may be columns of one wider tensor.
+struct TokenStrides {
+    int64_t q;
+    int64_t k;
+    int64_t v;
+};
+
 // What one stage leaves for the next, in the type of q unless it says otherwise. task.h has the symbols.
 struct DeltaIntermediates {
-    // Each value head has floats here: G [tokens, gate channels], and then beta [tokens]
+    // Each value head has floats here: G [tokens, gate channels], and then [kTokenScalars, tokens]
     uint64_t gates;
     // [value heads, tokens, width]. Only the gradients need the first, and only they need the last in global memory.
     uint64_t inverses;
@@ -55,10 +76,13 @@ struct DeltaIntermediates {
 struct PrepareRegions {
     Region keyPairs;    // K K^T
     Region queryPairs;  // Q K^T
+    Region lengths;     // the diagonal blocks of Q Q^T
     // For the cube, each as a high and a low part.
     Region attention;  // scale (Q K^T) D
-    Region inverse;    // T^T
-    Region decayed;    // (delta T)^T, or for KDA delta K
+    Region inverse;    // T
+    Region decayed;    // delta T, or for KDA delta K
+    // -I, with which the cube finds the low part of a sum of its own.
+    Region minusIdentity;
 };
 
 struct ScanRegions {
@@ -72,16 +96,17 @@ struct ScanRegions {
 };
 
 struct GradientRegions {
+    Region written;        // U, for the cube
     Region outputPairs;    // dO U^T
     Region residualPairs;  // dR U^T
     Region readByQueries;  // dO S^T
     Region readByKeys;     // dR S^T
     Region writtenByKeys;  // U dS'^T
+    Region stateOverlaps;  // the diagonal blocks of S dS'^T
     Region pairGradients;  // M and N, for the cube
     Region dQWithin;       // M K
     Region dKWithin;       // M^T Q + (N + N^T) K
     // Sums over the value heads of one key head.
-    Region pairGradientSums;
     Region dQSum;
     Region dKSum;
 };
@@ -91,14 +116,12 @@ struct DeltaPlan {
     DeltaTensors gradients;
     DeltaIntermediates kept;
     uint64_t cuSeqlens;
-    // [tokens, key heads], floats. If present, q and k were normalised by these, and the gradients go through that.
-    uint64_t qRstd;
-    uint64_t kRstd;
+    TokenStrides strides;
     PrepareRegions prepare;
     ScanRegions scan;
     GradientRegions gradient;
-    // KDA's decayed Q and K, for the cube.
-    Region levelFactors;
+    // Q and K for the cube, where it does not take them as they are given: KDA's decayed ones, or unit vectors.
+    Region factors;
     SequenceLayout sequences;
     int64_t keyHeads;
     int64_t valueHeads;
@@ -106,8 +129,13 @@ struct DeltaPlan {
     uint32_t valueDim;
     // 1, or K for KDA.
     uint32_t gateChannels;
-    // A scan carries this many columns of a state. The columns do not mix, so few heads can still fill the blocks.
+    // A scan carries at most this many columns of a state.
     uint32_t scanCols;
+    // The backward's two scans read nothing of each other's, so one launch may have both.
+    bool scansForward;
+    bool scansBackward;
+    // This tells whether q and k stand for their unit vectors.
+    bool normalise;
     uint32_t chunk;
     float scale;
     FloatType type;

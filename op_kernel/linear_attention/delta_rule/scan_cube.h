@@ -10,7 +10,11 @@ namespace mindspeed_ops {
 class ScanCube {
 public:
     __aicore__ inline ScanCube(AscendC::TPipe& pipe, const DeltaPlan& plan)
-        : plan_(plan), l1_(pipe, kStages * kStageElements), operands_(pipe), tiles_(pipe, l1_, plan.type) {
+        : plan_(plan),
+          shape_(plan),
+          l1_(pipe, kStages * kStageElements),
+          operands_(pipe),
+          tiles_(pipe, l1_, plan.type) {
         for (Stage& stage : stages_) {
             stage.keys = l1_.Allocate(kDeltaChunk, kMaxDeltaDim);
             stage.queries = l1_.Allocate(kDeltaChunk, kMaxDeltaDim);
@@ -25,7 +29,7 @@ public:
     }
 
     __aicore__ inline void Run() {
-        ScanSteps steps(plan_);
+        ScanSteps steps(plan_, shape_);
         ScanStep step{};
         uint32_t stage = 0;
         // The first turn has no step yet, and only loads.
@@ -62,11 +66,11 @@ private:
         const Task& task = step.task;
         const uint32_t n = task.Rows(), index = operands_.BeginFill();
         const Stage& stage = stages_[index];
-        l1_.Load(stage.tokens.As(n, step.cols), step.Own(step.Reverse() ? task.DO() : task.V()));
+        l1_.Load(stage.tokens.As(n, step.cols), step.Own(step.reverse ? task.DO() : task.V()));
         l1_.Load(stage.keys.As(n, plan_.keyDim), step.Keys());
         l1_.Load(stage.writes.As(n, plan_.keyDim), task.Writes());
-        if (!step.Reverse()) l1_.Load(stage.betas.high.As(n, n), step.Betas().high);
-        if (!step.Reverse() && step.BetasHaveLowPart()) l1_.Load(stage.betas.low.As(n, n), step.Betas().low);
+        if (!step.reverse) l1_.Load(stage.betas.high.As(n, n), step.Betas().high);
+        if (!step.reverse && step.BetasHaveLowPart()) l1_.Load(stage.betas.low.As(n, n), step.Betas().low);
         if (step.UsesQueries()) {
             l1_.Load(stage.queries.As(n, plan_.keyDim), step.Queries());
             l1_.Load(stage.scores.As(n, n), task.Scores());
@@ -81,14 +85,13 @@ private:
         const uint32_t n = step.task.Rows();
         const L1Matrix tokens = stage.tokens.As(n, step.cols);
         operands_.BeginDrain(index);
-        tiles_.Multiply(step.Reverse() ? stage.scores.As(n, n).Transposed() : stage.betas.high.As(n, n), tokens,
+        tiles_.Multiply(step.reverse ? stage.scores.As(n, n).Transposed() : stage.betas.high.As(n, n), tokens,
                         {true, false});
-        if (!step.Reverse() && step.BetasHaveLowPart())
-            tiles_.Multiply(stage.betas.low.As(n, n), tokens, {false, false});
+        if (!step.reverse && step.BetasHaveLowPart()) tiles_.Multiply(stage.betas.low.As(n, n), tokens, {false, false});
     }
 
     __aicore__ inline void LoadState(const ScanStep& step, uint32_t index) {
-        l1_.Load(stages_[index].state.As(plan_.keyDim, step.cols), step.RoundedState());
+        l1_.Load(stages_[index].state.As(plan_.keyDim, step.cols), step.RoundedState(shape_.Hurries()));
         operands_.EndFill(index);
         operands_.BeginDrain(index);
     }
@@ -98,12 +101,12 @@ private:
         const uint32_t n = task.Rows(), keyDim = plan_.keyDim;
         const L1Matrix keys = stage.keys.As(n, keyDim), writes = stage.writes.As(n, keyDim);
         const L1Matrix residuals = stage.residuals.As(n, step.cols);
-        const bool reverse = step.Reverse();
+        const bool reverse = step.reverse;
         tiles_.Multiply(reverse ? writes : keys, stage.state.As(keyDim, step.cols), {false, true});
         tiles_.StoreToL1(residuals, step.Own(reverse ? task.DResiduals() : task.Residuals()));
         if (reverse && step.GoesOn())
             tiles_.Multiply(stage.queries.As(n, keyDim).Transposed(), stage.tokens.As(n, step.cols), {true, false});
-        Order<AscendC::HardEvent::FIX_MTE1>();
+        tiles_.AwaitL1();
         if (!step.GoesOn()) return;
         tiles_.Multiply((reverse ? keys : writes).Transposed(), residuals, {!reverse, true});
         tiles_.Store(step.Increment());
@@ -112,7 +115,7 @@ private:
     __aicore__ inline void MultiplyOutputs(const ScanStep& step, uint32_t index) {
         const Stage& stage = stages_[index];
         const uint32_t n = step.task.Rows();
-        if (!step.Reverse() && step.UsesQueries()) {
+        if (!step.reverse && step.UsesQueries()) {
             tiles_.Multiply(stage.queries.As(n, plan_.keyDim), stage.state.As(plan_.keyDim, step.cols), {true, false});
             tiles_.Multiply(stage.scores.As(n, n), stage.residuals.As(n, step.cols), {false, true});
             tiles_.Store(step.Own(step.task.LikeV(plan_.values.o)));
@@ -121,6 +124,7 @@ private:
     }
 
     const DeltaPlan& plan_;
+    ScanShape shape_;
     L1 l1_;
     L1Ring<kStages> operands_;
     TileMultiplier<kScanStateFloats> tiles_;

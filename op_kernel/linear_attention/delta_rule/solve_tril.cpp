@@ -5,21 +5,6 @@
 #include "../../common/vector/triangle.h"
 #include "solve_tiling.h"
 
-namespace mindspeed_ops {
-
-// For each element of a square, this gives the byte at which Gather finds its mirror image.
-__aicore__ __inline__ AscendC::LocalTensor<uint32_t> MirrorOffsets(AscendC::TPipe& pipe) {
-    constexpr int32_t side = kSquareSide;
-    constexpr int32_t bytes = sizeof(float);
-    const AscendC::LocalTensor<int32_t> offsets = AllocateSquare(pipe).ReinterpretCast<int32_t>();
-    for (int32_t col = 0; col < side; ++col) offsets.SetValue(col, col * side * bytes);
-    for (int32_t rows = 1; rows < side; rows *= 2)
-        AscendC::Adds(offsets[rows * side], offsets, rows * bytes, rows * side);
-    return offsets.ReinterpretCast<uint32_t>();
-}
-
-}  // namespace mindspeed_ops
-
 extern "C" __global__ __aicore__ void mindspeed_solve_tril(GM_ADDR a, GM_ADDR cuSeqlens, GM_ADDR inverse,
                                                            GM_ADDR workspace, GM_ADDR tiling) {
     using namespace mindspeed_ops;
@@ -29,10 +14,9 @@ extern "C" __global__ __aicore__ void mindspeed_solve_tril(GM_ADDR a, GM_ADDR cu
     AscendC::TPipe pipe;
     TileIo io(pipe);
     const Triangle triangle(pipe);
-    const AscendC::LocalTensor<uint32_t> mirror = MirrorOffsets(pipe);
-    const Floats given = AllocateSquare(pipe);
-    const Floats transposed = AllocateSquare(pipe);
-    const Floats scratch = AllocateSquare(pipe);
+    const Floats x = AllocateSquare(pipe);
+    const Floats packed = AllocateFloats(pipe, kSquareSide * Triangle::kSpreadCols);
+    const Floats spread = AllocateFloats(pipe, kSquareSide * Triangle::kSpreadCols * kBlockFloats);
     const Matrix source{a, plan.heads * plan.chunk, plan.inputType};
     const Matrix target{inverse, source.width, plan.outputType};
 
@@ -41,10 +25,10 @@ extern "C" __global__ __aicore__ void mindspeed_solve_tril(GM_ADDR a, GM_ADDR cu
          walk.Advance()) {
         const Chunk chunk = walk.Current();
         const Tile rows{chunk.token, chunk.head * plan.chunk, chunk.rows, plan.chunk, kSquareSide};
-        io.Read(given, source, rows);
-        AscendC::Muls(given, given, -1.0f, rows.Count());
-        triangle.InvertTransposed(transposed, given, scratch, Square(chunk.rows));
-        AscendC::Gather(given, transposed, mirror, 0, rows.Count());
-        io.Write(target, given, rows);
+        io.Read(x, source, rows);
+        AscendC::Muls(x, x, -1.0f, rows.Count());
+        PickRows(x, Full(x, rows), triangle.Below(), chunk.rows);
+        triangle.Substitute(x, Square(chunk.rows), kSquareSide, packed, spread);
+        io.Write(target, x, rows);
     }
 }

@@ -5,40 +5,28 @@
 
 namespace mindspeed_ops {
 
-class TokenGates {
-public:
-    __aicore__ __inline__ explicit TokenGates(AscendC::TPipe& pipe)
-        : sum(AllocateFloats(pipe, 2 * kDeltaChunk)),
-          beta(sum[kDeltaChunk]),
-          last(AllocatePerToken(pipe)),
-          delta(AllocatePerToken(pipe)),
-          triangle(pipe),
-          negated_(AllocatePerToken(pipe)),
-          down_(pipe) {}
+// G and the tokens' scalars, which lie as the rows of Task::GateRows do.
+struct TokenGates : TokenScalars {
+    static constexpr uint32_t kRows = 1 + kTokenScalars;
 
-    __aicore__ __inline__ void SetDelta(const ChunkIo& io, const Task& task) const {
-        io.Broadcast(last, sum, task.Rows() - 1);
-        AscendC::Sub(delta, last, sum, kDeltaChunk);
-        AscendC::Exp(delta, delta, kDeltaChunk);
+    Floats sum;
+
+    __aicore__ __inline__ explicit TokenGates(const Floats& rows) : TokenScalars(rows[kDeltaChunk]), sum(rows) {}
+
+    __aicore__ __inline__ void Delta(const Floats& dst, const PerToken& tokens, const Task& task) const {
+        tokens.Broadcast(dst, sum, task.Rows() - 1);
+        AscendC::Sub(dst, dst, sum, kDeltaChunk);
+        AscendC::Exp(dst, dst, kDeltaChunk);
     }
 
-    // D. Above the diagonal the differences are large and positive, so the mask comes before exp as well as after.
-    __aicore__ __inline__ void Decay(const Floats& dst, const Tile& square) const {
-        AscendC::Muls(negated_, sum, -1.0f, kDeltaChunk);
-        down_.Set(sum);
-        Elementwise<Arithmetic::kAdd>(Full(dst, square), EachRow(negated_), down_.Of(square), square);
-        AscendC::Mul(dst, dst, triangle.Lower(), square.Count());
+    // D, where `mask` has a bit, and zero elsewhere. Above the diagonal exp may overflow, and the mask drops that.
+    __aicore__ __inline__ void Decay(const Floats& dst, const Bits& mask, const RowFactors& down,
+                                     const Floats& spareRow, const Tile& square) const {
+        AscendC::Muls(spareRow, sum, -1.0f, kDeltaChunk);
+        Elementwise<Arithmetic::kAdd>(Full(dst, square), EachRow(spareRow), down.Set(sum).Of(square), square);
         AscendC::Exp(dst, dst, square.Count());
-        AscendC::Mul(dst, dst, triangle.Lower(), square.Count());
+        PickRows(dst, Full(dst, square), mask, square.rows);
     }
-
-    // G and beta lie as the rows of Task::GateRows do. `last` is G[last] in every place.
-    Floats sum, beta, last, delta;
-    Triangle triangle;
-
-private:
-    Floats negated_;
-    RowFactors down_;
 };
 
 }  // namespace mindspeed_ops

@@ -12,36 +12,28 @@ namespace mindspeed_ops {
 // The scans' decay, with a gate for each channel.
 class ChannelDecay {
 public:
-    __aicore__ __inline__ explicit ChannelDecay(AscendC::TPipe& pipe)
-        : gamma_(AllocateSquare(pipe)),
-          betas_(AllocateFloats(pipe, kScanTokens)),
-          whole_(AllocateFloats(pipe, kMaxDeltaDim / kVectorsPerCube * kBlockFloats)) {}
+    static constexpr uint32_t kGateRows = 0;
+    static constexpr uint32_t kTiles = 1;
 
-    __aicore__ __inline__ void Read(TileIo& io, const Task& task, const Range& tokens) {
-        io.Read(betas_, task.BetaRow(), {0, tokens.begin, 1, static_cast<uint32_t>(tokens.Size()), kScanTokens});
+    __aicore__ __inline__ ChannelDecay(AscendC::TPipe& pipe, uint32_t elements)
+        : gamma_(AllocateFloats(pipe, elements)) {}
+
+    __aicore__ __inline__ void Fold(const Floats&, const Floats&) const {}
+
+    __aicore__ __inline__ Floats Gamma(TileIo& io, const Task& task, const Tile& tile) const {
+        AscendC::Exp(gamma_, io.Borrow(task.ChannelSums(), tile), tile.Count());
+        io.Return();
+        return gamma_;
     }
 
-    __aicore__ __inline__ Floats Betas() const { return betas_; }
-
-    __aicore__ __inline__ Operand Gamma(TileIo& io, const Task& task, const Tile& band) const {
-        ReadGamma(io, task, band);
-        return Full(gamma_, band);
-    }
-
-    __aicore__ __inline__ Operand Whole(TileIo& io, const Task& task, const Range& channels) const {
-        const uint32_t count = static_cast<uint32_t>(channels.Size());
-        ReadGamma(io, task, {task.Rows() - 1, channels.begin, 1, count, count});
-        Spread(whole_, gamma_, {0, 0, count, 1, 1});
-        return PerRow(whole_);
+    __aicore__ __inline__ void ScaleByWhole(const Floats& state, TileIo& io, const Task& task, const Tile& half) const {
+        const Floats whole = gamma_[kMaxDeltaDim / kVectorsPerCube];
+        Spread(whole, Gamma(io, task, {task.Rows() - 1, half.row, 1, half.rows, half.rows}), half);
+        Scale(state, PerRow(whole), half);
     }
 
 private:
-    __aicore__ __inline__ void ReadGamma(TileIo& io, const Task& task, const Tile& tile) const {
-        AscendC::Exp(gamma_, io.Borrow(task.ChannelSums(), tile), tile.Count());
-        io.Return();
-    }
-
-    Floats gamma_, betas_, whole_;
+    Floats gamma_;
 };
 
 }  // namespace mindspeed_ops
@@ -63,8 +55,7 @@ void mindspeed_catlass_kda(const mindspeed_ops::DeltaPlan* plan, uint32_t blocks
         case DeltaStage::kPrepare:
             MindspeedKda<KdaPrepare><<<blocks, nullptr, stream>>>(*plan);
             break;
-        case DeltaStage::kScan:
-        case DeltaStage::kReverseScan:
+        case DeltaStage::kScans:
             MindspeedKdaScan<<<blocks, nullptr, stream>>>(*plan);
             break;
         case DeltaStage::kGradients:

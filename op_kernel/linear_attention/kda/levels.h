@@ -7,10 +7,10 @@
 //   E[i] = exp(G[i] - G[m]) in the later half        E[j] = exp(G[m] - G[j]) in the earlier half
 //
 // and its pairs are entries of (Q E) (K E)^T. No factor is above 1, and none that a token's pairs use has a later gate.
-// The channels do not mix here, so the vector core takes them in slabs of 64.
+// Only the later halves need Q E, so their rows may be packed together. The channels do not mix here, so the vector
+// core takes them in slabs of 64.
 #pragma once
 
-#include "../../common/vector/select.h"
 #include "../delta_rule/chunk_io.h"
 
 namespace mindspeed_ops {
@@ -26,46 +26,66 @@ __aicore__ __inline__ TileWalk Slabs(const Task& task) {
     return TileWalk({kDeltaChunk, kSquareSide, kSquareSide, 1}, {0, task.Rows()}, {0, task.plan->keyDim});
 }
 
-// Q E and K E.
-__aicore__ __inline__ Matrix LevelQueries(const Task& task, uint32_t level) {
-    return task.Rounded(task.plan->levelFactors, task.plan->keyDim, 2 * level);
+// This many of a chunk's first `rows` tokens lie in a later half.
+__aicore__ __inline__ uint32_t LaterRows(uint32_t rows, uint32_t level) {
+    const uint32_t half = 1u << level, rest = rows % (2 * half);
+    return rows / (2 * half) * half + rest - Least(rest, half);
 }
 
-__aicore__ __inline__ Matrix LevelKeys(const Task& task, uint32_t level) {
-    return LevelQueries(task, level).From(kDeltaChunk, 0);
+__aicore__ __inline__ Tile LaterPart(const Tile& slab, uint32_t level) {
+    return slab.WithRows({0, LaterRows(slab.rows, level)});
+}
+
+// Q E and K E.
+__aicore__ __inline__ Matrix LevelQueries(const Task& task, uint32_t level, FloatType type) {
+    const Matrix queries = task.Rounded(task.plan->factors, task.plan->keyDim, 2 * level);
+    return {queries.data, queries.width, type};
+}
+
+__aicore__ __inline__ Matrix LevelKeys(const Task& task, uint32_t level, FloatType type) {
+    return LevelQueries(task, level, type).From(kDeltaChunk, 0);
 }
 
 // Arithmetic on one half of each of a level's blocks, in a slab.
 class Halves {
 public:
-    // The rows of a half, or one row for all of them.
+    // The rows of a half, or one row for all of them. The steps count rows.
     struct Rows {
         Floats first;
         uint32_t step;
+        uint32_t blockStep;
     };
 
     __aicore__ __inline__ Halves(uint32_t level, const Tile& slab) : half_(1u << level), lanes_(slab.cols) {}
 
-    __aicore__ __inline__ Rows Earlier(const Floats& slab) const { return {slab, 1}; }
-    __aicore__ __inline__ Rows Later(const Floats& slab) const { return {slab[half_ * kSquareSide], 1}; }
-    __aicore__ __inline__ Rows LastEarlier(const Floats& slab) const { return {slab[(half_ - 1) * kSquareSide], 0}; }
-    __aicore__ __inline__ Rows FirstLater(const Floats& slab) const { return {slab[half_ * kSquareSide], 0}; }
+    __aicore__ __inline__ Rows Earlier(const Floats& slab) const { return From(slab, 0, 1); }
+    __aicore__ __inline__ Rows Later(const Floats& slab) const { return From(slab, half_, 1); }
+    __aicore__ __inline__ Rows LastEarlier(const Floats& slab) const { return From(slab, half_ - 1, 0); }
+    __aicore__ __inline__ Rows FirstLater(const Floats& slab) const { return From(slab, half_, 0); }
+    // The halves with no gaps between them.
+    __aicore__ __inline__ Rows Packed(const Floats& rows) const { return {rows, 1, half_}; }
 
     // An instruction runs down one half, or over the blocks, whichever takes fewer.
     template <Arithmetic op>
     __aicore__ __inline__ void Apply(const Rows& dst, const Rows& a, const Rows& b) const {
         const uint32_t blocks = kDeltaChunk / 2 / half_;
         const bool down = half_ >= blocks;
-        const uint32_t aRepeat = down ? a.step : 2 * half_, aNext = down ? 2 * half_ : a.step;
-        const uint32_t bRepeat = down ? b.step : 2 * half_, bNext = down ? 2 * half_ : b.step;
-        const AscendC::BinaryRepeatParams strides(1, 1, 1, 8 * (down ? 1 : 2 * half_), 8 * aRepeat, 8 * bRepeat);
-        for (uint32_t i = 0; i < Least(half_, blocks); ++i) {
-            Repeat<op>(dst.first[i * (down ? 2 * half_ : 1) * kSquareSide], a.first[i * aNext * kSquareSide],
-                       b.first[i * bNext * kSquareSide], lanes_, Greatest(half_, blocks), strides);
+        const AscendC::BinaryRepeatParams strides(1, 1, 1, 8 * Step(dst, down), 8 * Step(a, down), 8 * Step(b, down));
+        for (uint32_t start = 0; start < Least(half_, blocks) * kSquareSide; start += kSquareSide) {
+            Repeat<op>(dst.first[start * Step(dst, !down)], a.first[start * Step(a, !down)],
+                       b.first[start * Step(b, !down)], lanes_, Greatest(half_, blocks), strides);
         }
     }
 
 private:
+    __aicore__ __inline__ static uint32_t Step(const Rows& rows, bool down) {
+        return down ? rows.step : rows.blockStep;
+    }
+
+    __aicore__ __inline__ Rows From(const Floats& slab, uint32_t row, uint32_t step) const {
+        return {slab[row * kSquareSide], step, 2 * half_};
+    }
+
     uint32_t half_;
     uint32_t lanes_;
 };
@@ -107,50 +127,32 @@ __aicore__ __inline__ void SlabDelta(const Floats& dst, const Floats& sums, cons
     AscendC::Exp(dst, dst, slab.Count());
 }
 
-// Writes a slab of Q E and K E for every level. `spare` is four squares.
-__aicore__ __inline__ void WriteLevels(TileIo& io, const Task& task, const Floats& sums, const Floats (&spare)[4],
-                                       const Tile& slab) {
-    const Floats &q = spare[0], &factors = spare[1], &k = spare[2], &decayed = spare[3];
-    io.Read(q, task.Q(), slab);
-    io.Read(k, task.K(), slab);
+// Slabs of G, Q and K, and two that are spare.
+struct LevelTiles {
+    Floats sums, q, k, factors, decayed;
+};
+
+// Writes a slab of Q E and K E for every level. From level `firstPacked` on, Q E has only its later halves.
+__aicore__ __inline__ void WriteLevels(TileIo& io, const Task& task, const LevelTiles& tiles, FloatType type,
+                                       uint32_t firstPacked, const Tile& slab) {
     for (uint32_t level = 0; level < LevelsOf(slab.rows); ++level) {
-        LevelFactors(factors, sums, level, slab);
-        AscendC::Mul(decayed, q, factors, slab.Count());
-        io.Write(LevelQueries(task, level), decayed, slab);
-        AscendC::Mul(decayed, k, factors, slab.Count());
-        io.Write(LevelKeys(task, level), decayed, slab);
+        const Halves halves(level, slab);
+        LevelFactors(tiles.factors, tiles.sums, level, slab);
+        AscendC::Mul(tiles.decayed, tiles.k, tiles.factors, slab.Count());
+        io.Write(LevelKeys(task, level, type), tiles.decayed, slab);
+        level < firstPacked ? AscendC::Mul(tiles.decayed, tiles.q, tiles.factors, slab.Count())
+                            : halves.Apply<Arithmetic::kMul>(halves.Packed(tiles.decayed), halves.Later(tiles.q),
+                                                             halves.Later(tiles.factors));
+        io.Write(LevelQueries(task, level, type), tiles.decayed, level < firstPacked ? slab : LaterPart(slab, level));
     }
 }
 
-// A bit for each entry of a square: whether it is one of a level's pairs. Level kKdaLevels stands for the diagonal.
-class LevelMasks {
-public:
-    __aicore__ __inline__ explicit LevelMasks(AscendC::TPipe& pipe)
-        : bits_(AllocateBits(pipe, (kKdaLevels + 1) * kSquareFloats)) {
-        const AscendC::LocalTensor<uint64_t> rows = bits_.ReinterpretCast<uint64_t>();
-        for (uint32_t row = 0; row < kDeltaChunk; ++row) {
-            for (uint32_t level = 0, half = 1; level < kKdaLevels; ++level, half *= 2) {
-                const uint64_t earlier = ((uint64_t{1} << half) - 1) << (row / (2 * half) * 2 * half);
-                rows.SetValue(level * kDeltaChunk + row, (row & half) != 0 ? earlier : 0);
-            }
-            rows.SetValue(kKdaLevels * kDeltaChunk + row, uint64_t{1} << row);
-        }
-    }
-
-    // dst takes src at the level's pairs. Elsewhere it keeps its values, or becomes zero.
-    __aicore__ __inline__ void Merge(const Floats& dst, const Floats& src, uint32_t level, const Tile& square) const {
-        AscendC::Select(dst, Of(level), src, dst, AscendC::SELMODE::VSEL_TENSOR_TENSOR_MODE, Count(square));
-    }
-
-    __aicore__ __inline__ void Pick(const Floats& dst, const Floats& src, uint32_t level, const Tile& square) const {
-        AscendC::Select(dst, Of(level), src, 0.0f, AscendC::SELMODE::VSEL_TENSOR_SCALAR_MODE, Count(square));
-    }
-
-private:
-    __aicore__ __inline__ Bits Of(uint32_t level) const { return bits_[level * kSquareFloats / 8]; }
-    __aicore__ __inline__ static uint32_t Count(const Tile& square) { return square.rows * square.pitch; }
-
-    Bits bits_;
-};
+// A bit for each entry of a row, which tells whether it is one of a level's pairs. Level kKdaLevels stands for the
+// diagonal.
+__aicore__ __inline__ uint64_t PairBits(uint32_t row, uint32_t level) {
+    const uint32_t half = 1u << level;
+    if (level == kKdaLevels) return uint64_t{1} << row;
+    return (row & half) != 0 ? ((uint64_t{1} << half) - 1) << (row / (2 * half) * 2 * half) : 0;
+}
 
 }  // namespace mindspeed_ops

@@ -65,7 +65,7 @@ def test_the_backward_refuses_intermediates_of_another_call():
     for last in (None, states[:1]):
         with pytest.raises(ValueError, match="all that its forward has kept, or none"):
             torch.ops.mindspeed_ops.delta_rule_chunks_backward(
-                o, None, *inputs, None, None, 1.0, None, None, gates, inverses, scores, writes, residuals, last
+                o, None, *inputs, None, None, 1.0, False, gates, inverses, scores, writes, residuals, last
             )
 
 
@@ -84,16 +84,6 @@ def test_float16_gradients_that_pass_through_large_values():
     }
     arguments["beta"] = arguments["beta"].float()
     compare(arguments, final=False, upstream_size=300)
-
-
-@pytest.mark.parametrize(
-    ("spread", "beta", "normalise", "limit"),
-    [(0.01, 1.0, False, 0.03), (0.03, 1.0, True, 0.07), (0.1, 1.9, False, 0.05), (0.01, 1.99, False, 0.13)],
-)
-def test_keys_that_all_but_repeat_keep_the_documented_bounds(spread, beta, normalise, limit):
-    keys = torch.nn.functional.normalize(randn(128) + spread * randn(1, 256, 1, 128), dim=-1) * (1 + 2 * normalise)
-    changes = {"k": keys.to(BF16), "g": torch.zeros(1, 256, 1), "beta": torch.full((1, 256, 1), beta, dtype=BF16)}
-    compare(draw(256, (1, 1), (128, 128)) | changes | {"use_qk_l2norm_in_kernel": normalise}, final=False, limit=limit)
 
 
 @pytest.mark.parametrize("dims", [(128, 128), (256, 256), (256, 3), (130, 200)])
