@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import mindspeed_ops
+from linear_attention.bench_delta_rule import one_padded_sequence
 
 
 def eager_conv(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
@@ -25,8 +26,13 @@ def packed_conv(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
     return mindspeed_ops.causal_conv1d(x, weight, activation="silu", cu_seqlens=torch.tensor([*starts, x.shape[1]]))[:1]
 
 
+def padded_conv(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    return mindspeed_ops.causal_conv1d(x, weight, activation="silu", cu_seqlens=one_padded_sequence(x.shape[1]))[:1]
+
+
 CASES = [Case("conv", conv, eager_conv, lambda rows: floats((1, rows, 8192), (4, 8192)), rows=1024)]
 ESTIMATES = [
     streaming("conv", conv, [(1, 16384, 8192), (4, 8192)], (2, 3), goals=(0.79, 0.505)),
     streaming("packed conv", packed_conv, [(1, 16384, 8192), (4, 8192)], (2, 3), goals=(0.78, 0.50)),
+    streaming("conv, padded offsets", padded_conv, [(1, 4096, 8192), (4, 8192)], (2, 3), goals=(0.72, 0.47)),
 ]

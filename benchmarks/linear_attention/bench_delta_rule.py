@@ -18,9 +18,17 @@ def inputs(batch: int, tokens: int, key_heads: int, heads: int, *gate_channels: 
     return [*floats(keys, keys, (*gates, DIM)), g.requires_grad_(), beta.requires_grad_()]
 
 
-def ours(*arguments: Tensor, keep: bool = False) -> tuple[Tensor, ...]:
+def one_padded_sequence(tokens: int) -> Tensor:
+    """The cu_seqlens that a patched model passes on an NPU, where nothing may wait to count the sequences."""
+    return torch.tensor([0, *[tokens] * tokens], dtype=torch.int32)
+
+
+def ours(*arguments: Tensor, keep: bool = False, padded: bool = False) -> tuple[Tensor, ...]:
     q, k, v, g, beta = arguments
-    return chunk_gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=True, skip_recompute=keep)[:1]
+    offsets = one_padded_sequence(q.shape[1]) if padded else None
+    return chunk_gated_delta_rule(
+        q, k, v, g, beta, use_qk_l2norm_in_kernel=True, cu_seqlens=offsets, skip_recompute=keep
+    )[:1]
 
 
 def transformers_fallback(*arguments: Tensor) -> tuple[Tensor, ...]:
@@ -54,12 +62,13 @@ def estimate(
 CASES = [Case("delta rule", ours, transformers_fallback, lambda rows: inputs(1, rows, 16, 32), 1024, compiles=False)]
 ESTIMATES = [
     # One sequence of Qwen3-Next, whole and as a tensor-parallel shard.
-    estimate("delta rule", ours, (1, 4096, 16, 32), (145, 330)),
-    estimate("delta rule, skip_recompute", functools.partial(ours, keep=True), (1, 4096, 16, 32), (160, 200)),
-    estimate("delta rule", ours, (1, 8192, 4, 8), (70, 155)),
+    estimate("delta rule", ours, (1, 4096, 16, 32), (110, 244)),
+    estimate("delta rule, padded offsets", functools.partial(ours, padded=True), (1, 4096, 16, 32), (112, 249)),
+    estimate("delta rule, skip_recompute", functools.partial(ours, keep=True), (1, 4096, 16, 32), (115, 173)),
+    estimate("delta rule", ours, (1, 8192, 4, 8), (58, 105)),
     # The shape on which MegaGDN measures 211 ns a token.
-    estimate("delta rule", ours, (16, 8192, 16, 16), (105, 260)),
+    estimate("delta rule", ours, (16, 8192, 16, 16), (80, 190)),
     # The shape of KDA's estimate.
-    estimate("delta rule", ours, (1, 2048, 32, 32), (170, 385)),
-    estimate("delta rule", ours, (1, 512, 16, 32), (230, 475), slow=False),
+    estimate("delta rule", ours, (1, 2048, 32, 32), (125, 295)),
+    estimate("delta rule", ours, (1, 512, 16, 32), (170, 365), slow=False),
 ]

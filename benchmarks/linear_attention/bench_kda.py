@@ -20,6 +20,6 @@ def transformers_fallback(*arguments: Tensor) -> tuple[Tensor, ...]:
 
 CASES = [Case("kda", ours, transformers_fallback, lambda rows: inputs(1, rows, 8, 8, DIM), 512, False, most_rounds=7)]
 ESTIMATES = [
-    estimate("kda", ours, (1, 2048, 32, 32, DIM), (285, 780)),
-    estimate("kda", ours, (1, 512, 8, 8, DIM), (210, 450), slow=False),
+    estimate("kda", ours, (1, 2048, 32, 32, DIM), (220, 610)),
+    estimate("kda", ours, (1, 512, 8, 8, DIM), (175, 380), slow=False),
 ]
