@@ -57,10 +57,17 @@ def fused_cross_entropy(
     reduction: str = "mean",
     process_group: str | None | ProcessGroup = None,  # noqa: RUF036
 ) -> Tensor:
-    """As `F.cross_entropy` in float32, for logits of `[..., V]` and labels of `[...]`. The logits stay unchanged.
+    """Computes `F.cross_entropy` in float32, without copying or changing the logits.
 
-    With every label ignored, the mean is 0. With a `process_group`, or its name, each rank holds an equal, consecutive
-    share of the classes and the same labels, and gets the whole loss.
+    Args:
+        logits: `[..., V]`, with the classes last.
+        labels: `[...]`, int32 or int64.
+        ignore_index: A token with this label has no loss and no gradient. With every label ignored, the mean is 0.
+        reduction: `"mean"`, `"sum"` or `"none"`.
+        process_group: A group, or its name, whose ranks each hold an equal, consecutive share of the classes.
+
+    Returns:
+        The float32 loss: a scalar, or `[...]` with `"none"`.
     """
     op = "fused_cross_entropy"
     call = Call(op, TENSORS, logits=logits, labels=labels)
@@ -76,9 +83,15 @@ def fused_cross_entropy(
     lambda s: _sample(s) | {"loss_weight": s.floats(2, 5, through=torch.abs)},
 )
 def fused_cross_entropy_loss(logits: Tensor, loss_weight: Tensor, labels: Tensor) -> Tensor:
-    """The float32 sum of each token's loss times its weight. A label of -100 is ignored.
+    """Sums each token's cross entropy times its weight.
 
-    loss_weight has the shape of labels, or no dimensions for one weight that all share.
+    Args:
+        logits: `[..., V]`, with the classes last.
+        loss_weight: `[...]`, or a scalar tensor that all tokens share. It gets a gradient if it requires one.
+        labels: `[...]`, int32 or int64. A label of -100 is ignored.
+
+    Returns:
+        The sum, as a float32 scalar.
     """
     if isinstance(loss_weight, Tensor) and isinstance(labels, Tensor) and loss_weight.dim() == 0:
         # Widened first, so that its gradient is summed in float32.

@@ -67,11 +67,31 @@ def linear_divergence(
     teacher_softcap: float = 0.0,
     temperature: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """Returns each token's `(divergence, entropy)` in float32, for two LM heads as in `linear_log_probs`.
+    """Computes each token's divergence of a student's LM head from a teacher's, without holding all their logits.
 
-    For the student's p and the teacher's q, `beta=0` gives KL(q || p), and `beta=1` KL(p || q). Between them it is
-    `beta * KL(q || m) + (1 - beta) * KL(p || m)`, with `m = (1 - beta) * p + beta * q`. The entropy is the student's,
-    and has no gradient. The teacher's tensors are constants. A token whose label is `ignore_index` gets zeros.
+    The teacher's tensors count as constants, even if they require a gradient.
+
+    Args:
+        hidden: `[..., H]`, bfloat16 or float16.
+        weight: `[V, H]`, in the type of `hidden`, or in float32, which is first rounded as autocast would round it.
+        teacher_hidden: `[..., Ht]`. The teacher has its own width and type.
+        teacher_weight: `[V, Ht]`.
+        labels: `[...]`, int32 or int64. They only mask tokens, so they need not be classes.
+        beta: From 0 to 1. For the student's `p` and the teacher's `q`, 0 gives `KL(q || p)` and 1 gives `KL(p || q)`.
+            Between them it is `beta * KL(q || m) + (1 - beta) * KL(p || m)`, with `m = (1 - beta) * p + beta * q`.
+        ignore_index: A token with this label gets zeros, and no gradient.
+        chunk_size: The number of tokens whose logits exist at one time.
+        process_group: A group, or its name, whose ranks each hold an equal, consecutive share of the classes.
+        bias: `[V]`, which is added to `hidden @ weight.T` in float32, before the scale.
+        logit_scale: A factor of the logits, finite and above zero.
+        softcap: If above zero, the scaled logits `u` become `softcap * tanh(u / softcap)`.
+        teacher_bias: The teacher's `bias`.
+        teacher_logit_scale: The teacher's `logit_scale`.
+        teacher_softcap: The teacher's `softcap`.
+        temperature: It divides both models' logits last. The result is not multiplied by its square.
+
+    Returns:
+        `(divergence, entropy)`, each `[...]` in float32. The entropy is the student's, and has no gradient.
     """
     op = "linear_divergence"
     hidden, weight = as_autocast_would(hidden, weight)

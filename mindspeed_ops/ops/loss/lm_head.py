@@ -57,12 +57,21 @@ def linear_cross_entropy(
     logit_scale: float = 1.0,
     softcap: float = 0.0,
 ) -> Tensor:
-    """`fused_cross_entropy(hidden @ weight.T, labels)`, holding the logits of `chunk_size` tokens at a time.
+    """Computes the cross entropy of an LM head, without holding all its logits.
 
-    hidden is `[..., H]` and weight `[V, H]`. A weight in float32 is first rounded to the type of hidden, as autocast
-    would round it. The logits are multiplied by `logit_scale`, and a `softcap` above zero then makes them
-    `softcap * tanh(logits / softcap)`. With a `process_group`, or its name, each rank holds an equal, consecutive share
-    of the weight's rows, and gets the whole loss and the whole gradient of hidden.
+    Args:
+        hidden: `[..., H]`, bfloat16 or float16.
+        weight: `[V, H]`, in the type of `hidden`, or in float32, which is first rounded as autocast would round it.
+        labels: `[...]`, int32 or int64.
+        ignore_index: A token with this label has no loss and no gradient. With every label ignored, the mean is 0.
+        reduction: `"mean"`, `"sum"` or `"none"`.
+        chunk_size: The number of tokens whose logits exist at one time.
+        process_group: A group, or its name, whose ranks each hold an equal, consecutive share of the classes.
+        logit_scale: A factor of the logits, finite and above zero.
+        softcap: If above zero, the scaled logits `u` become `softcap * tanh(u / softcap)`.
+
+    Returns:
+        The float32 loss of `hidden @ weight.T`: a scalar, or `[...]` with `"none"`.
     """
     op = "linear_cross_entropy"
     hidden, weight = as_autocast_would(hidden, weight)

@@ -74,12 +74,20 @@ def fused_log_probs(
     temperature: float = 1.0,
     return_statistics: bool = False,
 ) -> tuple[Tensor, ...]:
-    """Returns `(log_probs, entropy)` of `softmax(logits / temperature)` in float32. Both have gradients.
+    """Computes each token's log-probability and entropy from logits, without copying or changing them.
 
-    logits are `[..., V]`, and stay unchanged. labels are `[...]` or `[..., K]`, and log_probs has their shape.
-    `return_statistics` adds three results without gradients: the mean of the logits over the temperature, the logarithm
-    of the sum of the squared probabilities, and the lowest class at the maximum. With a `process_group`, or its name,
-    each rank holds an equal, consecutive share of the classes and the same labels, and gets the whole results.
+    Args:
+        logits: `[..., V]`, with the classes last.
+        labels: `[...]`, or `[..., K]` for up to 256 labels a token, which may repeat. They are int32 or int64.
+        ignore_index: Such a label gets 0. If all of a token's labels are ignored, all its results and gradients are 0.
+        process_group: A group, or its name, whose ranks each hold an equal, consecutive share of the classes.
+        temperature: The softmax `p` is that of `z = logits / temperature`. It is finite and above zero.
+        return_statistics: Whether to add three results of shape `[...]` that have no gradient: the mean of `z`,
+            `log(sum(p ** 2))`, and the lowest class at the maximum, in int64.
+
+    Returns:
+        `(log_probs, entropy)` in float32, both with gradients. `log_probs` has the shape of `labels`, and `entropy` is
+        `[...]`. The statistics follow if they were asked for.
     """
     op, has_several = "fused_log_probs", _has_several(labels, logits)
     call = Call(op, OF_LOGITS if has_several else ONE_OF_LOGITS, logits=logits, labels=labels)
@@ -116,11 +124,26 @@ def linear_log_probs(
     temperature: float = 1.0,
     return_statistics: bool = False,
 ) -> tuple[Tensor, ...]:
-    """`fused_log_probs` of an LM head's logits, holding those of `chunk_size` tokens at a time.
+    """Computes each token's log-probability and entropy from an LM head, without holding all its logits.
 
-    The logits are `u = logit_scale * (hidden @ weight.T + bias)`, or `softcap * tanh(u / softcap)` with a cap above
-    zero. hidden is `[..., H]`, weight `[V, H]` and bias `[V]`. A token's results have the same bits in any batch. With
-    a `process_group`, each rank holds a share of the weight and of the bias, and gets the whole gradient of hidden.
+    A token's results have the same bits in any batch, at any `chunk_size`, and with or without gradients.
+
+    Args:
+        hidden: `[..., H]`, bfloat16 or float16.
+        weight: `[V, H]`, in the type of `hidden`, or in float32, which is first rounded as autocast would round it.
+        labels: `[...]`, or `[..., K]` for up to 256 labels a token, which may repeat. They are int32 or int64.
+        ignore_index: Such a label gets 0. If all of a token's labels are ignored, all its results and gradients are 0.
+        chunk_size: The number of tokens whose logits exist at one time.
+        process_group: A group, or its name, whose ranks each hold an equal, consecutive share of the classes.
+        bias: `[V]`, which is added to `hidden @ weight.T` in float32, before the scale.
+        logit_scale: A factor of the logits, finite and above zero.
+        softcap: If above zero, the scaled logits `u` become `softcap * tanh(u / softcap)`.
+        temperature: It divides the logits last, and is finite and above zero.
+        return_statistics: Whether to add the three statistics of `fused_log_probs`.
+
+    Returns:
+        `(log_probs, entropy)` in float32, both with gradients. `log_probs` has the shape of `labels`, and `entropy` is
+        `[...]`. The statistics follow if they were asked for.
     """
     op, has_several = "linear_log_probs", _has_several(labels, hidden)
     hidden, weight = as_autocast_would(hidden, weight)
