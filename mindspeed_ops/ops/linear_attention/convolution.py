@@ -135,11 +135,29 @@ def causal_conv1d(
     cp_context: CPContext | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Returns `(activation(conv(x) + bias) + residual, final state or None)`, in the type of x.
+    """Applies a causal depthwise convolution: `y = activation(conv(x) + bias) + residual`.
 
-    x is `[B, T, D]` and weight `[W, D]`; the last row of weight meets the current token. A state is `[N, D, W]`: each
-    sequence's last W inputs, oldest first. With seq_idx `[B, T]`, each run of one label is a sequence, and a negative
-    label is padding. With `cp_context`, x is this rank's part of a row, and the context's offsets count.
+    Gradients also flow into and out of the states, so a sequence can be processed in parts.
+
+    Args:
+        x: The input, `[B, T, D]`.
+        weight: `[W, D]`. Its last row multiplies the current token.
+        bias: An optional bias, `[D]`.
+        residual: An optional addend, `[B, T, D]`.
+        initial_state: Each sequence's last `W` inputs, oldest first, as `[N, D, W]`. The oldest affects no output.
+        activation: `None`, `"silu"` or `"swish"`.
+        cu_seqlens: The offsets of `N` sequences that are packed into `B = 1`, `[N + 1]`. Without it, `N = B`.
+        output_final_state: Whether to return the final state. A sequence shorter than `W` keeps the rest from its
+            initial state.
+        seq_idx: Another way to pack, `[B, T]`, which cannot be combined with states. Each run of equal labels is a
+            sequence, and a negative label marks padding, whose output is zero.
+        cp_context: For context parallelism. The inputs are then this rank's part of one packed row, and the context
+            gives the offsets.
+        **kwargs: Other libraries' keywords. Those that would change the result, such as `initial_states` or `dilation`,
+            are refused.
+
+    Returns:
+        `(y, final_state)`, in the type of `x`. The state is `None` unless it was requested.
     """
     op = "causal_conv1d"
     if cp_context is not None:

@@ -96,12 +96,35 @@ def chunk_gated_delta_rule(
     *,
     cp_context: CPContext | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """For each token: `S = exp(g) S`, `S += k (beta (v - S.T k)).T`, `o = scale S.T q`. Returns `(o, S or None)`.
+    """Computes the gated delta rule in chunks, for training and prefill.
 
-    q and k are `[B, T, Hk, K]`, v `[B, T, Hv, V]`, g and beta `[B, T, Hv]`, with T and H swapped under `head_first`.
-    A state is `[N, Hv, K, V]`, and the final one is float32. `skip_recompute` keeps the forward's
-    intermediates for a faster backward. No result depends on it, on chunk_size, or on the two hints that follow it.
-    With `cp_context`, the inputs are this rank's part of a row, and the context's offsets count.
+    Each value head has a state `S [K, V]`. For each token, `S = exp(g) * S`, then
+    `S += outer(k, beta * (v - S.T @ k))`, and the output is `o = scale * S.T @ q`. Gradients flow from the output and
+    the final state to all float inputs.
+
+    Args:
+        q: The queries, `[B, T, Hk, K]`.
+        k: The keys, `[B, T, Hk, K]`.
+        v: The values, `[B, T, Hv, V]`. Value head `h` uses key head `h // (Hv / Hk)`.
+        g: The logarithm of the decay, `[B, T, Hv]`, in any float type. Values below -100 count as -100.
+        beta: The strength of each update, `[B, T, Hv]`, in any float type.
+        scale: The default is `K ** -0.5`.
+        initial_state: `[N, Hv, K, V]`. The default is zero.
+        output_final_state: Whether to return the final state.
+        use_qk_l2norm_in_kernel: Whether to normalise `q` and `k` as `l2norm` does, but without rounding the result.
+        cu_seqlens: The offsets of `N` sequences that are packed into `B = 1`, `[N + 1]`. Without it, `N = B`. An empty
+            sequence keeps its state.
+        chunk_size: Has no effect, because the kernels always use chunks of 64.
+        head_first: Whether the heads come before `T` in the first five arguments and the output.
+        skip_recompute: Whether to save the forward's intermediate values for a faster backward. The results do not
+            change.
+        cu_seqlens_cpu: Has no effect.
+        chunk_indices: Has no effect.
+        cp_context: For context parallelism. The inputs are then this rank's part of one packed row, and the context
+            gives the offsets.
+
+    Returns:
+        `(o, final_state)`. `o` is like `v`. The state is float32 `[N, Hv, K, V]`, or `None` unless it was requested.
     """
     op = "chunk_gated_delta_rule"
     if cp_context is not None:
@@ -142,10 +165,21 @@ def chunk_scaled_dot_kkt_fwd(
     chunk_size: int = 64,
     output_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """`[B, T, H, chunk_size]`: `beta[i] (k[i] . k[j]) exp(g[i] - g[j])` for j < i in a chunk, else 0. No gradient.
+    """Computes the matrix `A` that the chunked delta rule inverts. It has no gradient.
 
-    k is `[B, T, Hk, K]`, and g and beta `[B, T, H]`. g is summed within each chunk already, and so is gk, a gate for
-    each channel of k.
+    Within a chunk, `A[i, j] = beta[i] * (k[i] @ k[j]) * exp(g[i] - g[j])` for `j < i`. Its other entries are 0.
+
+    Args:
+        k: The keys, `[B, T, Hk, K]`.
+        g: The log decay, `[B, T, H]`, already summed by `chunk_local_cumsum`.
+        gk: A log decay for each channel, summed likewise. With it, the PyTorch reference runs.
+        beta: `[B, T, H]`.
+        cu_seqlens: The offsets of packed sequences, `[N + 1]`.
+        chunk_size: The number of tokens in a chunk.
+        output_dtype: The type of the result.
+
+    Returns:
+        `[B, T, H, chunk_size]`.
     """
     op = "chunk_scaled_dot_kkt_fwd"
     call = Call(op, PRODUCTS, k=k, gk=gk, g=g, beta=beta, cu_seqlens=cu_seqlens)
@@ -164,7 +198,13 @@ def _solve_sample(s: Samples) -> dict[str, Any]:
 
 @operator(TRIANGLES.kernels, _solve_sample)
 def solve_tril(A: Tensor, cu_seqlens: Tensor | None = None, output_dtype: torch.dtype | None = torch.float) -> Tensor:
-    """The inverse of `I + A` for each chunk of A `[B, T, H, chunk]`, which is read below the diagonal. No gradient."""
+    """Inverts `I + A` for each chunk, by substitution in float32. It has no gradient.
+
+    Args:
+        A: `[B, T, H, chunk_size]`. Only the entries below each chunk's diagonal are read.
+        cu_seqlens: The offsets of packed sequences, `[N + 1]`.
+        output_dtype: The type of the result. `None` means the type of `A`.
+    """
     op = "solve_tril"
     call = Call(op, TRIANGLES, A=A, cu_seqlens=cu_seqlens)
     invert = call.choose(reference.invert_triangles, check.output_limit(op, output_dtype))

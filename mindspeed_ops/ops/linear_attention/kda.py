@@ -88,12 +88,31 @@ def chunk_kda(
     skip_recompute: bool = False,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The gated delta rule with a decay for each channel of k: `S = diag(exp(g)) S`. Returns `(o, S or None)`.
+    """Computes Kimi delta attention (KDA) in chunks, for training and prefill.
 
-    q and k are `[B, T, Hk, K]`, v `[B, T, Hv, V]`, g `[B, T, Hv, K]` and beta `[B, T, Hv]`. A state is `[N, Hv, K, V]`,
-    or `[N, Hv, V, K]` with `state_v_first`. `use_gate_in_kernel` passes g through `fused_kda_gate`.
-    `return_intermediate_states` adds a third result, each chunk's entering state, which PyTorch works out.
-    With `cp_context`, the inputs are this rank's part of a row, and the context's offsets count.
+    KDA is the gated delta rule with a separate decay for each row of the state: `S = diag(exp(g)) @ S`. The arguments
+    that are not listed here are those of `chunk_gated_delta_rule`. Their order is fla's, which differs from MindSpeed's
+    after the ninth, so pass those by keyword.
+
+    Args:
+        g: The logarithm of the decay, `[B, T, Hv, K]`.
+        use_gate_in_kernel: Whether `g` first passes through `fused_kda_gate` with `A_log`, `dt_bias` and `lower_bound`.
+            Without this flag, those three are refused.
+        use_beta_sigmoid_in_kernel: Whether `beta` first passes through a sigmoid.
+        allow_neg_eigval: Whether to double that sigmoid. It requires `use_beta_sigmoid_in_kernel`.
+        safe_gate: Has no effect, because the kernels are stable for any decay.
+        disable_recompute: Another name for `skip_recompute`.
+        return_intermediate_states: Whether to return the state before each chunk too. The PyTorch reference then runs.
+        state_v_first: Whether the states are `[N, Hv, V, K]`, which costs a copy of each.
+        use_graph: Whether `cu_seqlens` may end before `T`. The remaining rows get zero outputs and gradients. It costs
+            a copy of each input.
+        max_num_seqs: Has no effect.
+        chunk_size: 32 or 64. It affects only the intermediate states.
+        transpose_state_layout: Another name for `state_v_first`.
+
+    Returns:
+        `(o, final_state)`, as from `chunk_gated_delta_rule`. With `return_intermediate_states` there is a third result,
+        bfloat16 `[B, chunks, Hv, K, V]`, which has no gradient.
     """
     op = "chunk_kda"
     if cp_context is not None:
