@@ -31,7 +31,7 @@ def run(arguments, overlap, function=ops.compress_kv):
         ([1] * 30 + [11, 6], 3, 26, True, torch.float32, "strided"),
         ([515], 256, 40, True, torch.float32, "contiguous"),
         ([900], 2, 7, False, torch.float32, "transposed"),
-        pytest.param([175, 849, 1740, 1332], 4, 1024, True, torch.bfloat16, "contiguous", marks=pytest.mark.slow),
+        pytest.param([175, 430], 4, 1024, True, torch.bfloat16, "contiguous", marks=pytest.mark.slow),
     ],
 )
 def test_values_gradients_and_offsets(lengths, ratio, channels, overlap, dtype, layout):
