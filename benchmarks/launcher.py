@@ -75,7 +75,7 @@ def main() -> None:
         model.eval()
         token = median_ms(decode, 30)
         # A step before each check takes the model's modules out of the CPU's caches, as in a real run.
-        checks = [(decode(), timeit.timeit(lambda: check(model), number=1))[1] for _ in range(30)]  # type: ignore[func-returns-value]
+        checks = [(decode(), timeit.timeit(lambda: check(model), number=1))[1] for _ in range(30)]
     cost = 1000 * statistics.median(checks)
     table = Table("work", "ms", "the check's share")
     table.add("the check at each call", f"{cost:.2f}")
