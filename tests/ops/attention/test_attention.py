@@ -58,8 +58,8 @@ def test_long_steps():
         return_attn_probs=True,
     )
     wanted, wanted_lse = oracle.batched(q, k, v, causal=True)
-    oracle.assert_near(out[2:], wanted)
-    oracle.assert_lse(lse.cpu()[2:], wanted_lse)
+    oracle.assert_near(out, wanted.expand(out.shape))
+    oracle.assert_lse(lse, wanted_lse.expand(lse.shape))
 
 
 def random_case(seed, most):

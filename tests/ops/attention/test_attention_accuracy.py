@@ -25,7 +25,7 @@ def eager(q, k, v):
 
 
 def dense(q, k, v):
-    return ops.flash_attn_func(q[None], k[None], v[None], causal=True)[0]
+    return ops.flash_attn_func(q[None], k[None], v[None], causal=True).squeeze(0)
 
 
 def packed(q, k, v, function=ops.flash_attn_varlen_func, **options):
