@@ -177,7 +177,7 @@ CASES = [
 ESTIMATES = [
     layer(QWEN3, (0.36, 0.49), 2.6, (4096,)),
     layer(QWEN3, (0.38, 0.57), 2.6, (4096,), "ascend910b3"),
-    layer(QWEN3, (0.37, 0.41), 1.8, SHORT_SEQUENCES),
+    layer(QWEN3, (0.37, 0.44), 1.6, SHORT_SEQUENCES),
     layer(Model("Qwen3-30B-A3B", 32, 4, 128, 128), (0.36, 0.52), 2.7),
     layer(Model("Qwen3-Next", 16, 2, 256, 256), (0.5, 0.485), 3.4),
     layer(Model("DeepSeek-V2-Lite", 16, 16, 192, 128), (0.41, 0.44), 3.2),

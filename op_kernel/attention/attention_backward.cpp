@@ -12,7 +12,7 @@
 // Either way no two blocks add to the same floats, so the bits do not vary from run to run.
 #include "gradients.h"
 #include "one_pass/cube.h"
-#include "one_pass/key_sums.h"
+#include "one_pass/vector.h"
 
 namespace mindspeed_ops {
 

@@ -1,17 +1,53 @@
-// The launch after the backward's one pass. It adds the shares' terms of dk and dv in their order, and rounds them.
+// The shares' terms of dk and dv are added in their order, and rounded.
 #pragma once
 
-#include "vector.h"
+#include "../row_io.h"
+#include "shares.h"
 
 namespace mindspeed_ops {
 
-class KeySummer {
-    struct Term {
-        Range keys;
-        int64_t block;
-        bool startsStrip;
-    };
+// A core takes up to this many floats at once, which is half a tile of scores.
+constexpr uint32_t kHalfTileFloats = kTileScores / kVectorsPerCube;
 
+__aicore__ __inline__ int64_t RowsInHalfTile(uint32_t channels) {
+    return Least(kHalfTileFloats / RoundUp(channels, kPitchMultiple) / kBlockFloats * kBlockFloats, kRepeatFloats);
+}
+
+// A share has written its sums for these keys only.
+struct KeyTerm {
+    Range keys;
+    int64_t block;
+    bool startsStrip;
+};
+
+// This writes dk and dv for some keys of a strip. It overwrites half a tile of floats in `total`.
+__aicore__ __inline__ void SumKeyTerms(RowIo& io, const Floats& total, const BackwardPlan& plan,
+                                       const OnePassPlan& pass, const Task& strip, const Range& keys,
+                                       const KeyTerm* terms, uint32_t count) {
+    for (uint32_t operand = 0; operand < 2; ++operand) {
+        const uint32_t channels = ChannelsOf(plan.shape, operand);
+        const int64_t bandRows = RowsInHalfTile(channels);
+        for (int64_t key = keys.begin; key < keys.end; key += bandRows) {
+            const Tile all = TileOf(0, channels).WithRows(keys.Within({key, key + bandRows}));
+            AscendC::Duplicate(total, 0.0f, all.Count());
+            for (const KeyTerm* term = terms; term < terms + count; ++term) {
+                const Range common = all.Rows().Within(term->keys);
+                if (common.Empty()) continue;
+                const Tile band = all.WithRows(common);
+                const Floats part = total[(common.begin - key) * all.pitch];
+                io.Fetch(KeySumsOf(plan.shape, pass, strip, term->block, term->startsStrip, operand), band);
+                Floats sums = io.in.DeQue<float>();
+                AscendC::Add(part, part, sums, band.Count());
+                io.in.FreeTensor(sums);
+            }
+            if (operand == 0) AscendC::Muls(total, total, plan.scale, all.Count());
+            io.Write(operand == 0 ? plan.dk : plan.dv, total, KeyRows(strip, all.Rows()), channels);
+        }
+    }
+}
+
+// This is the launch after the one pass. It finishes the strips that no block had to itself.
+class KeySummer {
 public:
     __aicore__ __inline__ KeySummer(AscendC::TPipe& pipe, const BackwardPlan& plan, const OnePassPlan& pass)
         : plan_(plan),
@@ -28,44 +64,24 @@ public:
             const Range panel = PanelOf(pass_, strip.sequence);
             const Range keys = panel.Within({panel.begin + mine.begin, panel.begin + mine.end});
             mine = {mine.begin - panel.Size(), mine.end - panel.Size()};
-            if (keys.Empty()) continue;
-            FindTerms(strip.sequence);
-            for (uint32_t operand = 0; operand < 2; ++operand) {
-                const int64_t bandRows = RowsInHalfTile(ChannelsOf(plan_.shape, operand));
-                for (int64_t key = keys.begin; key < keys.end; key += bandRows)
-                    Sum(strip, keys.Within({key, key + bandRows}), operand);
-            }
+            if (!keys.Empty() && FindTerms(strip.sequence))
+                SumKeyTerms(io_, total_, plan_, pass_, strip, keys, terms_, count_);
         }
     }
 
 private:
-    __aicore__ __inline__ void FindTerms(const Sequence& sequence) {
+    // This is false if the strip is finished already.
+    __aicore__ __inline__ bool FindTerms(const Sequence& sequence) {
         count_ = 0;
         for (int64_t block = strips_.FirstBlock(); block < pass_.blocks; ++block) {
             const Range stretch = strips_.StretchOf(block);
-            if (stretch.begin >= strips_.Costs().end) return;
+            if (strips_.IsWholeIn(stretch)) return false;
+            if (stretch.begin >= strips_.Costs().end) break;
             const Range rows = strips_.RowsIn(stretch);
             if (rows.Empty()) continue;
             terms_[count_++] = {KeysSeen(plan_.shape, pass_, sequence, rows), block, rows.begin == strips_.FirstRow()};
         }
-    }
-
-    __aicore__ __inline__ void Sum(const Task& strip, const Range& keys, uint32_t operand) {
-        const Tile all = TileOf(keys.Size(), ChannelsOf(plan_.shape, operand));
-        AscendC::Duplicate(total_, 0.0f, all.Count());
-        for (uint32_t i = 0; i < count_; ++i) {
-            const Term& term = terms_[i];
-            const Range common = keys.Within(term.keys);
-            if (common.Empty()) continue;
-            const Tile band = all.WithRows(common);
-            const Floats total = total_[(common.begin - keys.begin) * all.pitch];
-            io_.Fetch(KeySumsOf(plan_.shape, pass_, strip, term.block, term.startsStrip, operand), band);
-            Floats sums = io_.in.DeQue<float>();
-            AscendC::Add(total, total, sums, band.Count());
-            io_.in.FreeTensor(sums);
-        }
-        if (operand == 0) AscendC::Muls(total_, total_, plan_.scale, all.Count());
-        io_.Write(operand == 0 ? plan_.dk : plan_.dv, total_, KeyRows(strip, keys), all.cols);
+        return true;
     }
 
     const BackwardPlan& plan_;
@@ -74,7 +90,7 @@ private:
     RowIo io_;
     Floats total_;
     // These belong to the current strip.
-    Term terms_[kMaxCubeCores];
+    KeyTerm terms_[kMaxCubeCores];
     uint32_t count_ = 0;
 };
 

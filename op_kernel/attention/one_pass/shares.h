@@ -110,6 +110,11 @@ public:
     // Of the shares that have rows, only the first starts here.
     __aicore__ __inline__ int64_t FirstRow() const { return costs_.TokenAt(0) * shape_.group; }
 
+    // A block that has a strip to itself also finishes its dk and dv, while their sums are still in the L2 cache.
+    __aicore__ __inline__ bool IsWholeIn(const Range& stretch) const {
+        return costs_.All() > 0 && stretch.begin <= start_ && Costs().end <= stretch.end;
+    }
+
     __aicore__ __inline__ Range RowsIn(const Range& stretch) const {
         return {costs_.TokenAt(stretch.begin - start_) * shape_.group,
                 costs_.TokenAt(stretch.end - start_) * shape_.group};

@@ -21,6 +21,8 @@ struct OnePassStep : Step {
     // Each tile of rows sees these keys, over all the task's steps.
     Range seen[kMaxTilesAcross];
     bool startsStrip;
+    // This tells whether the task is the last of a strip that this block has to itself.
+    bool finishesStrip;
     // The share's earlier steps have written no sums from this key on.
     int64_t freshKeys;
 
@@ -96,6 +98,7 @@ private:
         }
         next_.resident = {rows_.begin, rows_.begin + (rows_.Size() - 1) % plan_.resident + 1};
         rows_.begin = next_.resident.end;
+        next_.finishesStrip = rows_.Empty() && strips_.IsWholeIn(stretch_);
         next_.taskSlot = ++next_.tile % 2;
         const uint32_t tiles = CountTiles(next_.resident);
         for (uint32_t tile = 0; tile < tiles; ++tile)

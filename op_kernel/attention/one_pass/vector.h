@@ -2,21 +2,15 @@
 //
 //   Prepare    lse and delta, for the cube to subtract or to stay in UB
 //   Softmax    P = exp(S - lse);  dS = P (dP - delta), times the soft cap's derivative
-//   Collect    scales and rounds the dq that the cube has summed
+//   Collect    scales and rounds the dq that the cube has summed, and the dk and dv of a whole strip
 #pragma once
 
 #include "../logits.h"
 #include "../statistics.h"
+#include "key_sums.h"
 #include "steps.h"
 
 namespace mindspeed_ops {
-
-// A core takes up to this many floats at once, which is half a tile of scores.
-constexpr uint32_t kHalfTileFloats = kTileScores / kVectorsPerCube;
-
-__aicore__ __inline__ int64_t RowsInHalfTile(uint32_t channels) {
-    return Least(kHalfTileFloats / RoundUp(channels, kPitchMultiple) / kBlockFloats * kBlockFloats, kRepeatFloats);
-}
 
 class OnePassVector {
     static_assert(kTileSide == kVectorsPerCube * kRepeatFloats, "the statistics of half a tile are one repeat");
@@ -89,6 +83,9 @@ public:
                 io_.Write(plan_.dq, weights_, place, channels);
             }
         }
+        if (!step.finishesStrip) return;
+        const KeyTerm term{KeysSeen(plan_.shape, pass_, step.sequence, {0, step.resident.end}), BlockIndex(), true};
+        SumKeyTerms(io_, weights_, plan_, pass_, step, HalfOf(PanelOf(pass_, step.sequence)), &term, 1);
     }
 
 private:
