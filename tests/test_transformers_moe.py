@@ -6,7 +6,7 @@ import families
 import pytest
 import torch
 from harness import DEVICE
-from qwen import HALF, MOE_FAMILIES, SPARSE, assert_near, build, counting, gradients, tokens
+from qwen import HALF, MOE_FAMILIES, SPARSE, assert_near, build, counting, gradients, step, tokens
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -179,3 +179,16 @@ def test_router_logits_and_the_auxiliary_loss(family):
     with patch_transformers(model, linear_cross_entropy=True, **HALF), counting() as kernels:
         assert_near(results(model), results(plain))
     assert kernels["moe_topk_softmax_forward"] == 2
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_lora_on_the_experts_matrices(family):
+    peft = pytest.importorskip("peft")
+    targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=targets, init_lora_weights=False)
+    model, ids = peft.get_peft_model(families.build(family), config), tokens(2, 11)
+    expected, _ = step(model, ids)
+    with patch_transformers(model, **HALF):
+        got, kernels = step(model, ids)
+    assert_near(got, expected)
+    assert kernels["moe_experts_backward"] == (2 if family == "gpt_oss" else 1)

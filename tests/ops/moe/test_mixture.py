@@ -185,3 +185,14 @@ def test_the_kernel_refuses_sizes_that_it_would_overrun():
     tensors = on_device(inputs(routed([4, 4], 2), 2, 16, 24)).values()
     with pytest.raises(ValueError, match="takes H and I in multiples of 16"):
         torch.ops.mindspeed_ops.moe_experts_forward(*tensors, None, 1.0, math.inf, 0.0, False, True)
+
+
+@pytest.mark.slow
+@pytest.mark.compiler
+@pytest.mark.builtins
+def test_gpt_oss_layout_compiles(either_way):
+    tensors = inputs(routed([20, 5, 9], 2, absent=4), 3, 32, 48, biases=["w13_bias"])
+    given, dy = on_device(tensors, transposed=True), lay_out(randn(19, 32, dtype=torch.float16))
+    torch.compiler.reset()
+    compiled = torch.compile(moe_experts, fullgraph=True, backend="inductor" if DEVICE == "cpu" else "aot_eager")
+    assert_same(*(step(function, given, dy, **GPT_OSS).values() for function in (compiled, moe_experts)))
