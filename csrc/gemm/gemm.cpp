@@ -147,8 +147,6 @@ int64_t PlanLaunch(DirectCall& call, const char* op, std::initializer_list<Gemm>
         if (!gemm.bRows) gemm.b = WithShortPitch(gemm.b, gemm.a.size(-2) / groups);
         *plan = Plan(call, op, gemm);
         plan->operandType = call.TypeOf("a", gemm.a);
-        plan->hasSquarerTiles =
-            plan->grouping == Grouping::kRowCounts && plan->sweep != Sweep::kStrips && !plan->a.transposed;
         tasks = std::max(tasks, CountTasks(*plan));
         handsOver |= HandsOver(*plan);
         gathers |= plan->gather.rows != 0;
@@ -161,6 +159,10 @@ int64_t PlanLaunch(DirectCall& call, const char* op, std::initializer_list<Gemm>
     for (GemmPlan& each : launch.plans) {
         // The cube holds back a tile's end, and would wait for a fetch from vector cores that still wait for that tile.
         if (handsOver) each.prefetches = false;
+        const bool byRows = each.grouping == Grouping::kRowCounts;
+        // Blocks that walk strips are at different groups, so their waves would share nothing.
+        if (gathers && byRows) each.sweep = Sweep::kAcross;
+        each.hasSquarerTiles = byRows && each.sweep != Sweep::kStrips && !each.a.transposed;
         if (each.gather.rows != 0) AddGatherRing(workspace, each);
     }
     TORCH_INTERNAL_ASSERT(!(handsOver && gathers));

@@ -74,7 +74,7 @@ private:
     // A copy pays for whole sectors, so tiles that are split along contiguous elements keep to those.
     static constexpr int64_t kSectorElements = kSectorBytes / 2;
     // Writing a tile takes about as long as this much more of k.
-    static constexpr int64_t kResultDepth = 64;
+    static constexpr int64_t kResultDepth = 128;
 
     __aicore__ __inline__ int64_t RowGrain() const { return plan_.a.transposed ? kSectorElements : kPitchMultiple; }
 
@@ -135,7 +135,8 @@ private:
     __aicore__ __inline__ int64_t GrainWork() const {
         const int64_t thickness = CeilDiv(Strips().whole.Size(), Strips().count), length = Length().whole.Size();
         const int64_t multiplied = CeilDiv(thickness, kPitchMultiple) * CeilDiv(length, kPitchMultiple);
-        const int64_t loaded = HasThickStrips() ? shape_.Loaded(thickness, length) : thickness + length;
+        // A group's matrix comes from HBM, and so counts for half as much again.
+        const int64_t loaded = HasThickStrips() ? shape_.Loaded(thickness, length) + length / 2 : thickness + length;
         // Eight loads of 16 elements take about three cycles.
         return CeilDiv(Greatest(multiplied, loaded * 3 / 8), Length().Grains()) *
                CeilDiv(product_.depth.Size() + kResultDepth, kPitchMultiple);
