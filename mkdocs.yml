@@ -83,7 +83,8 @@ plugins:
             allow_inspection: false
             docstring_section_style: list
             docstring_options: {returns_multiple_items: false}
-            filters: ["!^_"]
+            # CPContext.admit serves only the operators.
+            filters: ["!^_", "!^admit$"]
             line_length: 88
             members_order: source
             separate_signature: true

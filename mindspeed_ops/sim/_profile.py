@@ -20,9 +20,22 @@ CUBE_PIPES = ("cube S", "cube MTE2", "MTE1", "M", "FIX")
 
 @dataclass(frozen=True)
 class KernelEstimate:
-    """One launch. The dictionaries are by pipe: S (scalar), V (vector), MTE2 (copies in) and MTE3 (copies out).
+    """The estimate for one launch.
 
-    A launch that uses the cube also has cube S, cube MTE2, MTE1 (from L1 to L0), M (products) and FIX (results out).
+    A vector core's pipes are S (scalar), V (vector), MTE2 (copies in) and MTE3 (copies out). A launch that uses the
+    cube also has cube S, cube MTE2, MTE1 (from L1 to L0), M (products) and FIX (results out).
+
+    Attributes:
+        name: The kernel's name.
+        blocks: The number of blocks that were launched.
+        read_bytes: The bytes read from global memory.
+        written_bytes: The bytes written to it.
+        missed_bytes: How many of those bytes miss the L2 cache.
+        estimated_us: The estimated duration, in microseconds.
+        instructions: The instructions of each pipe on all cores, without flags and barriers.
+        busy_us: Each pipe's busy time on its busiest core. A copy counts as busy while it waits for memory.
+        timeline: Up to 20,000 instructions of the first vector core and cube, as `(name, pipe, start, duration)` in
+            microseconds.
     """
 
     name: str
@@ -49,6 +62,15 @@ class KernelEstimate:
 
 
 class Profile:
+    """The estimates that `profile` collects. It prints as a table.
+
+    Attributes:
+        kernels: A `KernelEstimate` for each launch so far.
+        gm_bytes: The total bytes copied to and from global memory.
+        missed_bytes: How many of those miss the L2 cache.
+        estimated_us: The total estimated time, in microseconds.
+    """
+
     def __init__(self, soc: str) -> None:
         self.soc = soc
         self._kernels: list[KernelEstimate] = []
@@ -112,7 +134,7 @@ class Profile:
 
 @contextlib.contextmanager
 def profile(soc: str = "ascend910b1") -> Iterator[Profile]:
-    """Tiles every launch inside for `soc`, and estimates its time there. The kernels still compute their results."""
+    """Returns a context manager that estimates each launch's time on the chip `soc`. Results are still computed."""
     with _settings.changed(estimating=True), _settings.chip(soc):
         result = Profile(soc)
         try:

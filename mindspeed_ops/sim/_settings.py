@@ -81,7 +81,12 @@ def changed(**change: Any) -> Iterator[None]:
 
 
 def chip(soc: str = "ascend910b1", vector_cores: int | None = None) -> contextlib.AbstractContextManager[None]:
-    """Inside, kernels are tiled for this chip, or for it with another number of vector cores and half as many cubes."""
+    """Returns a context manager inside which the simulator acts as another chip.
+
+    Args:
+        soc: The chip's name, as for `SOC_VERSION`.
+        vector_cores: Another number of vector cores, from 1 to 1024. There are then half as many cube cores.
+    """
     name = "ascend" + re.sub(r"^ascend", "", str(soc).strip().lower())
     if name not in CHIPS:
         raise ValueError(f"soc must be one of {', '.join(CHIPS)}, got {soc!r}")
@@ -94,7 +99,7 @@ def chip(soc: str = "ascend910b1", vector_cores: int | None = None) -> contextli
 
 
 def checked(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
-    """Inside, a kernel raises on what a CPU would hide and a chip would punish, as with MINDSPEED_OPS_CHECK=1."""
+    """Returns a context manager inside which a kernel raises if it breaks a rule of the chip."""
     return changed(checked=bool(enabled))
 
 
