@@ -153,6 +153,22 @@ union Immediate {
 
 // A counted instruction covers `lanes` adjacent elements. Any other covers the first `lanes` of each repeat.
 struct VectorInstruction {
+    // Without a constructor, compilers first clear all of it with a slow string instruction.
+    MINDSPEED_SIM_INLINE VectorInstruction(VectorOp op, bool counted, Field lanes, Field repeats, VectorOperand dst,
+                                           VectorOperand src0, VectorOperand src1, Immediate immediate, Site site,
+                                           uint8_t mode = 0, LocalAddress bits = {})
+        : op(op),
+          counted(counted),
+          lanes(lanes),
+          repeats(repeats),
+          dst(dst),
+          src0(src0),
+          src1(src1),
+          immediate(immediate),
+          site(site),
+          mode(mode),
+          bits(bits) {}
+
     VectorOp op;
     bool counted;
     Field lanes;
@@ -163,10 +179,10 @@ struct VectorInstruction {
     Immediate immediate;
     Site site;
     // The call's RoundMode, CMPMODE, SELMODE or ReduceOrder, or GatherMask's built-in pattern.
-    uint8_t mode = 0;
+    uint8_t mode;
     // Of Select or GatherMask. Like a comparison's dst, they have one bit for each lane of each repeat, the lowest
     // first.
-    LocalAddress bits = {};
+    LocalAddress bits;
     // MrgSort's four sources.
     const SortedList* lists = nullptr;
     // TransDataTo5HD's destinations, and then its sources.

@@ -3,49 +3,52 @@
 
 #include "ascendc/vector/operands.h"
 
-#define MINDSPEED_SIM_BINARY(Name, ...)                                                                                \
-    template <typename T>                                                                                              \
-    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, const int32_t& count, \
-              MINDSPEED_SIM_SITE) {                                                                                    \
-        using namespace mindspeed_sim;                                                                                 \
-        RequireType<T, __VA_ARGS__>();                                                                                 \
-        IssueCounted(VectorOp::k##Name, count, OperandOf(dst), OperandOf(src0), OperandOf(src1), {}, site);            \
-    }                                                                                                                  \
-    template <typename T, bool isSetMask = true>                                                                       \
-    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1,                       \
-              mindspeed_sim::Mask mask, mindspeed_sim::Field repeatTime, const BinaryRepeatParams& strides,            \
-              MINDSPEED_SIM_SITE) {                                                                                    \
-        using namespace mindspeed_sim;                                                                                 \
-        RequireType<T, __VA_ARGS__>();                                                                                 \
-        Issue(Strided(VectorOp::k##Name, mask.Lanes<isSetMask>(site), repeatTime, dst, src0, src1, strides, site));    \
+#define MINDSPEED_SIM_BINARY(Name, ...)                                                                               \
+    template <typename T>                                                                                             \
+    MINDSPEED_SIM_INLINE void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, \
+                                   const int32_t& count, MINDSPEED_SIM_SITE) {                                        \
+        using namespace mindspeed_sim;                                                                                \
+        RequireType<T, __VA_ARGS__>();                                                                                \
+        IssueCounted(VectorOp::k##Name, count, OperandOf(dst), OperandOf(src0), OperandOf(src1), {}, site);           \
+    }                                                                                                                 \
+    template <typename T, bool isSetMask = true>                                                                      \
+    MINDSPEED_SIM_INLINE void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, \
+                                   mindspeed_sim::Mask mask, mindspeed_sim::Field repeatTime,                         \
+                                   const BinaryRepeatParams& strides, MINDSPEED_SIM_SITE) {                           \
+        using namespace mindspeed_sim;                                                                                \
+        RequireType<T, __VA_ARGS__>();                                                                                \
+        Issue(Strided(VectorOp::k##Name, mask.Lanes<isSetMask>(site), repeatTime, dst, src0, src1, strides, site));   \
     }
 
-#define MINDSPEED_SIM_UNARY(Name, ...)                                                                           \
-    template <typename T>                                                                                        \
-    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const int32_t& count, MINDSPEED_SIM_SITE) {  \
-        using namespace mindspeed_sim;                                                                           \
-        RequireType<T, __VA_ARGS__>();                                                                           \
-        IssueCounted(VectorOp::k##Name, count, OperandOf(dst), OperandOf(src), {}, {}, site);                    \
-    }                                                                                                            \
-    template <typename T, bool isSetMask = true>                                                                 \
-    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, mindspeed_sim::Mask mask,                    \
-              mindspeed_sim::Field repeatTime, const UnaryRepeatParams& strides, MINDSPEED_SIM_SITE) {           \
-        using namespace mindspeed_sim;                                                                           \
-        RequireType<T, __VA_ARGS__>();                                                                           \
-        Issue(Strided(VectorOp::k##Name, mask.Lanes<isSetMask>(site), repeatTime, dst, src, strides, {}, site)); \
+#define MINDSPEED_SIM_UNARY(Name, ...)                                                                             \
+    template <typename T>                                                                                          \
+    MINDSPEED_SIM_INLINE void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const int32_t& count,     \
+                                   MINDSPEED_SIM_SITE) {                                                           \
+        using namespace mindspeed_sim;                                                                             \
+        RequireType<T, __VA_ARGS__>();                                                                             \
+        IssueCounted(VectorOp::k##Name, count, OperandOf(dst), OperandOf(src), {}, {}, site);                      \
+    }                                                                                                              \
+    template <typename T, bool isSetMask = true>                                                                   \
+    MINDSPEED_SIM_INLINE void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, mindspeed_sim::Mask mask, \
+                                   mindspeed_sim::Field repeatTime, const UnaryRepeatParams& strides,              \
+                                   MINDSPEED_SIM_SITE) {                                                           \
+        using namespace mindspeed_sim;                                                                             \
+        RequireType<T, __VA_ARGS__>();                                                                             \
+        Issue(Strided(VectorOp::k##Name, mask.Lanes<isSetMask>(site), repeatTime, dst, src, strides, {}, site));   \
     }
 
 #define MINDSPEED_SIM_WITH_SCALAR(Name, ...)                                                                   \
     template <typename T>                                                                                      \
-    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalar, const int32_t& count,     \
-              MINDSPEED_SIM_SITE) {                                                                            \
+    MINDSPEED_SIM_INLINE void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalar,      \
+                                   const int32_t& count, MINDSPEED_SIM_SITE) {                                 \
         using namespace mindspeed_sim;                                                                         \
         RequireType<T, __VA_ARGS__>();                                                                         \
         IssueCounted(VectorOp::k##Name, count, OperandOf(dst), OperandOf(src), {}, ImmediateOf(scalar), site); \
     }                                                                                                          \
     template <typename T, bool isSetMask = true>                                                               \
-    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalar, mindspeed_sim::Mask mask, \
-              mindspeed_sim::Field repeatTime, const UnaryRepeatParams& strides, MINDSPEED_SIM_SITE) {         \
+    MINDSPEED_SIM_INLINE void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalar,      \
+                                   mindspeed_sim::Mask mask, mindspeed_sim::Field repeatTime,                  \
+                                   const UnaryRepeatParams& strides, MINDSPEED_SIM_SITE) {                     \
         using namespace mindspeed_sim;                                                                         \
         RequireType<T, __VA_ARGS__>();                                                                         \
         Issue(Strided(VectorOp::k##Name, mask.Lanes<isSetMask>(site), repeatTime, dst, src, strides,           \
@@ -84,16 +87,17 @@ MINDSPEED_SIM_WITH_SCALAR(ShiftRight, int16_t, uint16_t, int32_t, uint32_t)
 
 // dst += src * scalar. As in MulAddDst, the product is first rounded to dst's type, and may overflow there.
 template <typename T, typename U>
-void Axpy(const LocalTensor<T>& dst, const LocalTensor<U>& src, const U& scalar, const int32_t& count,
-          MINDSPEED_SIM_SITE) {
+MINDSPEED_SIM_INLINE void Axpy(const LocalTensor<T>& dst, const LocalTensor<U>& src, const U& scalar,
+                               const int32_t& count, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
     RequireType<T, float, half>(), RequireType<U, T, half>();
     IssueCounted(VectorOp::kAxpy, count, OperandOf(dst), OperandOf(src), {}, ImmediateOf(scalar), site);
 }
 
 template <typename T, typename U, bool isSetMask = true>
-void Axpy(const LocalTensor<T>& dst, const LocalTensor<U>& src, const U& scalar, mindspeed_sim::Mask mask,
-          mindspeed_sim::Field repeatTime, const UnaryRepeatParams& strides, MINDSPEED_SIM_SITE) {
+MINDSPEED_SIM_INLINE void Axpy(const LocalTensor<T>& dst, const LocalTensor<U>& src, const U& scalar,
+                               mindspeed_sim::Mask mask, mindspeed_sim::Field repeatTime,
+                               const UnaryRepeatParams& strides, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
     RequireType<T, float, half>(), RequireType<U, T, half>();
     Issue(Strided(VectorOp::kAxpy, mask.Lanes<isSetMask>(site), repeatTime, dst, src, strides, ImmediateOf(scalar),

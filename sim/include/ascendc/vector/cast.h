@@ -32,7 +32,7 @@ constexpr uint8_t CastModes() {
 [[noreturn]] MINDSPEED_SIM_API void RefuseCastMode(const VectorInstruction& cast, uint8_t modes);
 
 template <typename To, typename From>
-void IssueCast(VectorInstruction cast, AscendC::RoundMode mode) {
+MINDSPEED_SIM_INLINE void IssueCast(VectorInstruction&& cast, AscendC::RoundMode mode) {
     constexpr uint8_t modes = CastModes<To, From>();
     static_assert(modes != 0, "an A2 has no plain Cast between these types");
     cast.mode = static_cast<uint8_t>(mode);
@@ -45,16 +45,17 @@ void IssueCast(VectorInstruction cast, AscendC::RoundMode mode) {
 namespace AscendC {
 
 template <typename T, typename U>
-void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, const RoundMode& roundMode, uint32_t count,
-          MINDSPEED_SIM_SITE) {
+MINDSPEED_SIM_INLINE void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, const RoundMode& roundMode,
+                               uint32_t count, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
     IssueCast<T, U>(Counted(VectorOp::kCast, count, OperandOf(dst), OperandOf(src), {}, {}, site), roundMode);
 }
 
 // A repeat has as many lanes as the wider type allows, which on the narrower side are fewer than eight blocks.
 template <typename T, typename U, bool isSetMask = true>
-void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, const RoundMode& roundMode, mindspeed_sim::Mask mask,
-          mindspeed_sim::Field repeatTime, const UnaryRepeatParams& strides, MINDSPEED_SIM_SITE) {
+MINDSPEED_SIM_INLINE void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, const RoundMode& roundMode,
+                               mindspeed_sim::Mask mask, mindspeed_sim::Field repeatTime,
+                               const UnaryRepeatParams& strides, MINDSPEED_SIM_SITE) {
     using namespace mindspeed_sim;
     IssueCast<T, U>(Strided(VectorOp::kCast, mask.Lanes<isSetMask>(site), repeatTime, dst, src, strides, {}, site),
                     roundMode);

@@ -10,7 +10,7 @@
 namespace mindspeed_sim {
 
 template <typename T>
-void IssueCompare(VectorInstruction compare, AscendC::CMPMODE mode) {
+void IssueCompare(VectorInstruction&& compare, AscendC::CMPMODE mode) {
     RequireType<T, float, half, int32_t>();
     if (std::is_same_v<T, int32_t> && mode != AscendC::CMPMODE::EQ)
         Fault("Compare: field out of range: an A2 compares integers with EQ only", compare.site);
@@ -19,7 +19,7 @@ void IssueCompare(VectorInstruction compare, AscendC::CMPMODE mode) {
 }
 
 template <typename T, typename U>
-void IssueSelect(VectorInstruction select, const AscendC::LocalTensor<U>& bits, AscendC::SELMODE mode) {
+void IssueSelect(VectorInstruction&& select, const AscendC::LocalTensor<U>& bits, AscendC::SELMODE mode) {
     RequireType<T, float, half>();
     static_assert(kIsOneOf<U, uint8_t, uint16_t, uint32_t, uint64_t>, "Select's bits have an unsigned type");
     if ((select.op == VectorOp::kSelect) == (mode == AscendC::SELMODE::VSEL_TENSOR_SCALAR_MODE)) {

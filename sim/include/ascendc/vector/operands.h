@@ -55,34 +55,36 @@ struct BrcbRepeatParams {
 namespace mindspeed_sim {
 
 template <typename T>
-VectorOperand OperandOf(const AscendC::LocalTensor<T>& tensor, Field blockStride = 1,
-                        Field repeatStride = kBlocksPerRepeat) {
+MINDSPEED_SIM_INLINE VectorOperand OperandOf(const AscendC::LocalTensor<T>& tensor, Field blockStride = 1,
+                                             Field repeatStride = kBlocksPerRepeat) {
     return {TensorAccess::Address(tensor), ElementOf<T>(), blockStride, repeatStride};
 }
 
-inline VectorInstruction Counted(VectorOp op, int64_t count, VectorOperand dst, VectorOperand src0, VectorOperand src1,
-                                 Immediate immediate, Site site) {
+MINDSPEED_SIM_INLINE VectorInstruction Counted(VectorOp op, int64_t count, VectorOperand dst, VectorOperand src0,
+                                               VectorOperand src1, Immediate immediate, Site site) {
     return {op, true, count, 1, dst, src0, src1, immediate, site};
 }
 
-inline void IssueCounted(VectorOp op, int64_t count, VectorOperand dst, VectorOperand src0, VectorOperand src1,
-                         Immediate immediate, Site site) {
+MINDSPEED_SIM_INLINE void IssueCounted(VectorOp op, int64_t count, VectorOperand dst, VectorOperand src0,
+                                       VectorOperand src1, Immediate immediate, Site site) {
     Issue(Counted(op, count, dst, src0, src1, immediate, site));
 }
 
 template <typename T, typename U>
-VectorInstruction Strided(VectorOp op, Field lanes, Field repeats, const AscendC::LocalTensor<T>& dst,
-                          const AscendC::LocalTensor<U>& src, const AscendC::UnaryRepeatParams& strides,
-                          Immediate immediate, Site site) {
+MINDSPEED_SIM_INLINE VectorInstruction Strided(VectorOp op, Field lanes, Field repeats,
+                                               const AscendC::LocalTensor<T>& dst, const AscendC::LocalTensor<U>& src,
+                                               const AscendC::UnaryRepeatParams& strides, Immediate immediate,
+                                               Site site) {
     const VectorOperand to = OperandOf(dst, strides.dstBlkStride, strides.dstRepStride);
     const VectorOperand from = OperandOf(src, strides.srcBlkStride, strides.srcRepStride);
     return {op, false, lanes, repeats, to, from, {}, immediate, site};
 }
 
 template <typename T>
-VectorInstruction Strided(VectorOp op, Field lanes, Field repeats, const AscendC::LocalTensor<T>& dst,
-                          const AscendC::LocalTensor<T>& src0, const AscendC::LocalTensor<T>& src1,
-                          const AscendC::BinaryRepeatParams& strides, Site site) {
+MINDSPEED_SIM_INLINE VectorInstruction Strided(VectorOp op, Field lanes, Field repeats,
+                                               const AscendC::LocalTensor<T>& dst, const AscendC::LocalTensor<T>& src0,
+                                               const AscendC::LocalTensor<T>& src1,
+                                               const AscendC::BinaryRepeatParams& strides, Site site) {
     const VectorOperand to = OperandOf(dst, strides.dstBlkStride, strides.dstRepStride);
     const VectorOperand first = OperandOf(src0, strides.src0BlkStride, strides.src0RepStride);
     const VectorOperand second = OperandOf(src1, strides.src1BlkStride, strides.src1RepStride);

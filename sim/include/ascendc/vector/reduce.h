@@ -15,9 +15,10 @@ namespace mindspeed_sim {
 
 // `sum` is the first of the three ops that follow ReduceType's order.
 template <AscendC::ReduceType type, typename T>
-void IssueReduction(VectorOp sum, const AscendC::LocalTensor<T>& dst, const AscendC::LocalTensor<T>& src, Field lanes,
-                    Field repeats, Field dstRepStride, Field srcBlkStride, Field srcRepStride,
-                    AscendC::ReduceOrder order, Site site) {
+MINDSPEED_SIM_INLINE void IssueReduction(VectorOp sum, const AscendC::LocalTensor<T>& dst,
+                                         const AscendC::LocalTensor<T>& src, Field lanes, Field repeats,
+                                         Field dstRepStride, Field srcBlkStride, Field srcRepStride,
+                                         AscendC::ReduceOrder order, Site site) {
     RequireType<T, float, half>();
     if (type == AscendC::ReduceType::SUM) order = AscendC::ReduceOrder::ORDER_ONLY_VALUE;
     Issue(VectorInstruction{static_cast<VectorOp>(static_cast<int>(sum) + static_cast<int>(type)), false, lanes,
