@@ -1,5 +1,6 @@
 #include "sim/launch.h"
 
+#include <atomic>
 #include <cstring>
 #include <memory>
 #include <stdexcept>
@@ -50,6 +51,9 @@ inline Thread& ThisThread() {
     asm("" : "+r"(address));
     return *address;
 }
+
+// Until a launch has had observers, a flag need not even find its thread.
+std::atomic<bool> anyObserved = false;
 
 thread_local std::vector<Argument> declaredArguments;
 
@@ -110,6 +114,7 @@ void Run(const Launch& launch) {
     std::vector<uint8_t*> addresses;
     for (const Argument& argument : launch.arguments) addresses.push_back(argument.data);
     const Observers observers = MakeObservers(launch);
+    if (!observers.empty()) anyObserved = true;
     const StreamedOutputs streamed(launch);
     Blocks blocks(launch.blocks, !observers.empty());
     blocks.Run([&](uint32_t block) {
@@ -177,7 +182,7 @@ void Issue(const CopyInstruction& instruction) {
 
 // Instructions take effect in program order here, which obeys every flag and barrier.
 void Issue(const SyncInstruction& instruction) {
-    ThisThread().Show(instruction);
+    if (anyObserved.load(std::memory_order_relaxed)) ThisThread().Show(instruction);
 }
 
 void Issue(const FractalCopy& instruction) {

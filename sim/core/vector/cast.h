@@ -11,13 +11,25 @@ namespace {
 using AscendC::RoundMode;
 
 template <typename Narrow>
+C10_ALWAYS_INLINE void WidenRepeat(float* dst, const Narrow* src) {
+    for (int64_t lane = 0; lane < kRepeatLanes; lane += 2 * kWidth) {
+        const auto [low, high] = at::vec::convert_to_float<Narrow>(at::vec::Vectorized<Narrow>::loadu(src + lane));
+        low.store(dst + lane);
+        high.store(dst + lane + kWidth);
+    }
+}
+
+template <typename Narrow>
+C10_ALWAYS_INLINE void RoundRepeat(Narrow* dst, const float* src) {
+    for (int64_t lane = 0; lane < kRepeatLanes; lane += 2 * kWidth)
+        at::vec::convert_from_float<Narrow>(Vec::loadu(src + lane), Vec::loadu(src + lane + kWidth)).store(dst + lane);
+}
+
+template <typename Narrow>
 void Widen(float* dst, const Narrow* src, int64_t count, Prefetcher& prefetcher) {
     ForEachRepeat(count / kRepeatLanes, prefetcher, [&](int64_t) {
-        for (int64_t lane = 0; lane < kRepeatLanes; lane += 2 * kWidth, src += 2 * kWidth, dst += 2 * kWidth) {
-            const auto [low, high] = at::vec::convert_to_float<Narrow>(at::vec::Vectorized<Narrow>::loadu(src));
-            low.store(dst);
-            high.store(dst + kWidth);
-        }
+        WidenRepeat(dst, src);
+        src += kRepeatLanes, dst += kRepeatLanes;
     });
     std::copy_n(src, count % kRepeatLanes, dst);
 }
@@ -25,11 +37,20 @@ void Widen(float* dst, const Narrow* src, int64_t count, Prefetcher& prefetcher)
 template <typename Narrow>
 void Round(Narrow* dst, const float* src, int64_t count, Prefetcher& prefetcher) {
     ForEachRepeat(count / kRepeatLanes, prefetcher, [&](int64_t) {
-        for (int64_t lane = 0; lane < kRepeatLanes; lane += 2 * kWidth, src += 2 * kWidth, dst += 2 * kWidth) {
-            at::vec::convert_from_float<Narrow>(Vec::loadu(src), Vec::loadu(src + kWidth)).store(dst);
-        }
+        RoundRepeat(dst, src);
+        src += kRepeatLanes, dst += kRepeatLanes;
     });
     std::copy_n(src, count % kRepeatLanes, dst);
+}
+
+// Leaves int32s in place of whole floats. No float equals the largest, whose last seven bits are set apart.
+C10_ALWAYS_INLINE Vec Saturated(Vec x, Element type) {
+    using Integers = at::vec::Vectorized<int32_t>;
+    const float past = uint64_t{1} << (ElementBits(type) - !IsUnsigned(type));
+    const Vec least(IsUnsigned(type) ? 0 : -past), most(std::min(past - 1, 0x1.fffffep30f));
+    const Integers kept = at::vec::convert_to_int_of_same_size(at::vec::clamp(x & (x == x), least, most));
+    if (ElementBits(type) < 32) return at::vec::cast<float>(kept);
+    return at::vec::cast<float>(kept | (at::vec::cast<int32_t>(x >= Vec(past)) & Integers(127)));
 }
 
 // A half keeps all but the last 13 bits of a float, or steps of 2^-24 if it is subnormal. What is cut off sets the last
@@ -55,7 +76,7 @@ C10_NOINLINE void Convert(const VectorInstruction& in, Prefetcher& prefetcher) {
     ForEachRun(in, [&](int64_t repeat, int64_t lane, int64_t count) {
         To* dst = &Lane<To>(in.dst, repeat, lane);
         const From* src = &Lane<From>(in.src0, repeat, lane);
-        if constexpr (std::is_same_v<From, int32_t>) {
+        if constexpr (std::is_integral_v<From>) {
             std::copy_n(src, count, dst);
         } else if constexpr (std::is_same_v<To, float>) {
             Widen(dst, src, count, prefetcher);
@@ -108,7 +129,9 @@ public:
         alignas(64) uint8_t packed[kRepeatBytes];
         uint8_t* dst = to.blockStride == 1 ? start : packed;
         const int64_t bytes = count * ElementBytes(to.type);
-        if (IsInteger(to.type)) Saturate(to.type, count);
+        const Element type = to.type;
+        for (float* at = values; IsInteger(type) && at < values + count; at += kWidth)
+            Saturated(Vec::loadu(at), type).store(at);
         const auto* integers = reinterpret_cast<const int32_t*>(values);
         if (to.type == Element::kFloat16) {
             Round(reinterpret_cast<c10::Half*>(dst), values, count, prefetcher);
@@ -145,19 +168,6 @@ public:
         Round(halves, values, count, prefetcher);
         Widen(values, halves, count, prefetcher);
     }
-
-private:
-    // Leaves int32s in place of the floats. No float equals the largest, whose last seven bits are set apart.
-    void Saturate(Element type, int64_t count) {
-        using Integers = at::vec::Vectorized<int32_t>;
-        const float past = uint64_t{1} << (ElementBits(type) - !IsUnsigned(type));
-        const Vec least(IsUnsigned(type) ? 0 : -past), most(std::min(past - 1, 0x1.fffffep30f));
-        for (float* at = values; at < values + count; at += kWidth) {
-            const Vec x = Vec::loadu(at);
-            const Integers kept = at::vec::convert_to_int_of_same_size(at::vec::clamp(x & (x == x), least, most));
-            (kept | (at::vec::cast<int32_t>(x >= Vec(past)) & Integers(127))).store(at);
-        }
-    }
 };
 
 // Calls visit(repeat, firstLane, count) for pieces of at most `most` lanes.
@@ -187,6 +197,31 @@ C10_NOINLINE void CastThroughFloat(const VectorInstruction& in, Prefetcher& pref
                  });
 }
 
+// The common cases of that in one pass, for adjacent lanes. `adjust` works on floats, and leaves what To can take.
+template <typename To, typename From, typename Adjust>
+C10_NOINLINE void CastRepeats(const VectorInstruction& in, Prefetcher& prefetcher, Adjust adjust) {
+    To* dst = Data<To>(in.dst);
+    const From* src = Data<From>(in.src0);
+    ForEachRepeat(in.lanes / kRepeatLanes, prefetcher, [&](int64_t) {
+        alignas(64) float values[kRepeatLanes];
+        if constexpr (std::is_same_v<From, c10::Half>) {
+            WidenRepeat(values, src);
+        } else {
+#pragma GCC unroll 1
+            for (int64_t lane = 0; lane < kRepeatLanes; ++lane) values[lane] = src[lane];
+        }
+        for (float* at = values; at < values + kRepeatLanes; at += kWidth) adjust(Vec::loadu(at)).store(at);
+        if constexpr (std::is_same_v<To, c10::Half>) {
+            RoundRepeat(dst, values);
+        } else {
+            To narrow[kRepeatLanes];
+            std::copy_n(reinterpret_cast<const int32_t*>(values), kRepeatLanes, narrow);
+            std::memcpy(dst, narrow, sizeof(narrow));
+        }
+        src += kRepeatLanes, dst += kRepeatLanes;
+    });
+}
+
 void Cast(const VectorInstruction& in, Prefetcher& prefetcher) {
     const Element to = in.dst.type, from = in.src0.type;
     const bool nearest = RoundMode{in.mode} <= RoundMode::CAST_RINT;
@@ -194,9 +229,23 @@ void Cast(const VectorInstruction& in, Prefetcher& prefetcher) {
         if (from == Element::kFloat16) return Convert<float, c10::Half>(in, prefetcher);
         if (from == Element::kBFloat16) return Convert<float, c10::BFloat16>(in, prefetcher);
         if (from == Element::kInt32 && nearest) return Convert<float, int32_t>(in, prefetcher);
+        if (from == Element::kInt64 && nearest && in.counted) return Convert<float, int64_t>(in, prefetcher);
     } else if (from == Element::kFloat32 && nearest) {
         if (to == Element::kFloat16) return Convert<c10::Half, float>(in, prefetcher);
         if (to == Element::kBFloat16) return Convert<c10::BFloat16, float>(in, prefetcher);
+    }
+    if (in.counted && in.lanes % kRepeatLanes == 0) {
+        using c10::Half;
+        constexpr auto kSame = [](Vec x) { return x; };
+        if (IsOddToHalf(in)) return CastRepeats<Half, float>(in, prefetcher, [](Vec x) { return CutToOddHalf(x); });
+        if (nearest && to == Element::kFloat16) {
+            if (from == Element::kInt8) return CastRepeats<Half, int8_t>(in, prefetcher, kSame);
+            if (from == Element::kUInt8) return CastRepeats<Half, uint8_t>(in, prefetcher, kSame);
+            if (from == Element::kInt16) return CastRepeats<Half, int16_t>(in, prefetcher, kSame);
+        }
+        if (nearest && to == Element::kInt8 && from == Element::kFloat16)
+            return CastRepeats<int8_t, Half>(in, prefetcher,
+                                             [](Vec x) { return Saturated(x.round(), Element::kInt8); });
     }
     const bool stages =
         std::max(to, from) < Element::kInt64 && (IsInteger(to) || to == from || nearest || IsOddToHalf(in));
