@@ -63,9 +63,9 @@ void CopyIn(const FractalCopy& copy, PendingCopies& pending) {
     const int64_t rowStep = copy.rowStride * kBlockBytes, blockStep = copy.blockStride * kBlockBytes;
     const int64_t pairedRows = copy.rowStride == 1 ? copy.rows / 2 * 2 : 0;
     const int64_t wholeLines = bytes / kCacheLineBytes * kCacheLineBytes;
-    // What the pieces leave over moves at once, and so after all earlier copies.
-    const bool ragged = pairedRows < copy.rows || wholeLines < bytes;
-    FinishCopies(pending, ragged ? pending.Size() : pending.Size() == PendingCopies::kCapacity);
+    const int64_t reach = (copy.rows - 1) * rowStep + (Fractals(copy.cols) - 1) * blockStep + kBlockBytes;
+    // What the pieces leave over moves at once, and so after earlier copies to the same place.
+    if (pairedRows < copy.rows || wholeLines < bytes) FinishCopies(pending, pending.Writing(copy.local.at, reach));
     for (int64_t row = wholeLines < bytes ? 0 : pairedRows; row < copy.rows; ++row) {
         for (int64_t done = row < pairedRows ? wholeLines : 0; done < bytes; done += kBlockBytes) {
             uint8_t* block = copy.local.at + row * rowStep + done / kBlockBytes * blockStep;
@@ -78,8 +78,8 @@ void CopyIn(const FractalCopy& copy, PendingCopies& pending) {
         }
     }
     if (pairedRows == 0 || wholeLines == 0) return;
-    const uint8_t* end = copy.local.at + pairedRows * rowStep + (wholeLines / kBlockBytes - 1) * blockStep;
-    pending.Push({copy.global, copy.local.at, end, pairedRows, wholeLines, pitch, blockStep, 0});
+    if (pending.Size() == PendingCopies::kCapacity) FinishCopies(pending, 1);
+    pending.Push({copy.global, copy.local.at, copy.local.at + reach, pairedRows, wholeLines, pitch, blockStep, 0});
 }
 
 }  // namespace

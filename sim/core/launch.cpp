@@ -194,7 +194,8 @@ void Issue(const FractalCopy& instruction) {
 void Issue(const FractalLoad& instruction) {
     Thread& thread = ThisThread();
     thread.Show(instruction);
-    thread.FinishCopies(thread.pending.Before(instruction));
+    const int64_t fractals = (instruction.repeats - 1) * instruction.srcStride + 1;
+    thread.FinishCopies(thread.pending.Writing(instruction.src.at, fractals * kFractalBytes));
     const bool right = instruction.dst.at >= thread.core->cubeBuffers + SpanOf(Buffer::kL0B).offset;
     right ? Cube().loadPairs(instruction) : Cube().load(instruction);
 }
@@ -208,7 +209,8 @@ void Issue(const CubeMultiply& instruction) {
 void Issue(const ResultCopy& instruction) {
     Thread& thread = ThisThread();
     thread.Show(instruction);
-    thread.FinishCopies();
+    const int64_t elements = (instruction.rows - 1) * instruction.globalPitch + instruction.cols;
+    thread.FinishCopies(thread.pending.Reading(instruction.global, elements * ElementBytes(instruction.type)));
     Cube().copyOut(instruction);
 }
 

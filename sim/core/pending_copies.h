@@ -30,17 +30,25 @@ public:
     void Pop() { ++taken_; }
     void Clear() { taken_ = added_; }
 
-    // How many of the oldest must finish before this load.
-    uint32_t Before(const FractalLoad& load) const {
-        const uint8_t* end = load.src.at + ((load.repeats - 1) * load.srcStride + 1) * kFractalBytes;
-        for (uint32_t count = Size(); count > 0; --count) {
-            const PendingCopy& copy = copies_[(taken_ + count - 1) % kCapacity];
-            if (copy.dst < end && load.src.at < copy.dstEnd) return count;
-        }
-        return 0;
+    // Both count the oldest, up to the last one that may still touch these bytes: of L1, or of global memory.
+    uint32_t Writing(const uint8_t* begin, int64_t bytes) const {
+        return Through([=](const PendingCopy& copy) { return copy.dst < begin + bytes && begin < copy.dstEnd; });
+    }
+
+    uint32_t Reading(const uint8_t* begin, int64_t bytes) const {
+        return Through([=](const PendingCopy& copy) {
+            return copy.src < begin + bytes && begin < copy.src + (copy.rows - 1) * copy.pitch + copy.bytes;
+        });
     }
 
 private:
+    template <typename Test>
+    uint32_t Through(Test test) const {
+        uint32_t count = Size();
+        while (count > 0 && !test(copies_[(taken_ + count - 1) % kCapacity])) --count;
+        return count;
+    }
+
     uint32_t added_ = 0;
     uint32_t taken_ = 0;
     PendingCopy copies_[kCapacity] = {};
