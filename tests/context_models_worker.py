@@ -88,8 +88,9 @@ def each_kind_matches_one_rank():
 def every_family_matches_one_rank():
     for family in filter(MODELS.get, families.FAMILIES):
         model = build(family)
-        if family in families.SPARSE_ATTENTION:
-            with pytest.raises(ValueError, match=r"context_parallel cannot serve this .*: its attention is sparse"):
+        if family in families.SPARSE_ATTENTION or family == "gemma3":
+            reason = "it makes its own masks" if family == "gemma3" else "its attention is sparse"
+            with pytest.raises(ValueError, match=rf"context_parallel cannot serve this .*: {reason}"):
                 cut(model)
             continue
         compare(model, packed(ROWS["spans three ranks"]))
