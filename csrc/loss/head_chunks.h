@@ -148,8 +148,10 @@ void ForEachChunk(const Head& head, const std::optional<HeadGradients>& gradient
         if (differentiates)
             dlogits = {slabs.flatten(0, 1).narrow(0, firstRow, (slabs.size(0) - 1) * slabRows + chunk.rows), slabRows};
         if (chunk.rows > 0) ofRows(chunk, head.Project(chunk), dlogits);
-        if (differentiates) Backpropagate(head, chunk, slabs.narrow(1, firstRow, chunk.rows), *gradients);
+        if (differentiates && !keeps) Backpropagate(head, chunk, slabs.narrow(1, 0, chunk.rows), *gradients);
     }
+    // One product for all the tokens reads the weight only once.
+    if (keeps) Backpropagate(head, {0, tokens}, slabs, *gradients);
 }
 
 // The inputs of a head whose backward makes the logits again, and which of them need a gradient.
