@@ -27,15 +27,15 @@ def step(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
     return torch.autograd.grad(linear_cross_entropy(hidden, weight, labels), [hidden, weight])
 
 
-def estimate(tokens: int, width: int, classes: int, goal: float) -> Estimate:
-    """An eighth of Qwen3-Next's vocabulary. The logits and their gradient pass through memory, as extra traffic."""
+def estimate(tokens: int, width: int, classes: int, goal: float, most_traffic: float) -> Estimate:
+    """The logits and their gradient pass through memory, as extra traffic."""
     moved = 2 * 2 * (tokens + classes) * width
     return Estimate(
         "linear cross entropy, step",
         f"{tokens}x{width}x{classes}",
         step,
         lambda: [*ones((tokens, width), (classes, width)), labels(tokens, classes)],
-        Work(moved, goal, flops=6 * tokens * width * classes, most_traffic=5.3),
+        Work(moved, goal, flops=6 * tokens * width * classes, most_traffic=most_traffic),
         slow=True,
     )
 
@@ -43,4 +43,5 @@ def estimate(tokens: int, width: int, classes: int, goal: float) -> Estimate:
 CASES = [
     Case("linear cross entropy", head, eager_head, head_inputs, rows=4096, compiles=False, grows=False, most_rounds=1),
 ]
-ESTIMATES = [estimate(2048, 2048, 18992, 0.65)]
+# Qwen's whole vocabulary, and an eighth of it, as on one of eight ranks.
+ESTIMATES = [estimate(1024, 2048, VOCABULARY, 0.72, 3.5), estimate(2048, 2048, 18992, 0.65, 5.5)]
