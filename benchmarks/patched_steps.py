@@ -22,7 +22,6 @@ from run import Table
 from torch import Tensor
 
 import mindspeed_ops
-from mindspeed_ops.integrations.transformers._table import FAMILIES
 
 # A family takes those that its config has.
 SIZES = {
@@ -55,6 +54,12 @@ SIZES = {
     "eos_token_id": 2,
 }
 VISION = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 512}
+# The other families have the same kinds of layer as one of these.
+TIMED = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5"),
+    *("qwen3_5_moe", "olmo_hybrid", "gpt_oss", "glm4_moe", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"),
+    *("kimi_linear", "deepseek_v4", "glm5_next", "phi3", "gemma2"),
+)
 EXCEPTIONS: dict[str, dict[str, int]] = {
     "deepseek_v3": {"head_dim": 64},
     "deepseek_v4": {"num_key_value_heads": 1, "intermediate_size": 256},
@@ -127,7 +132,7 @@ def main() -> None:
     import transformers
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--family", action="append", default=[], choices=list(FAMILIES), help="default: all")
+    parser.add_argument("--family", action="append", default=[], choices=TIMED, help="default: all")
     parser.add_argument("--pretrained", action="append", default=[], help="a name on the hub, or a folder")
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
     parser.add_argument(
@@ -152,7 +157,7 @@ def main() -> None:
 
     every_family = options.publish or not (options.family or options.pretrained)
     table = Table("model", "tokens", "patched, ms", "unpatched, ms", "speed-up", "patched peak, MiB", "unpatched, MiB")
-    for name in FAMILIES if every_family else options.family:
+    for name in TIMED if every_family else options.family:
         if name in transformers.CONFIG_MAPPING:
             table.add(*row(name, build(name, dtype), options.tokens, options.rounds))
     for name in options.pretrained:

@@ -38,18 +38,18 @@ CHARTED = (
     "swiglu",
     "top-k, training",
 )
-HEADLINES = (
-    "add-norm 16384x2048",
-    "attention Qwen3-8B, 4096 tokens packed",
-    "conv 1x16384x8192",
-    "cross entropy 1024x248320",
-    "delta rule 1x4096, 16 and 32 heads",
-    "fp8 gemm 4096x4096x2048",
-    "grouped_matmul 32 experts of 2048x512, 16384 rows",
-    "kda 1x2048, 32 and 32 heads",
-    "mHC pre 2048x4x4096",
-    "permute 4096x2048, top-10 of 512",
-)
+HEADLINES = {
+    "attention Qwen3-8B, 4096 tokens packed": "Qwen3-8B's attention, 4096 tokens",
+    "moe_experts 4096x2048, top-8 of 128 experts of 768": "Qwen3-30B-A3B's experts, 4096 tokens",
+    "linear cross entropy, step 1024x2048x151936": "Qwen3-30B-A3B's LM head and loss, 1024 tokens, both passes in one",
+    "linear log-probs 1024x2048x151936": "Qwen3-30B-A3B's log-probabilities, 1024 tokens",
+    "delta rule, padded offsets 1x4096, 16 and 32 heads": "Qwen3.5's delta rule, 4096 tokens",
+    "conv, padded offsets 1x4096x8192": "Qwen3.5's convolution, 4096 tokens",
+    "kda 1x2048, 32 and 32 heads": "Kimi-Linear's KDA, 2048 tokens",
+    "sparse_mla 192 queries, 128x576, 2048 of 16384 keys": "DeepSeek-V3.2's sparse attention, 192 queries",
+    "mHC pre 2048x4x4096": "DeepSeek-V4's hyper-connection, 2048 tokens",
+    "geglu 4096x14336": "Gemma-2-9B's GeGLU, 4096 tokens",
+}
 
 
 class Table:
@@ -146,7 +146,7 @@ def report_estimates(estimates: Sequence[Estimate]) -> tuple[Table, Table]:
     print("\nEstimated for an Ascend 910B1, not measured. The limit is the least traffic at 1.5 TB/s, or cube peak.")
     columns = ["of the limit", "traffic", "pipe"]
     table = Table("case", "limit", "forward, us", *columns, "backward, us", *columns, "published")
-    headlines = []
+    headlines = {}
     for estimate in estimates:
         cells = [
             (f"{d.estimated_us:.0f}", f"{d.share_of_limit:.1%}", f"{d.traffic:.3f}x", d.limiting_pipe)
@@ -154,13 +154,11 @@ def report_estimates(estimates: Sequence[Estimate]) -> tuple[Table, Table]:
         ]
         both = [cell for direction in cells for cell in direction] + [""] * 4 * (2 - len(cells))
         table.add(estimate.label, estimate.forward.limit, *both, estimate.published)
-        if estimate.label in HEADLINES:
-            headlines.append(
-                [estimate.label, estimate.forward.limit, *(f"{us} µs, {share}" for us, share, *_ in cells)]
-            )
+        headlines[estimate.label] = [estimate.forward.limit, *(f"{us} µs, {share}" for us, share, *_ in cells)]
     summary = Table("case", "limit", "forward, and its share of the limit", "backward")
-    for row in headlines:
-        summary.add(*row)
+    for label, name in HEADLINES.items():
+        if label in headlines:
+            summary.add(name, *headlines[label])
     return table, summary
 
 

@@ -116,6 +116,8 @@ def train(model: Any, rows: torch.Tensor, options: argparse.Namespace) -> Meter:
             bf16=not options.fp32 and RANKS == 1,
             use_cpu=DEVICE == "cpu",
             train_sampling_strategy="sequential",
+            # Every row has as many labels, and this would multiply a router's auxiliary loss by the ranks.
+            average_tokens_across_devices=False,
             logging_steps=1,
             save_strategy="no",
             report_to="none",
