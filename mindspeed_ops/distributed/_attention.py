@@ -84,9 +84,17 @@ def context_parallel_attention(
     *,
     s_aux: Tensor | None = None,
 ) -> Tensor:
-    """This rank's rows of `flash_attn_varlen_func` over the whole row, for its q `[L, Hq, D]` and k and v `[L, Hk, D]`.
+    """Computes this rank's part of `flash_attn_varlen_func` over the whole row, with the same options.
 
-    Any head counts serve. The sinks `s_aux` `[Hq]` get this rank's term of their gradient.
+    Args:
+        q: This rank's queries, `[L, Hq, D]`. The numbers of heads need not be multiples of the number of ranks.
+        k: This rank's keys, `[L, Hk, D]`.
+        v: This rank's values, `[L, Hk, Dv]`.
+        cp_context: The result of `build_cp_context`.
+        s_aux: The attention sinks, `[Hq]`. They get this rank's term of their gradient.
+
+    Returns:
+        This rank's output, `[L, Hq, Dv]`.
     """
     op = "context_parallel_attention"
     compare(op, cp_context, locals())

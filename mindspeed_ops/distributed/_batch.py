@@ -66,11 +66,19 @@ def _starts_and_positions(batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
 
 @collectives.never_compiled
 def shard_batch(batch: Mapping[str, Any], group: ProcessGroup) -> tuple[dict[str, Any], CPContext]:
-    """This rank's part of a model's keywords, and its context. Every rank passes the same batch, or all raise.
+    """Takes this rank's part of a batch for a causal language model.
 
-    The rows, packed or not, are joined into one, which a last sequence without labels fills up to a multiple of the
-    ranks. The result has `input_ids`, `position_ids` and, given labels, `shift_labels`, each `[1, L]`. Any further
-    tensor with a value for each token is cut too, and the other keywords pass as they are.
+    It shifts the labels, joins the rows into one, and pads that row to a multiple of the number of ranks with a
+    sequence whose labels are ignored.
+
+    Args:
+        batch: The model's keyword arguments, packed or not. Every rank must pass the same batch, or all raise.
+        group: The process group.
+
+    Returns:
+        `(keywords, context)`. The keywords have `input_ids`, `position_ids` and, if there were labels, `shift_labels`,
+        each `[1, L]`. Any other tensor with a value for each token is split too, and the remaining keywords are
+        unchanged.
     """
     collectives.require_group(OP, "group", group)
     if not isinstance(batch, Mapping):

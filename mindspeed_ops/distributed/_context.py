@@ -51,11 +51,21 @@ def build_cp_context(
     *,
     check: bool = True,
 ) -> CPContext:
-    """Cuts a row with the offsets `cu_seqlens` over the ranks of `group`. Rank r holds the r-th of its equal parts.
+    """Splits one packed row of tokens into equal, consecutive parts, one for each rank. It has fla's signature.
 
-    The host reads the offsets once, from `cu_seqlens_cpu` if that is given. `conv1d_kernel_size` and
-    `use_tf32x3_affine_chain` change no result. With `check`, the ranks compare their offsets now, and each operator's
-    arguments at its first call, and a difference raises ValueError on all of them.
+    Args:
+        cu_seqlens: The offsets of the sequences in the whole row, `[N + 1]`. The number of tokens must be a positive
+            multiple of the number of ranks.
+        group: The process group.
+        conv1d_kernel_size: Stored in the context. It does not affect any result.
+        cu_seqlens_cpu: The same offsets on the CPU. With them, reading the offsets does not wait for the device.
+        use_tf32x3_affine_chain: Has no effect.
+        layout: Must be `"contiguous"`.
+        check: Whether the ranks compare their offsets now, and each operator's arguments at its first call. A
+            difference raises `ValueError` on all of them.
+
+    Returns:
+        The context that the operators take as `cp_context`.
     """
     op = "build_cp_context"
     collectives.require_group(op, "group", group)

@@ -34,9 +34,17 @@ def sum_over_ranks(own: Tensor, context: CPContext) -> Tensor:
 
 @collectives.never_compiled
 def reduce_loss(total: Tensor, count: Tensor | float, cp_context: CPContext) -> Tensor:
-    """The sum of the ranks' totals over the sum of their counts, or 0 if that is 0. It is the same on every rank.
+    """Combines the ranks' summed losses into the mean loss of the whole row.
 
-    The gradient of total is the number of ranks over the sum of the counts, since DDP and FSDP2 average the ranks'.
+    Args:
+        total: The sum of this rank's losses. Its gradient is multiplied by the number of ranks, because DDP and FSDP2
+            average the ranks' gradients.
+        count: The number of tokens in that sum.
+        cp_context: The result of `build_cp_context`.
+
+    Returns:
+        The sum of all totals divided by the sum of all counts, or 0 if there are no tokens. It is the same on every
+        rank.
     """
     op = "reduce_loss"
     counts = count.numel() if isinstance(count, Tensor) else 1

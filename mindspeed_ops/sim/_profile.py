@@ -42,14 +42,10 @@ class KernelEstimate:
     blocks: int
     read_bytes: int
     written_bytes: int
-    # Of those, the ones that the L2 cache does not spare HBM.
     missed_bytes: int
     estimated_us: float
-    # Over all cores, without flags and barriers.
     instructions: dict[str, int]
-    # On the core where the pipe is busiest. A copy is busy while it waits for the shared memory.
     busy_us: dict[str, float]
-    # Up to 20,000 instructions of the first vector core and cube, as (name, pipe, start, duration) in microseconds.
     timeline: list[tuple[str, str, float, float]] = field(repr=False)
 
     @property

@@ -29,15 +29,23 @@ def patch_transformers(
     skip_recompute: bool | None = None,
     context_parallel: ProcessGroup | None = None,
 ) -> Patch:
-    """Makes this model, and no other, run our operators. Its parameters and its state dict do not change.
+    """Makes one transformers model run our operators. Its parameters and its state dict do not change.
 
-    With `linear_cross_entropy`, a call with labels returns the loss and no logits; with "train", only in training mode.
-    The kernels on the cube take 16-bit types only: outside autocast, `cube_dtype` lets a float32 model round their
-    inputs to that type. With `attention`, full attention runs our kernel too, whatever the config names.
-    With `skip_recompute`, the delta rules keep their intermediates for a faster backward; by default they do so under
-    activation checkpointing. With `context_parallel`, which implies `attention`, every rank of that group passes the
-    same batch and computes its part: the loss is the whole batch's, and the logits are this rank's.
-    Print the result to see what was patched.
+    Args:
+        model: A model of a supported family.
+        linear_cross_entropy: Whether to fuse the LM head with the loss. A call with labels then returns the loss and no
+            logits. With `"train"`, that happens only in training mode.
+        cube_dtype: The 16-bit type to which a float32 model rounds the inputs of the cube's kernels outside autocast.
+            Without it, those operators run their float32 references.
+        attention: Whether full attention runs our kernel, whatever the config's `attn_implementation` is.
+        skip_recompute: Whether the delta rules save their intermediate values for a faster backward. By default they do
+            so only under activation checkpointing.
+        context_parallel: A process group whose ranks all pass the same batch, and each compute a part of it. The loss
+            is that of the whole batch, and the logits are this rank's. It implies `attention`.
+
+    Returns:
+        A handle. `patched` maps each patched module's name to what it runs, `left` maps the others to a reason, and
+        printing the handle summarises both. Its `undo()`, or the end of a `with` block, restores the model.
     """
     op = "patch_transformers"
     if not isinstance(model, nn.Module):

@@ -154,7 +154,7 @@ def _guard_models() -> None:
 
 
 def register() -> None:
-    """After this, a model of transformers takes `attn_implementation="mindspeed_ops"`."""
+    """Registers our attention with transformers, so that any model accepts `attn_implementation="mindspeed_ops"`."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, attention_forward)

@@ -31,9 +31,15 @@ def _bound(name: str, value: float) -> float:
 
 @operator(TENSORS.kernels, lambda s: {"gate_up": s.floats(3, 21, 602), "beta": 4.0, "linear_beta": 2.5})
 def situ_glu(gate_up: Tensor, beta: float = 1.0, linear_beta: float | None = None) -> Tensor:
-    """Returns `beta * tanh(gate / beta) * sigmoid(gate) * up`, for gate_up of `[..., 2 * I]` with gate first.
+    """Computes Kimi-K3's activation: `beta * tanh(gate / beta) * sigmoid(gate) * up`.
 
-    With a `linear_beta` of b, up becomes `b * tanh(up / b)`.
+    Args:
+        gate_up: `[..., 2 * I]`, with the gate in the first half.
+        beta: The soft cap of the gate, from 1e-30 to 1e30.
+        linear_beta: An optional soft cap in the same range. `up` then becomes `linear_beta * tanh(up / linear_beta)`.
+
+    Returns:
+        `[..., I]`.
     """
     call = Call("situ_glu", TENSORS, gate_up=gate_up)
     bounds = _bound("beta", beta), None if linear_beta is None else _bound("linear_beta", linear_beta)

@@ -101,6 +101,6 @@ def fused_cross_entropy_loss(logits: Tensor, loss_weight: Tensor, labels: Tensor
 
 
 class FusedCrossEntropyLossFunction:
-    """The name under which MindSpeed code calls `fused_cross_entropy_loss`."""
+    """Offers `fused_cross_entropy_loss` as `FusedCrossEntropyLossFunction.apply`, which MindSpeed code calls."""
 
     apply = staticmethod(fused_cross_entropy_loss)
