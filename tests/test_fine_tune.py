@@ -95,7 +95,7 @@ def test_the_extra_installs_what_the_examples_need():
 
 def test_what_it_cannot_use(example, arguments, tmp_path, capsys):
     (tmp_path / "binary").write_bytes(b"\xff\xfe\x00")
-    gemma = transformers.GemmaConfig(vocab_size=64, hidden_size=8, intermediate_size=8, num_hidden_layers=1)
+    gpt2 = transformers.GPT2Config(vocab_size=64, n_embd=8, n_layer=1, n_head=1)
     cases = {
         "must be UTF-8 text": [tmp_path / "binary", *arguments[1:]],
         "No such file": [tmp_path / "missing", *arguments[1:]],
@@ -107,7 +107,7 @@ def test_what_it_cannot_use(example, arguments, tmp_path, capsys):
     }
     for message, case in cases.items():
         if case is arguments:
-            transformers.GemmaForCausalLM(gemma).save_pretrained(tmp_path / "model")
+            transformers.GPT2LMHeadModel(gpt2).save_pretrained(tmp_path / "model")
         with pytest.raises(SystemExit, match="2"):
             example(*case)
         assert message in capsys.readouterr().err

@@ -103,7 +103,7 @@ def choose_kernel(name: str, device: torch.device, limit: str | None, stacklevel
     problem = _kernel_problem(name, device)
     if problem is None and limit is None:
         _sharding.register_once_loaded()
-        tally.served.add(name)
+        tally.served[name] += 1
         return True
     reason = str(problem) if problem else f"{limit}."
     if flag("MINDSPEED_OPS_STRICT"):

@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 
 from .._bootstrap import runtime
 
-# The operators that have chosen a kernel.
-served: set[str] = set()
-# By a sentence that gives the reason. A compiled call counts only while it is traced.
+# A compiled call counts in these two only while it is traced. The first has the operators that have chosen a kernel,
+# and the second a sentence for each reason why one has not.
+served: Counter[str] = Counter()
 fallbacks: Counter[str] = Counter()
-_inherited: Counter[str] = Counter()
 
 
-def kernel_calls() -> Counter[str]:
-    return Counter(runtime.extension.call_counts() if runtime.extension else {}) - _inherited
-
-
-def _forget_the_parent() -> None:
-    _inherited.update(kernel_calls())
-    fallbacks.clear()
-
-
-os.register_at_fork(after_in_child=_forget_the_parent)
+def counts() -> list[Counter[str]]:
+    """The kernels' calls, and copies of those two."""
+    return [Counter(runtime.extension.call_counts() if runtime.extension else {}), served.copy(), fallbacks.copy()]

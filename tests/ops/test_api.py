@@ -17,12 +17,12 @@ SIGNATURES = {
     "triton.l2norm.l2norm_fwd": "x, eps=1e-06, output_dtype=None",
     "triton.l2norm.l2norm_bwd": "y, rstd, dy, eps=1e-06",
     "triton.convolution.causal_conv1d": "x, weight, bias=None, residual=None, initial_state=None, activation=None, "
-    "cu_seqlens=None, output_final_state=False, seq_idx=None, **kwargs",
+    "cu_seqlens=None, output_final_state=False, seq_idx=None, cp_context=None, **kwargs",
     "atb.npu_matmul_add.npu_matmul_add_fp32": "total_input, grad_output, grad",
     "atb.npu_matmul_add.npu_matmul_add_fp16": "total_input, grad_output, grad",
     "triton.chunk_gated_delta_rule.chunk_gated_delta_rule": "q, k, v, g, beta, scale=None, initial_state=None, "
     "output_final_state=False, use_qk_l2norm_in_kernel=False, cu_seqlens=None, chunk_size=64, head_first=False, "
-    "skip_recompute=False, cu_seqlens_cpu=None, chunk_indices=None",
+    "skip_recompute=False, cu_seqlens_cpu=None, chunk_indices=None, cp_context=None",
     "triton.cumsum.chunk_local_cumsum": "g, chunk_size, reverse=False, scale=None, cu_seqlens=None, head_first=False, "
     "output_dtype=torch.float32, chunk_indices=None, **kwargs",
     "triton.chunk_scaled_dot_kkt.chunk_scaled_dot_kkt_fwd": "k, g=None, gk=None, beta=None, cu_seqlens=None, "

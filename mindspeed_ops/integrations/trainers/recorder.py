@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 import os
 import sys
 import threading
@@ -46,21 +47,23 @@ class Recorder:
 
     def record(self, is_current: bool = True) -> Record:
         """Another thread must not walk the models, and takes the accounts as their last calls left them."""
+        kernels, operators, fallbacks = map(operator.sub, tally.counts(), self._counts_before)
         return self._last or {
             "models": self._patcher.accounts(is_current),
-            "kernels": tally.kernel_calls(),
-            "operators": list(tally.served.copy()),
-            "fallbacks": dict(tally.fallbacks),
+            "kernels": kernels,
+            "operators": list(operators),
+            "fallbacks": fallbacks,
         }
 
     def _start(self) -> None:
         self._pid, self._name, self._lock, self._ended = os.getpid(), uuid.uuid4(), threading.Lock(), threading.Event()
+        self._counts_before = tally.counts()
         self._at_exit = Finalize(None, self._finish, exitpriority=EXIT_PRIORITY)
         if os.environ.get(RECORDS):
             threading.Thread(target=self._keep_writing, name="mindspeed_ops records", daemon=True).start()
 
     def _on_call(self, has_news: bool) -> None:
-        # A forked child has none of its parent's threads.
+        # A forked child has its parent's counts, and none of its threads.
         is_forked = self._pid != os.getpid()
         if is_forked:
             self._start()
