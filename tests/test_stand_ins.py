@@ -339,6 +339,7 @@ def test_a_qwen3_next_trains_and_generates_through_our_kernels(tmp_path):
     assert generating["causal_conv1d_update_kernel"] == generating["fused_recurrent_gated_delta_rule_kernel"] == 4
 
 
+@pytest.mark.slow
 def test_a_kimi_linear_trains_and_generates_through_our_kernels(tmp_path):
     pytest.importorskip("transformers.models.kimi_linear")
     model = f"stir(transformers.KimiLinearForCausalLM({KIMI})).half()"

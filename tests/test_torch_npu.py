@@ -52,7 +52,7 @@ def test_streams_devices_and_lifetimes_in_each_task_queue_mode(rig, mode, third)
     assert pytest_in({**rig, "TASK_QUEUE_ENABLE": mode}, "--share", third, 3, "tests/npu/scenarios.py") > 30
 
 
-@pytest.mark.parametrize(("first", "mode"), [("torch", "0"), ("torch_npu", "1"), ("mindspeed_ops", "2")])
+@pytest.mark.parametrize(("first", "mode"), [("torch", "0"), slowly("torch_npu", "1"), ("mindspeed_ops", "2")])
 def test_any_import_order_touches_no_device_until_the_first_call(rig, first, mode):
     imports = f"""
         import {first}, mindspeed_ops, host_acl, torch
@@ -96,7 +96,7 @@ def test_after_a_late_import_a_failure_in_cann_repeats_the_remedy(rig):
         assert error and ("export ASCEND_CUSTOM_OPP_PATH=" in error) == is_late
 
 
-@pytest.mark.parametrize("mode", "02")
+@pytest.mark.parametrize("mode", [slowly("0"), "2"])
 def test_a_refused_direct_launch_raises(rig, mode):
     code = """
         import torch, mindspeed_ops, host_acl
@@ -189,6 +189,7 @@ def test_the_group_torch_npu_has_the_real_signatures_and_passes_calls_on(rig):
     )
 
 
+@pytest.mark.slow
 def test_the_benchmark_on_an_npu_times_the_fused_rivals_and_leaves_one_file(rig, tmp_path):
     command = [ROOT / "benchmarks/run.py", "--device=npu", "--rounds=1", "--only=top-k", "--only=call overhead"]
     run(sys.executable, "-m", "cpu_alias", *command, env=rig, cwd=tmp_path)
