@@ -143,7 +143,7 @@ def packed(ids):
 )
 def test_what_patch_transformers_refuses_runs_as_it_did(family, settings, options, reason):
     model, ids = build(family, **settings), tokens(1, 9)
-    expected, _ = step(model, ids, **options(ids))
+    expected, _ = half_step(model, ids, **options(ids))
     with auto_patch() as handle:
         got, kernels = half_step(model, ids, **options(ids))
     assert_near(got, expected, 2e-2)

@@ -65,7 +65,8 @@ def _gathers(slots: int, experts: int, widest: int) -> bool:
     """
     most_cores, cached_elements = 24, 32 << 20
     most_rows = min(cached_elements // (most_cores * max(widest, 1)), max(320, 4 * experts))
-    return bool(slots <= most_rows * experts)
+    # torch.compile in 2.7 cannot call bool on a symbolic size.
+    return True if slots <= most_rows * experts else False  # noqa: SIM210
 
 
 def moe_experts_forward(
