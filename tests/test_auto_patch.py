@@ -132,23 +132,33 @@ def packed(ids):
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "options", "reason"),
+    ("settings", "options", "reason"),
     [
-        ("llama", {"attention_dropout": 1e-9}, lambda _: {}, "no dropout"),
-        ("llama", {}, lambda _: {"output_attentions": True}, "asks for its weights"),
-        ("llama", {}, four_dimensions, "no 4-D mask"),
-        ("llama", {}, lambda ids: packed(ids) | {"use_cache": True}, "a cache holds one sequence"),
-        ("qwen3_5", {"hidden_act": "gelu"}, packed, "hidden_act"),
+        ({"attention_dropout": 1e-9}, lambda _: {}, "no dropout"),
+        ({}, lambda _: {"output_attentions": True}, "asks for its weights"),
+        ({}, four_dimensions, "no 4-D mask"),
+        ({}, lambda ids: packed(ids) | {"use_cache": True}, "a cache holds one sequence"),
     ],
 )
-def test_what_patch_transformers_refuses_runs_as_it_did(family, settings, options, reason):
-    model, ids = build(family, **settings), tokens(1, 9)
-    expected, _ = half_step(model, ids, **options(ids))
+def test_what_patch_transformers_refuses_runs_as_it_did(settings, options, reason):
+    model, ids = build("llama", **settings), tokens(1, 9)
+    expected, _ = step(model, ids, **options(ids))
     with auto_patch() as handle:
         got, kernels = half_step(model, ids, **options(ids))
     assert_near(got, expected, 2e-2)
     assert not any("flash_attn" in name for name in kernels) and kernels["norm_forward"] >= 5
     assert reason in str(handle)
+
+
+def test_beside_linear_attention_that_is_left_a_packed_call_stays_as_it_is():
+    """In float32, since the delta rule of older versions of transformers overflows float16."""
+    model, ids = build("qwen3_5", hidden_act="gelu"), tokens(1, 9)
+    expected, _ = step(model, ids, **packed(ids))
+    with auto_patch() as handle:
+        got, kernels = step(model, ids, **packed(ids))
+    assert_near(got, expected, 1e-4)
+    assert kernels["norm_forward"] == 8
+    assert "hidden_act" in str(handle) and "a layer that mixes tokens is not ours" in str(handle)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
