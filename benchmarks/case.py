@@ -34,6 +34,12 @@ def ones(*shapes: tuple[int, ...], grad: bool = True) -> list[Tensor]:
     return [torch.ones(shape, dtype=torch.bfloat16, requires_grad=grad) for shape in shapes]
 
 
+def factor(x: Tensor) -> Tensor:
+    """A peer multiplies in bf16, as we do. A CPU without bf16 instructions gets float32, since there PyTorch's bf16
+    products are up to 40 times as slow, which would flatter us."""
+    return x.float() if x.is_cpu and not torch.cpu._is_avx512_bf16_supported() else x.bfloat16()
+
+
 @dataclass(frozen=True)
 class Case:
     name: str

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from case import Case, Estimate, Work, floats, ones
+from case import Case, Estimate, Work, factor, floats, ones
 from torch import Tensor
 
 import mindspeed_ops as ops
@@ -24,15 +24,15 @@ def ours(q: Tensor, k: Tensor, v: Tensor, causal: bool = True, left: int = -1) -
     return (out,)
 
 
-def sdpa(dtype: torch.dtype, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
-    query, key, value = (x.transpose(1, 2).to(dtype) for x in (q, k, v))
+def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
+    query, key, value = (factor(x.transpose(1, 2)) for x in (q, k, v))
     out = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True)
     return (out.transpose(1, 2).to(q.dtype),)
 
 
 def sdpa_in_window(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
     mask = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device).tril().triu(1 - WINDOW)
-    return sdpa(torch.float32, q, k, v, mask)
+    return sdpa(q, k, v, mask)
 
 
 def inputs(tokens: int) -> list[Tensor]:
@@ -156,19 +156,7 @@ def prefill(queries: int, context: int, goal: float) -> Estimate:
 
 
 CASES = [
-    Case(
-        "attention, float32 sdpa",
-        ours,
-        functools.partial(sdpa, torch.float32),
-        inputs,
-        2048,
-        False,
-        False,
-        most_rounds=7,
-    ),
-    Case(
-        "attention, bf16 sdpa", ours, functools.partial(sdpa, torch.bfloat16), inputs, 2048, False, False, most_rounds=3
-    ),
+    Case("attention", ours, sdpa, inputs, 2048, compiles=False, grows=False, most_rounds=7),
     Case(
         "attention in a window", functools.partial(ours, left=WINDOW - 1), sdpa_in_window, inputs, 1024, False, True, 7
     ),

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
-from case import Case, Estimate, Work, floats, ones
+from case import Case, Estimate, Work, factor, floats, ones
 from torch import Tensor
 
 import mindspeed_ops as ops
@@ -32,7 +32,7 @@ def eager_dequantize(values: Tensor, scales: Tensor) -> Tensor:
 
 
 def eager_gemm(a: Tensor, sfa: Tensor, b: Tensor, sfb: Tensor) -> tuple[Tensor, ...]:
-    return (torch.mm(eager_dequantize(a, sfa), eager_dequantize(b, sfb).t()),)
+    return (torch.mm(factor(eager_dequantize(a, sfa)), factor(eager_dequantize(b, sfb)).t()),)
 
 
 def random_bytes(*shape: int) -> Tensor:
@@ -148,7 +148,7 @@ CASES = [
     Case(
         "einsum",
         einsum,
-        lambda a, b: (torch.einsum("bhr,hdr->bhd", a.float(), b.float()),),
+        lambda a, b: (torch.einsum("bhr,hdr->bhd", factor(a), factor(b)),),
         lambda rows: floats((rows, 16, 512), (16, 128, 512), grad=False),
         256,
         compiles=False,

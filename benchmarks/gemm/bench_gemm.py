@@ -1,22 +1,20 @@
 from __future__ import annotations
 
 import torch
-from case import Case, Estimate, Work, floats, ones
+from case import Case, Estimate, Work, factor, floats, ones
 from torch import Tensor
 
 import mindspeed_ops as ops
 
 
-def gemm(a: Tensor, b: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+def gemm(a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
     d = a.new_empty(a.shape[0], b.shape[0])
     ops.bf16_gemm_nt(a, b, d)
     return (d,)
 
 
-def with_floats(rows: int) -> list[Tensor]:
-    """Eager gets its float32 copies for nothing."""
-    narrow = floats((rows, 2048), (2048, 2048), grad=False)
-    return [*narrow, *(matrix.float() for matrix in narrow)]
+def matrices(rows: int) -> list[Tensor]:
+    return floats((rows, 2048), (2048, 2048), grad=False)
 
 
 def matmul_add(x: Tensor, dy: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
@@ -43,19 +41,7 @@ def grouped(n: int, k: int, goals: tuple[float, float]) -> Estimate:
     )
 
 
-CASES = [
-    Case("gemm, float32 mm", gemm, lambda _, __, a, b: (a @ b.t(),), with_floats, 1024, compiles=False, grows=False),
-    Case(
-        "gemm, bf16 mm",
-        gemm,
-        lambda a, b, *_: (a @ b.t(),),
-        with_floats,
-        1024,
-        compiles=False,
-        grows=False,
-        most_rounds=3,
-    ),
-]
+CASES = [Case("gemm", gemm, lambda a, b: (factor(a) @ factor(b).t(),), matrices, 1024, compiles=False, grows=False)]
 SIDE = 4096
 ESTIMATES = [
     Estimate(

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import torch
-from case import Case, Estimate, Work, floats, ones
+from case import Case, Estimate, Work, factor, floats, ones
 from torch import Tensor
 
 from mindspeed_ops import npu_gmm, npu_groupmatmul_add_fp32
@@ -18,9 +18,8 @@ def gmm(x: Tensor, weight: Tensor, ends: Tensor) -> tuple[Tensor, ...]:
 
 
 def eager_gmm(x: Tensor, weight: Tensor, ends: Tensor) -> tuple[Tensor, ...]:
-    """In float32, which is faster than bfloat16 on most CPUs."""
-    parts = x.float().tensor_split(ends[:-1])
-    return (torch.cat([part @ matrix for part, matrix in zip(parts, weight.float(), strict=True)]).to(x.dtype),)
+    parts = factor(x).tensor_split(ends[:-1])
+    return (torch.cat([part @ matrix for part, matrix in zip(parts, factor(weight), strict=True)]).to(x.dtype),)
 
 
 def add(x: Tensor, dy: Tensor, ends: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
@@ -29,6 +28,7 @@ def add(x: Tensor, dy: Tensor, ends: Tensor, grad: Tensor) -> tuple[Tensor, ...]
 
 
 def eager_add(x: Tensor, dy: Tensor, ends: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    """In float32, since PyTorch on a CPU cannot add a product of bf16 to float32 without rounding it."""
     for total, inputs, upstream in zip(grad, *(t.float().tensor_split(ends[:-1]) for t in (x, dy)), strict=True):
         total.addmm_(inputs.t(), upstream)
     return (grad,)

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import torch
-from case import Case, Estimate, Work, floats, ones
+from case import Case, Estimate, Work, factor, floats, ones
 from torch import Tensor
 from torch.nn import functional
 
@@ -9,9 +9,13 @@ from loss.bench_cross_entropy import VOCABULARY, labels
 from mindspeed_ops import linear_cross_entropy
 
 
+def head_logits(hidden: Tensor, weight: Tensor) -> Tensor:
+    """As transformers makes them. They are rounded to bf16 on the way, which ours are not."""
+    return functional.linear(factor(hidden), factor(weight)).float()
+
+
 def eager_head(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-    """In float32 throughout, since a CPU multiplies bfloat16 slowly. The peak is three float32 logits either way."""
-    return (functional.cross_entropy(functional.linear(hidden.float(), weight.float()), labels),)
+    return (functional.cross_entropy(head_logits(hidden, weight), labels),)
 
 
 def head(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, ...]:

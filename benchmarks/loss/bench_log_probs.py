@@ -1,14 +1,15 @@
 from __future__ import annotations
 
+import functools
 import importlib.util
 from pathlib import Path
 
 import torch
 from case import Case, Estimate, Function, Work, floats, ones
 from torch import Tensor
-from torch.nn import functional
 
 from loss.bench_cross_entropy import VOCABULARY, labels
+from loss.bench_lm_head import head_logits
 from mindspeed_ops import fused_log_probs, linear_divergence, linear_log_probs
 
 # The host's cases have Llama 2's vocabulary, so that eager's logits fit in memory at ten times the tokens.
@@ -22,12 +23,11 @@ def eager_log_probs(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
 
 
 def eager_head(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-    """The logits are float32, as ours are."""
-    return eager_log_probs(functional.linear(hidden.float(), weight.float()), labels)
+    return eager_log_probs(head_logits(hidden, weight), labels)
 
 
 def trl_head(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-    """As TRL's trainers call it. It rounds the logits to bfloat16, which ours does not."""
+    """As TRL's trainers call it."""
     utils = importlib.import_module("trl.trainer.utils")
     chunk_size = utils._CHUNKED_LOGPROB_CHUNK_SIZE
     return tuple(
@@ -40,7 +40,7 @@ def divergence(hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_w
 
 
 def eager_divergence(*heads: Tensor) -> tuple[Tensor, ...]:
-    log_p, log_q = (functional.linear(x.float(), w.float()).log_softmax(-1) for x, w in (heads[:2], heads[2:]))
+    log_p, log_q = (head_logits(*head).log_softmax(-1) for head in (heads[:2], heads[2:]))
     p, q = log_p.exp(), log_q.exp()
     log_m = ((p + q) / 2).log()
     return ((p * (log_p - log_m) + q * (log_q - log_m)).sum(-1) / 2,)
@@ -63,12 +63,10 @@ def head_cases(suffix: str, of_labels: Function, of_teacher: Function) -> list[C
     def taught(rows: int) -> list[Tensor]:
         return [*random_head(rows), *random_head(rows, grad=False)]
 
+    case = functools.partial(Case, rows=TOKENS, compiles=False, grows=not suffix, most_rounds=3)
     return [
-        Case(f"{name}{suffix}", ours, theirs, inputs, rows=TOKENS, compiles=False, grows=not suffix, most_rounds=3)
-        for name, ours, theirs, inputs in [
-            ("linear log-probs", linear_log_probs, of_labels, labelled),
-            ("linear divergence", divergence, of_teacher, taught),
-        ]
+        case(f"linear log-probs{suffix}", linear_log_probs, of_labels, labelled),
+        case(f"linear divergence{suffix}", divergence, of_teacher, taught),
     ]
 
 

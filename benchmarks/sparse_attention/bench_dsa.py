@@ -1,4 +1,4 @@
-"""DeepSeek's sparse attention. The eager forms are transformers' own steps, with their products in float32."""
+"""DeepSeek's sparse attention. The eager forms are transformers' own steps."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 
 import torch
 import torch.nn.functional as F
-from case import Case, Estimate, Work, floats, ones
+from case import Case, Estimate, Work, factor, floats, ones
 from torch import Tensor
 
 import mindspeed_ops as ops
@@ -46,16 +46,16 @@ def causal_lists(tokens: int) -> Tensor:
 
 
 def attend(q: Tensor, kv: Tensor, expansion: Tensor, lists: Tensor) -> tuple[Tensor, ...]:
-    absorbed = torch.einsum("thn,rhn->thr", q[..., :PLAIN].float(), expansion[..., :PLAIN].float())
+    absorbed = torch.einsum("thn,rhn->thr", factor(q[..., :PLAIN]), factor(expansion[..., :PLAIN]))
     out = ops.sparse_mla(torch.cat([absorbed.to(q.dtype), q[..., PLAIN:]], -1), kv, lists, SCALE)[0]
-    return (torch.einsum("thr,rhv->thv", out.float(), expansion[..., PLAIN:].float()).to(q.dtype),)
+    return (torch.einsum("thr,rhv->thv", factor(out), factor(expansion[..., PLAIN:])).to(q.dtype),)
 
 
 def eager_attention(q: Tensor, kv: Tensor, expansion: Tensor, lists: Tensor) -> tuple[Tensor, ...]:
-    plain, values = torch.einsum("tr,rhn->htn", kv[:, :RANK].float(), expansion.float()).chunk(2, -1)
-    keys = torch.cat([plain, kv[:, RANK:].float().expand(len(plain), -1, -1)], -1)
+    plain, values = torch.einsum("tr,rhn->htn", factor(kv[:, :RANK]), factor(expansion)).chunk(2, -1)
+    keys = torch.cat([plain, factor(kv[:, RANK:]).expand(len(plain), -1, -1)], -1)
     mask = lists.new_zeros(len(q), len(kv) + 1, dtype=torch.bool).scatter(1, lists.long() + 1, True)[:, 1:]
-    out = F.scaled_dot_product_attention(q.transpose(0, 1).float()[None], keys[None], values[None], mask, scale=SCALE)
+    out = F.scaled_dot_product_attention(factor(q.transpose(0, 1))[None], keys[None], values[None], mask, scale=SCALE)
     return (out[0].transpose(0, 1).to(q.dtype),)
 
 

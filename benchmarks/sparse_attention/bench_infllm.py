@@ -42,7 +42,7 @@ def host_inputs(tokens: int) -> list[Tensor]:
 
 
 def masked_sdpa(q: Tensor, k: Tensor, v: Tensor, _: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
-    return (sdpa(torch.float32, q[None], k[None], v[None], mask)[0][0],)
+    return (sdpa(q[None], k[None], v[None], mask)[0][0],)
 
 
 def estimate(name: str, ours: Function, queries: int, keys: int, goals: tuple[float, ...], traffic: float) -> Estimate:
