@@ -30,14 +30,13 @@ def never_compiled(function: Function) -> Function:
     """A compiler would drop a collective whose result this rank does not use, and the other ranks would hang."""
     disabled = _disable_dynamo(function)
 
-    @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         # Calling `disabled` imports all of Dynamo, which a process that compiles nothing can do without.
         return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     # Dynamo limits how often it compiles one code object, which all these functions would share.
     run.__code__ = run.__code__.replace()
-    return cast(Function, run)
+    return cast(Function, functools.update_wrapper(run, function))
 
 
 def require_group(op: str, name: str, group: object) -> None:
