@@ -35,20 +35,30 @@ class Comparisons:
 
 @dataclass(eq=False)
 class CPContext:
-    """What `build_cp_context` returns. It keeps no tensor of a call, so any number of layers and steps may share it."""
+    """What `build_cp_context` returns, with fla's fields.
+
+    It keeps no tensor of a call, so any number of layers and steps may share it.
+
+    Attributes:
+        group: The ranks that hold the row.
+        cu_seqlens: This rank's offsets, without empty sequences.
+        cu_seqlens_cpu: The same offsets on the CPU.
+        is_last_rank: Whether this rank's last sequence ends here.
+        pre_num_ranks: How many earlier ranks hold a part of its first sequence.
+        is_first_rank: Whether its first sequence starts here.
+        post_num_ranks: How many later ranks hold a part of its last sequence.
+        conv1d_kernel_size: As given to `build_cp_context`.
+        pre_num_conv_tokens: How many tokens of its first sequence lie on earlier ranks.
+    """
 
     group: ProcessGroup
-    # This rank's offsets, without empty sequences.
     cu_seqlens: Tensor
     cu_seqlens_cpu: Tensor
-    # Whether its last sequence ends here, and how many earlier ranks hold a part of its first one.
     is_last_rank: bool
     pre_num_ranks: int
-    # Whether its first sequence starts here, and how many later ranks hold a part of its last one.
     is_first_rank: bool
     post_num_ranks: int
     conv1d_kernel_size: int | None = None
-    # The tokens of its first sequence that lie on earlier ranks.
     pre_num_conv_tokens: int = 0
     # The whole row's offsets, which only attention needs.
     global_cu_seqlens: Tensor | None = None
