@@ -17,13 +17,16 @@ from small_checkpoint import WORDS, save_checkpoint
 from trainer_script import train
 
 pytestmark = pytest.mark.skipif(TARGET != "host", reason="these train on CPU tensors")
-COMMON = "--max_steps 3 --bf16 true --use_cpu true --report_to none --logging_steps 1 --learning_rate 0.01"
+COMMON = "--max_steps 3 --report_to none --logging_steps 1 --learning_rate 0.01"
+(README_LINE,) = re.findall(
+    r"^mindspeed-ops run --patch -- trl (.*?)\n```", (ROOT / "README.md").read_text(), re.M | re.S
+)
 ARGUMENTS = {
-    "trl": "sft --model_name_or_path model --dataset_name data",
+    "trl": re.sub(r"(?<=--model_name_or_path )\S+", "model", README_LINE.replace("\\\n", "")),
     "llamafactory-cli": "train --stage sft --do_train --finetuning_type lora --model_name_or_path model --dataset d "
-    "--dataset_dir data --template chatml",
+    "--dataset_dir data --template chatml --bf16 true --use_cpu true",
     "swift": "sft --model model --model_type llama --template chatml --tuner_type lora --dataset data/train.jsonl "
-    "--torch_dtype bfloat16 --check_model false",
+    "--torch_dtype bfloat16 --check_model false --bf16 true --use_cpu true",
 }
 LOSS_KERNELS = {"trl": "linear_log_probs", "llamafactory-cli": "linear_cross_entropy", "swift": "cross_entropy"}
 QUIET = {"HF_HUB_OFFLINE": 1, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
