@@ -69,7 +69,7 @@ class CPContext:
 
     @property
     def num_tokens(self) -> int:
-        """On each rank."""
+        """The number of tokens on each rank."""
         return int(self.cu_seqlens_cpu[-1])
 
     @property
