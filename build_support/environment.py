@@ -23,7 +23,7 @@ from . import BUILD, ROOT, BuildError, run_quietly, say
 
 VENV = ROOT / ".venv"
 DEFAULT_TORCH = "torch==2.13.0"
-PYTHON_TOOLS = ["setuptools>=77", "packaging>=24.2", "pyelftools>=0.31"]
+PYTHON_TOOLS = ["setuptools>=77", "packaging>=24.2"]
 # This file marks an environment as made here. An overlay's names the Python behind it.
 MARK = "made-by-mindspeed-ops"
 

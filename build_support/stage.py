@@ -5,14 +5,12 @@ from __future__ import annotations
 import graphlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import zlib
 from pathlib import Path
 from typing import Any
-
-from elftools.elf.dynamic import DynamicSection
-from elftools.elf.elffile import ELFFile
 
 from . import ROOT, BuildError, families
 from .files import copy_plain, remove_tree
@@ -27,10 +25,9 @@ BINDING = 2
 
 def dynamic_names(library: Path, tag: str) -> list[str]:
     """A library's "soname", or what it has "needed"."""
-    with library.open("rb") as file:
-        section = ELFFile(file).get_section_by_name(".dynamic")
-        assert isinstance(section, DynamicSection)
-        return [getattr(entry, tag) for entry in section.iter_tags(f"DT_{tag.upper()}")]
+    # readelf comes with the compiler. A Python package would be missing under pip's --no-build-isolation.
+    section = subprocess.check_output(["readelf", "--dynamic", library], env={**os.environ, "LC_ALL": "C"})
+    return re.findall(rf"\({tag.upper()}\).*?\[(.*)\]", os.fsdecode(section))
 
 
 def describe_libraries(package: Path, paths: list[Path]) -> list[dict[str, object]]:

@@ -1,5 +1,6 @@
 """build.sh and setup.py, short of compiling: choosing a target, refusing early, and what the archives hold."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -233,6 +234,15 @@ def test_the_pure_python_wheel_with_a_default(checkout, tmp_path):
     result = python(code, env={"PYTHONPATH": tmp_path / "site", "PYTHONWARNINGS": "always", **changes})
     assert json.loads(result.stdout) == [24, value, "mine"]
     assert result.stderr.count("npu_add_rms_norm_bias runs its PyTorch reference: this is the pure-Python wheel") == 1
+
+
+def test_pip_without_build_isolation_needs_no_package_but_setuptools(checkout, tmp_path):
+    """setuptools brings its own copy of `packaging`. With -S, Python sees no other package."""
+    (tmp_path / "site").mkdir()
+    for name in ("setuptools", "_distutils_hack"):
+        (tmp_path / "site" / name).symlink_to(importlib.util.find_spec(name).submodule_search_locations[0])
+    variables = {"PYTHONPATH": tmp_path / "site", "SOC_VERSION": "none"}
+    assert run(sys.executable, "-S", "setup.py", "--version", env=variables, cwd=checkout).stdout.endswith("+none\n")
 
 
 def test_the_sdist_holds_every_source(checkout, tmp_path):
